@@ -1,0 +1,72 @@
+"""What the two doors have in common."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any, NoReturn, Self
+
+from .._execution.executor import Executor
+from .._execution.loading import load_executor
+from .._execution.shared import SharedResources
+from .._plugins.catalogue import TopologySource, open_topology
+from .._plugins.registry import StageRegistry
+from .._plugins.wiring import check_wiring
+from .._topology.config import MultiStageConfig
+from ..hookspecs import IStage
+
+
+class Door:
+    _executor: Executor
+
+    def __init__(self, executor: Executor | None = None) -> None:
+        if not isinstance(executor, Executor):
+            raise TypeError(f"use {type(self).__name__}.load(topology)")
+        self._executor = executor
+
+    @property
+    def config(self) -> MultiStageConfig:
+        """The topology, with any overrides applied."""
+        return self._executor.blueprint.config
+
+    @property
+    def fields(self) -> dict[str, str]:
+        """The request fields that the topology reads: name to kind."""
+        return dict(self._executor.blueprint.graph.fields)
+
+    @property
+    def terminals(self) -> dict[str, str]:
+        """What a sink may be attached to: name to kind."""
+        return self._executor.blueprint.terminals
+
+    def stage(self, stage_id: str) -> IStage | None:
+        """The built stage, for a caller who knows its runner. None for an unknown id, and after `close`."""
+        station = self._executor.stations.get(stage_id)
+        return None if station is None or self._executor.closed else station.stage
+
+    def close(self) -> None:
+        """Cancel what is live, close the stages and join the threads."""
+        self._executor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError(f"a {type(self).__name__} owns threads and device memory, and cannot be copied")
+
+
+def open_executor(
+    source: TopologySource,
+    shared: SharedResources | None,
+    runners: StageRegistry | None,
+    config_root: str | os.PathLike[str] | None,
+    overrides: Mapping[str, Any] | None,
+    *,
+    static_cohorts: bool,
+) -> Executor:
+    blueprint = check_wiring(open_topology(source, overrides), runners)
+    shared = SharedResources() if shared is None else shared
+    return load_executor(blueprint, shared, config_root, static_cohorts=static_cohorts)

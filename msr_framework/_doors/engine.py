@@ -1,0 +1,160 @@
+"""The long-lived door: requests join and leave between steps, from any thread."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any, Self
+
+import attrs
+
+from .._errors import Refused, RequestFailed
+from .._execution.channels import StreamChannel
+from .._execution.intake import admit
+from .._execution.job import Job
+from .._execution.response import Response
+from .._execution.shared import SharedResources
+from .._execution.sinks import Sinks
+from .._kinds import kind_named
+from .._plugins.catalogue import TopologySource
+from .._plugins.registry import StageRegistry
+from .._topology.shape import REQUEST
+from .door import Door, open_executor
+from .runtime import RequestSlot
+
+
+class Request(RequestSlot):
+    """A request that an `Engine` has started. Await it, or call `result`."""
+
+    @property
+    def progress(self) -> dict[str, tuple[float, float]]:
+        """Stage id to (done, total), for the stages that report it."""
+        return dict(self._job.progress)
+
+    def done(self) -> bool:
+        return self._job.outcome.done()
+
+    def result(self, timeout: float | None = None) -> Response:
+        """Wait for the response, also that of a failed request. A `TimeoutError` leaves the request running."""
+        return self._job.outcome.result(timeout)
+
+    def cancel(self) -> None:
+        """Safe from any thread, at any time."""
+        self._job.cancel()
+
+    def __await__(self) -> Generator[Any, None, Response]:
+        import asyncio
+
+        try:
+            return (yield from asyncio.wrap_future(self._job.outcome).__await__())
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+
+
+class Reply:
+    """What `generate` gives: each output as an attribute or an item, joined along time, and `response`."""
+
+    def __init__(self, outputs: Mapping[str, Any], response: Response) -> None:
+        self._outputs = outputs
+        self.response = response
+
+    def __getitem__(self, terminal: str) -> Any:
+        return self._outputs[terminal]
+
+    def __getattr__(self, terminal: str) -> Any:
+        outputs = vars(self).get("_outputs", {})
+        if terminal not in outputs:
+            raise AttributeError(f"'{terminal}' is not among this reply's outputs: {', '.join(outputs)}")
+        return outputs[terminal]
+
+    def __repr__(self) -> str:
+        return f"Reply({', '.join(f'{name}={value!r}' for name, value in self._outputs.items())})"
+
+
+@attrs.frozen(kw_only=True)
+class EngineStatus:
+    """An engine at one moment, for health checks and metrics."""
+
+    #: Requests that have not ended, and those of them that wait for a first slot.
+    live: int
+    pending: int
+    #: Stage id to its slots in use.
+    slots_held: Mapping[str, int]
+    #: Why the engine takes no more requests: a lane died, or it is closed. Empty while it works.
+    error: str
+
+
+class Engine(Door):
+    """Batches continuously, on any mix of routes, for as long as the application runs."""
+
+    _max_pending: int | None = None
+
+    @classmethod
+    def load(
+        cls,
+        source: TopologySource,
+        shared: SharedResources | None = None,
+        runners: StageRegistry | None = None,
+        *,
+        config_root: str | os.PathLike[str] | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        max_pending: int | None = None,
+    ) -> Self:
+        """Check a topology (a name, a path or a config), then build every stage and start the lanes."""
+        if max_pending is not None and (type(max_pending) is not int or max_pending < 0):
+            raise ValueError(f"max_pending is a count or None, not {max_pending!r}")
+        engine = cls(open_executor(source, shared, runners, config_root, overrides, static_cohorts=False))
+        engine._max_pending = max_pending
+        return engine
+
+    def submit(self, payload: Mapping[str, Any], sinks: Sinks, *, timeout: float | None = None) -> Request:
+        """Start a request, or raise `Refused`. After `timeout` seconds it fails, wherever it is."""
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise Refused(f"a timeout is a number of seconds or None, not {timeout!r}")
+        executor = self._executor
+        executor.check_open()
+        job = executor.intake.plan(payload, sinks)
+        admit(job)
+        try:
+            executor.accept(job, timeout=timeout, max_pending=self._max_pending)
+            executor.start([job])
+        except KeyboardInterrupt:
+            # The caller gets no handle, so nothing else would ever end a request that was accepted.
+            if job.id in executor.live:
+                job.started = True
+                job.cancel()
+            raise
+        return Request(job)
+
+    def generate(
+        self, /, *, outputs: Iterable[str] | None = None, timeout: float | None = None, **fields: Any
+    ) -> Reply:
+        """Run one request to its end. `outputs` defaults to every terminal that the fields can reach."""
+        kinds = self.terminals
+        if outputs is None:
+            supplied = [name for name, value in fields.items() if value is not None]
+            # With none in reach, asking for all of them gets the refusal that says why.
+            outputs = self._executor.blueprint.graph.reachable(supplied) or kinds
+        channels = {name: StreamChannel() for name in ([outputs] if isinstance(outputs, str) else outputs)}
+        payload = {f"{REQUEST}:{name}": value for name, value in fields.items()}
+        request = self.submit(payload, Sinks(**channels), timeout=timeout)
+        try:
+            response = request.result()
+        finally:
+            request.cancel()
+        if not response.ok:
+            raise RequestFailed(response.error)
+        return Reply(
+            {name: kind_named(kinds[name]).gather(list(ch)) for name, ch in channels.items()}, response
+        )
+
+    def status(self) -> EngineStatus:
+        executor = self._executor
+        with executor.lock:
+            return EngineStatus(
+                live=len(executor.live),
+                pending=executor.pending(),
+                slots_held={s.id: s.width - len(s.free_slots) for s in executor.stations.values()},
+                error=executor.fault or ("the engine is closed" if executor.closed else ""),
+            )

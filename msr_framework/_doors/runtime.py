@@ -1,0 +1,151 @@
+"""The door for one static cohort at a time: submit, run, take."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping
+from concurrent.futures import wait
+from time import perf_counter
+from typing import Any, Self
+
+from .._errors import Refused
+from .._execution.executor import PATIENCE_SECONDS, Executor
+from .._execution.intake import admit
+from .._execution.job import Job
+from .._execution.response import Response
+from .._execution.shared import SharedResources
+from .._execution.sinks import Sinks
+from .._plugins.catalogue import TopologySource
+from .._plugins.registry import StageRegistry
+from .._plugins.wiring import check_wiring
+from .._topology.config import MultiStageConfig, rechecked
+from .._topology.routes import Route
+from .door import Door, open_executor
+
+
+class RequestSlot:
+    """A request's place in a cohort."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    @property
+    def request_id(self) -> int:
+        return self._job.id
+
+    @property
+    def route(self) -> Route:
+        return self._job.route
+
+
+class MultiStageRuntime(Door):
+    """Runs requests that share a route as one cohort."""
+
+    def __init__(self, executor: Executor | None = None) -> None:
+        super().__init__(executor)
+        self._cohort: list[Job] = []
+        self._has_run = self._running = False
+        self._lock = threading.RLock()
+
+    @classmethod
+    def load(
+        cls,
+        source: TopologySource,
+        shared: SharedResources | None = None,
+        runners: StageRegistry | None = None,
+        *,
+        config_root: str | os.PathLike[str] | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Check a topology (a name, a path or a config), then build every stage."""
+        return cls(open_executor(source, shared, runners, config_root, overrides, static_cohorts=True))
+
+    @staticmethod
+    def check_loadable(config: MultiStageConfig, runners: StageRegistry | None = None) -> None:
+        """Raise `TopologyError` for all that `load` checks before it builds. It touches no device."""
+        check_wiring(rechecked(config), runners)
+
+    def submit(self, payload: Mapping[str, Any], sinks: Sinks) -> RequestSlot:
+        """Seat a request in the cohort, or raise `Refused`. The payload is borrowed until `take`."""
+        with self._lock:
+            self._executor.check_open()
+            job = self._executor.intake.plan(payload, sinks)
+            self._check_room(job.route)
+            admit(job)
+            self._executor.accept(job)
+            self._cohort.append(job)
+            return RequestSlot(job)
+
+    def run(self) -> list[Response]:
+        """Drive the cohort to its end. The responses are in admission order."""
+        with self._lock:
+            self._check_idle("run")
+            jobs = [] if self._has_run else list(self._cohort)
+            responses = [job.outcome for job in self._cohort]
+            self._has_run = self._running = True
+        try:
+            self._drive(jobs)
+            return [response.result() for response in responses]
+        finally:
+            self._running = False
+
+    def cancel(self, slot: RequestSlot) -> None:
+        """Cancel one member. Safe from any thread, at any time."""
+        if isinstance(slot, RequestSlot):
+            slot._job.cancel()
+
+    def take(self) -> None:
+        """Free every seat and reset every stage. If a `reset` raised, its error is raised at the end."""
+        with self._lock:
+            self._check_idle("take")
+            cohort, self._cohort, self._has_run = self._cohort, [], False
+            for job in cohort:
+                job.cancel()
+                job.conclude()
+            errors = []
+            for station in () if self._executor.closed else self._executor.stations.values():
+                try:
+                    station.lane.call(station.stage.reset)
+                except Exception as error:
+                    error.add_note(f"raised by reset() of stage '{station.id}'")
+                    errors.append(error)
+            if errors:
+                raise errors[0]
+
+    def _check_idle(self, call: str) -> None:
+        if self._running:
+            raise RuntimeError(f"cannot {call}() while run() is in progress")
+
+    def _check_room(self, route: Route) -> None:
+        if self._has_run:
+            raise Refused("the cohort is full: it has run, so call take() first", retryable=True)
+        if not self._cohort:
+            return
+        seated = self._cohort[0].route
+        if route != seated:
+            routes = f"({', '.join(route.stages)}) than the cohort's ({', '.join(seated.stages)})"
+            raise Refused(f"this request takes another route {routes}", retryable=True)
+        narrowest = min((self._executor.stations[s] for s in route.stages), key=lambda station: station.width)
+        if len(self._cohort) >= narrowest.width:
+            limit = f"stage '{narrowest.id}' takes {narrowest.width} at a time"
+            raise Refused(f"the cohort is full: {limit}", retryable=True)
+
+    def _drive(self, jobs: list[Job]) -> None:
+        executor = self._executor
+        lane = next(iter(executor.lanes.values()))
+        outcomes = [job.outcome for job in jobs]
+        for job in jobs:
+            job.submitted = perf_counter()
+        try:
+            executor.start(jobs)
+            if lane.thread is None:
+                lane.call(lambda: lane.work_until(lambda: not executor.live))
+            wait(outcomes)
+        except BaseException:
+            if lane.thread is None:
+                executor.unwind()
+            for job in jobs:
+                job.cancel()
+            wait(outcomes, PATIENCE_SECONDS)
+            raise

@@ -1,0 +1,53 @@
+"""The exceptions that callers tell apart, and the wording that their messages share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class TopologyError(ValueError):
+    """A topology is wrong. `problems` has one line for each fault found."""
+
+    def __init__(self, problems: Iterable[str]) -> None:
+        self.problems = tuple(problems)
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return "\n  ".join([f"{len(self.problems)} problems:", *self.problems])
+
+
+class LoadError(RuntimeError):
+    """A valid topology could not be built on this machine."""
+
+
+class Refused(ValueError):
+    """A request was not accepted. With `retryable`, the same request may be accepted later."""
+
+    def __init__(self, message: str, *, retryable: bool = False) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+
+
+class RequestFailed(RuntimeError):
+    """A request was accepted and then failed. The message is its `Response.error`."""
+
+
+class MediaError(ValueError):
+    """A media file cannot be read or written."""
+
+
+def choices(wrong: object, legal: Iterable[object]) -> str:
+    """The tail of a message about an unknown name: the nearest legal one, then all of them."""
+    names = [str(name) for name in legal]
+    if not names:
+        return "there are none"
+    nearest = difflib.get_close_matches(str(wrong), names, n=1)
+    hint = f"did you mean '{nearest[0]}'? " if nearest else ""
+    return f"{hint}choices: {', '.join(names)}"
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

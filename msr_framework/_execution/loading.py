@@ -1,0 +1,97 @@
+"""Building a checked topology's lanes and stages."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+from time import perf_counter
+
+from .._errors import LoadError, describe
+from .._plugins.stage_check import stage_faults
+from .._plugins.wiring import Blueprint
+from ..hookspecs import IStage
+from .artifacts import locate_artifacts
+from .context import StageContext
+from .devices import Placement, resolve_device
+from .executor import Executor
+from .lane import Lane
+from .shared import SharedResources
+from .station import Station
+
+_log = logging.getLogger(__name__)
+
+
+def load_executor(
+    blueprint: Blueprint,
+    shared: SharedResources,
+    config_root: str | os.PathLike[str] | None,
+    *,
+    static_cohorts: bool,
+) -> Executor:
+    config = blueprint.config
+    artifacts = locate_artifacts(config, config_root)
+    placements = _place_lanes(blueprint)
+    executor = Executor(blueprint, static_cohorts=static_cohorts)
+    try:
+        for name, placement in placements.items():
+            executor.lanes[name] = Lane(name, placement, executor)
+            if len(placements) > 1 or not static_cohorts:
+                executor.lanes[name].start_thread()
+        for stage_id in blueprint.graph.order:
+            lane, stage = executor.lanes[config.lane_of(stage_id)], config.stages[stage_id]
+            context = StageContext(
+                stage_id=stage_id,
+                config=blueprint.settings[stage_id],
+                device=lane.placement.device,
+                threads=lane.placement.threads,
+                max_batch=blueprint.width(stage_id),
+                shared=shared,
+                artifact=artifacts[stage_id],
+            )
+            _log.info("loading %s (%s) on %s", stage_id, stage.artifact or stage.runner, context.device)
+            start = perf_counter()
+            # On the lane's own thread: thread pools, cuBLAS workspaces and the like belong to a thread.
+            lane.call(functools.partial(_build, lane, context))
+            _log.debug("loaded %s in %.2f s", stage_id, perf_counter() - start)
+    except BaseException as error:
+        # After Ctrl-C a lane may be deep in a download. It closes its stages when that returns.
+        executor.close(patience=1.0 if isinstance(error, KeyboardInterrupt) else None)
+        raise
+    return executor
+
+
+def _place_lanes(blueprint: Blueprint) -> dict[str, Placement]:
+    import torch
+
+    config = blueprint.config
+    used = {config.lane_of(stage_id) for stage_id in config.stages}
+    lanes = {name: lane for name, lane in config.lanes.items() if name in used}
+    devices = {name: resolve_device(name, lane.device) for name, lane in lanes.items()}
+    # CPU lanes that state no budget split torch's, so that they do not fight over cores.
+    sharing = sum(lane.threads is None and devices[name].type == "cpu" for name, lane in lanes.items())
+    share = max(1, torch.get_num_threads() // max(1, sharing))
+    return {name: Placement(devices[name], lane.threads or share) for name, lane in lanes.items()}
+
+
+def _build(lane: Lane, context: StageContext) -> None:
+    blueprint, stage_id = lane.executor.blueprint, context.stage_id
+    runner = blueprint.runners[stage_id]
+    try:
+        stage = runner.build(context)
+        if not isinstance(stage, IStage):
+            raise LoadError(f"build must return an msr.IStage, not {type(stage).__name__}")
+        station = Station(stage_id, stage, runner, context.max_batch, lane)
+        # Listed before it is checked, so that it is closed if anything below fails.
+        lane.stations.append(station)
+        if faults := stage_faults(stage):
+            raise LoadError("; ".join(faults))
+        stage.preallocate()
+        # Weights that this stage shares may next be read on another lane's stream.
+        lane.placement.synchronize()
+    except (Exception, SystemExit) as error:
+        cause = str(error) if isinstance(error, LoadError) else describe(error)
+        raise LoadError(
+            f"stage '{stage_id}' ({blueprint.origins[stage_id]}) failed to load: {cause}"
+        ) from error
+    lane.executor.stations[stage_id] = station

@@ -1,0 +1,39 @@
+"""What became of a request."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from .._runner import FinishReason
+
+
+@attrs.frozen(kw_only=True)
+class Timings:
+    """Seconds. The first three count from the request's start: `submit`, or `run` for a static cohort."""
+
+    #: Until its first slot.
+    queued: float
+    #: Terminal to its first chunk. A terminal that gave none is absent.
+    first_chunk: Mapping[str, float]
+    total: float
+    #: Stage to the time spent in calls for this request. A batched step counts in full for each of its seats.
+    busy: Mapping[str, float]
+
+
+@attrs.frozen(kw_only=True)
+class Response:
+    """The outcome of one request."""
+
+    request_id: int
+    #: No stage failed. A cancelled request is ok.
+    ok: bool
+    #: Empty when ok.
+    error: str
+    #: The stage that `error` blames, if any: a timeout or a lost lane blames none.
+    failed_stage: str | None
+    terminal_reasons: Mapping[str, FinishReason]
+    stage_diagnostics: Mapping[str, Mapping[str, Any]]
+    timings: Timings

@@ -1,0 +1,81 @@
+"""The kinds of value that the core knows: how a chunk is checked, and how chunks are joined.
+
+Any other kind belongs to a plugin: its chunks pass unchecked, and a whole input takes one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from ._media.audio import Audio, join_audio
+from ._media.image import as_image
+from ._media.tensors import as_tensor
+from ._media.video import Video, join_video
+
+
+@attrs.frozen
+class Kind:
+    name: str
+    #: Gives the chunk as consumers get it, or raises TypeError or ValueError.
+    check: Callable[[Any], Any] = lambda chunk: chunk
+    concatenate: Callable[[Sequence[Any]], Any] | None = None
+    #: Whether chunks may hold tensors that follow their consumer to its device.
+    travels: bool = True
+
+    def join(self, chunks: Sequence[Any]) -> Any:
+        if len(chunks) == 1:
+            return chunks[0]
+        if not chunks:
+            return "" if self.name == "text" else None
+        if self.concatenate is None:
+            raise ValueError(f"{len(chunks)} chunks of kind '{self.name}' cannot be joined into one value")
+        return self.concatenate(chunks)
+
+    def gather(self, chunks: list[Any]) -> Any:
+        """For a caller, who would rather have a list than an error: several chunks that do not join."""
+        return chunks if self.concatenate is None and len(chunks) > 1 else self.join(chunks)
+
+
+def _instance_of(cls: type, wanted: str) -> Callable[[Any], Any]:
+    def check(chunk: Any) -> Any:
+        if not isinstance(chunk, cls):
+            raise TypeError(f"expected {wanted}, got {type(chunk).__name__}")
+        return chunk
+
+    return check
+
+
+def _check_messages(chunk: Any) -> Any:
+    if not isinstance(chunk, list | tuple):
+        raise TypeError(f"expected a list of messages, got {type(chunk).__name__}")
+    for index, message in enumerate(chunk):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise TypeError(f"message {index} is not a mapping with a 'role'")
+    return chunk
+
+
+def _join_tensors(chunks: Sequence[Any]) -> Any:
+    import torch
+
+    return torch.cat(list(chunks))
+
+
+_KINDS = {
+    kind.name: kind
+    for kind in (
+        Kind("text", _instance_of(str, "a str"), "".join, travels=False),
+        Kind("messages", _check_messages, travels=False),
+        Kind("options", _instance_of(Mapping, "a mapping")),
+        *(Kind(name, as_tensor, _join_tensors) for name in ("tokens", "embeds", "hidden", "codec")),
+        Kind("audio", _instance_of(Audio, "an msr.Audio"), join_audio, travels=False),
+        Kind("image", as_image, travels=False),
+        Kind("video", _instance_of(Video, "an msr.Video"), join_video, travels=False),
+    )
+}
+
+
+def kind_named(name: str) -> Kind:
+    return _KINDS.get(name) or Kind(name)

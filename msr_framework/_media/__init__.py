@@ -1,0 +1,1 @@
+"""Audio, images and video: their values and their files."""

@@ -1,0 +1,49 @@
+"""Pictures, and their files."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from .._errors import MediaError
+from .files import Source, reading
+from .tensors import as_pixels
+
+if TYPE_CHECKING:
+    import torch
+
+MAX_PIXELS = 80_000_000
+
+#: Named, since some of Pillow's other readers start outside programs.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+
+
+def as_image(value: Any) -> torch.Tensor:
+    return as_pixels(value, ("h", "w"))
+
+
+def load_image(source: Source) -> torch.Tensor:
+    """Decode a path, bytes or a seekable binary file to upright RGB, uint8 `[h, w, 3]`.
+
+    Transparent parts lie on white. Of an animation, the first frame is taken.
+    """
+    import numpy as np
+    from PIL import Image, ImageOps
+
+    limit = f"the limit is {MAX_PIXELS // 1_000_000} megapixels"
+    with reading(source, "image") as file:
+        try:
+            opened = Image.open(file, formats=_FORMATS)
+            if opened.width * opened.height > MAX_PIXELS:
+                raise MediaError(f"it is {opened.width} x {opened.height}, and {limit}")
+            image = ImageOps.exif_transpose(opened)
+            if image.mode.startswith("I;16"):
+                # Pillow's conversion clips 16-bit grey where it should scale it.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        except Image.UnidentifiedImageError as error:
+            raise MediaError(f"it is not an image in a known format ({', '.join(_FORMATS)})") from error
+        except Image.DecompressionBombError as error:
+            raise MediaError(f"it is too large: {limit}") from error
+        except (SyntaxError, ValueError) as error:
+            raise MediaError(str(error)) from error
+    return as_image(np.array(image.convert("RGB")))

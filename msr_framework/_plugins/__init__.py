@@ -1,0 +1,1 @@
+"""Finding plugins, and holding a topology against what they declare."""

@@ -1,0 +1,83 @@
+"""What a plugin declares about a stage, and the words in which a stage answers."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal
+
+import attrs
+from attrs import validators
+
+if TYPE_CHECKING:
+    from ._execution.context import StageContext
+    from .hookspecs import IStage
+
+
+class Step(enum.Enum):
+    """A step's answer. `FAILED` is what `seat.fail` returns."""
+
+    MORE = "more"
+    BLOCKED = "blocked"
+    DONE = "done"
+    FAILED = "failed"
+
+
+class FinishReason(enum.StrEnum):
+    """How a seat, a channel or a terminal ended."""
+
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"
+    FAILED = "failed"
+
+
+@attrs.frozen
+class Input:
+    """An input of a runner. A streaming one is read while its producer still writes."""
+
+    kind: str = attrs.field(validator=validators.instance_of(str))
+    streaming: bool = False
+    optional: bool = False
+
+
+@attrs.frozen
+class Port:
+    """An output of a runner. A `device_tensor` port hands over the very tensor, so only within a lane."""
+
+    kind: str = attrs.field(validator=validators.instance_of(str))
+    transport: Literal["chunk_stream", "device_tensor"] = attrs.field(
+        default="chunk_stream", validator=validators.in_(("chunk_stream", "device_tensor"))
+    )
+
+
+def _frozen_inputs(inputs: Mapping[str, Input]) -> Mapping[str, Input]:
+    return _frozen(inputs, Input)
+
+
+def _frozen_ports(ports: Mapping[str, Port]) -> Mapping[str, Port]:
+    return _frozen(ports, Port)
+
+
+def _frozen(declared: Mapping[str, Any], cls: type) -> Mapping[str, Any]:
+    for name, value in declared.items():
+        if not isinstance(value, cls):
+            raise TypeError(f"'{name}' must be declared as msr.{cls.__name__}(kind), not as {value!r}")
+    return MappingProxyType(dict(declared))
+
+
+@attrs.frozen
+class Runner:
+    """A kind of stage. Declaring one is cheap: only `build` imports the heavy code."""
+
+    name: str = attrs.field(validator=validators.instance_of(str))
+    build: Callable[[StageContext], IStage] = attrs.field(kw_only=True, validator=validators.is_callable())
+    inputs: Mapping[str, Input] = attrs.field(kw_only=True, factory=dict, converter=_frozen_inputs)
+    ports: Mapping[str, Port] = attrs.field(kw_only=True, factory=dict, converter=_frozen_ports)
+    config: type | None = attrs.field(kw_only=True, default=None)
+    batches: bool = attrs.field(kw_only=True, default=False)
+
+    @config.validator
+    def _is_an_attrs_class(self, _: object, config: object) -> None:
+        if config is not None and not (isinstance(config, type) and attrs.has(config)):
+            raise TypeError(f"the config of runner '{self.name}' must be an attrs class, not {config!r}")

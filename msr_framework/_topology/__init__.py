@@ -1,0 +1,1 @@
+"""Topologies as plain values, and routes as pure functions of them."""

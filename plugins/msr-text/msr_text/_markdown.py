@@ -1,0 +1,119 @@
+"""Takes Markdown's marks out of a stream of words, and keeps only the line ends that a reader would pause at.
+
+A Markdown parser needs a whole block before it says anything, which is too late for speech.
+"""
+
+import re
+from collections.abc import Iterator
+
+from msr_text._words import Word, split_words
+
+_BREAK = Word("", "\n")
+# A shorter line was ended on purpose; a longer one may be wrapped prose.
+_WRAPPED_LINE = 40
+# How far to look for the end of a link's label or a code span, and of a link's address.
+_LONGEST_SPAN = 160
+_LONGEST_LINK = 2000
+
+_FENCE = re.compile(r"(`{3,}|~{3,})[a-zA-Z0-9+#-]*")
+_BLOCK_MARK = re.compile(r"#{1,6}|>+|[-+*•]|[-=*_]{3,}|\|[-:|]*")
+_NUMBER = re.compile(r"\d{1,3}[.)]")
+_BACKTICKS = re.compile(r"`+")
+_INLINE = re.compile(
+    r"""
+      \\(?P<escaped>[\\`*_{}\[\]()<>\#+.!|~$-])
+    | `+(?P<code>[^`]+)`+
+    | !?\[(?P<label>[^\[\]]*)\]\((?:[^\s()]|\([^\s()]*\))*(?:\ "[^"]*")?\)
+    | <(?P<address>https?://[^\s<>]+)>
+    | (?P<space><br\ ?/?>)
+    | (?P<arithmetic>(?<=\d)\*\*?(?=\d) | (?<!\S)\*(?=\ ))
+    | (?P<joint>(?<=[^\W_])_+(?=[a-zA-Z0-9]))
+    | [*_`]+ | ~~+ | </?(?:b|i|u|em|strong|code|sub|sup)>
+    """,
+    re.VERBOSE,
+)
+
+
+def _plain(mark: re.Match[str]) -> str:
+    match mark.lastgroup:
+        case None:
+            return ""
+        case "space":
+            return " "
+        case "label":
+            return _INLINE.sub(_plain, mark["label"])
+        case kept:
+            return mark[kept]
+
+
+def _is_unfinished(text: str) -> bool:
+    """Whether `text` stops inside what may be a link or a code span."""
+    _, is_link, address = text.rpartition("](")
+    if is_link and address.count("(") >= address.count(")"):
+        return len(text) < _LONGEST_LINK
+    return len(text) < _LONGEST_SPAN and (
+        text.rfind("[") > text.rfind("]") or len(_BACKTICKS.findall(text)) % 2 == 1
+    )
+
+
+class MarkdownFilter:
+    def __init__(self) -> None:
+        self._fence = ""
+        self._held = ""
+        self._start_line()
+
+    def feed(self, word: Word) -> Iterator[Word]:
+        if word.text:
+            yield from self._read(word)
+        if word.gap == "\n":
+            yield from self._release()
+            if self._fence or self._marks[:1] in ("#", "|") or self._length < _WRAPPED_LINE:
+                yield _BREAK
+            self._start_line()
+
+    def end(self) -> Iterator[Word]:
+        yield from self._release()
+        yield _BREAK
+
+    def _start_line(self) -> None:
+        self._marks = ""
+        self._length = 0
+
+    def _read(self, word: Word) -> Iterator[Word]:
+        if not self._length:
+            if self._take_fence(word.text) or self._take_block_mark(word.text):
+                yield _BREAK
+                return
+            if word.text.startswith("|"):
+                self._marks = "|"
+            if self._marks == "|" or _NUMBER.fullmatch(word.text):
+                yield _BREAK
+        self._length += len(word.text) + len(word.gap)
+        if self._fence:
+            yield Word(word.text, " " if word.gap else "")
+            return
+        self._held += word.text + (" " if word.gap else "")
+        if not _is_unfinished(self._held):
+            yield from self._release()
+
+    def _take_fence(self, text: str) -> bool:
+        fence = _FENCE.fullmatch(text)
+        if fence is None or not text.startswith(self._fence):
+            return False
+        self._fence = "" if self._fence else fence[1]
+        return True
+
+    def _take_block_mark(self, text: str) -> bool:
+        if self._fence or not _BLOCK_MARK.fullmatch(text):
+            return False
+        self._marks = text
+        return True
+
+    def _release(self) -> Iterator[Word]:
+        text, self._held = self._held, ""
+        if self._marks.startswith("|"):
+            text = text.replace("|", " ")
+        closes_heading = self._marks.startswith("#") and not text.strip("# ")
+        is_checkbox = self._marks in ("-", "*", "+") and text in ("[ ] ", "[x] ", "[X] ")
+        if not (closes_heading or is_checkbox):
+            yield from split_words(_INLINE.sub(_plain, text))

@@ -1,0 +1,137 @@
+"""Decides between which words a piece ends."""
+
+import re
+from collections.abc import Iterator
+
+from msr_text._words import Word, spoken_size
+
+# A sentence's end always ends a piece. A weaker pause does so once the piece has reached a wanted size, which
+# starts small, for early audio, and grows with the speech already sent, whose playing hides the wait.
+_FIRST_SIZE = 10
+_GROWTH = 3
+_SETTLED_SIZE = 120
+# How far past the wanted size a piece must be to end at each kind of place.
+_AT_CLAUSE_MARK = 0
+_BEFORE_CONJUNCTION = 20
+_BEFORE_PREPOSITION = 50
+_IN_BRACKETS = 50
+_ANYWHERE = 90
+
+_OPENERS = "([{（【「『《"
+_CLOSERS = ")]}）】」』》"
+_QUOTES = "\"'“”‘’«»"
+_SENTENCE_MARKS = tuple(".!?…。！？｡؟۔।॥")
+_CLAUSE_MARKS = tuple(",;:—，、；：،؛")
+_DOTTED = re.compile(r"(?:[^\W\d_]{1,2}\.){2,}")
+_NUMBER = re.compile(r"\d{1,3}\.")
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_NEVER_LAST = _words(
+    "Mr. Mrs. Ms. Mx. Dr. Prof. St. Mt. Ft. Gen. Col. Capt. Lt. Sgt. Rev. Hon. Gov. Sen. Rep. Pres. Fr. "
+    "Mme. Mlle. Sra. e.g. E.g. i.e. I.e. vs. v. cf. viz. approx. ca. bzw. z.B. d.h."
+)
+_SOMETIMES_LAST = _words(
+    "etc. al. inc. ltd. co. corp. jr. sr. ave. blvd. rd. dept. univ. est. ed. eds. ft. in. lb. lbs. oz. sq. "
+    "tsp. tbsp. hr. hrs. min. max. sec. mi. fig. figs. eq. vol. ch. pp. nr. nos. tel. ext. usw. "
+    "jan. feb. mar. apr. jun. jul. aug. sep. sept. oct. nov. dec. mon. tue. tues. thu. thurs. fri."
+) | {"no."}
+_SENTENCE_OPENERS = _words(
+    "A An The This That These Those It Its I We You He She They There Here But And So Then However If In On "
+    "At For As When What Why How Who Do Is Are My Our Your His Her Their"
+)
+_CONJUNCTIONS = _words(
+    "and but or because although though while whereas which who where when unless until if"
+)
+_PREPOSITIONS = _words("that to in on at for with from by into about after before through between during")
+
+
+def _ending(word: str) -> str:
+    return word.rstrip(_CLOSERS + _QUOTES)
+
+
+def _ends_sentence(word: str, following: str | None) -> bool | None:
+    """None when only the following word can tell."""
+    bare = _ending(word).lstrip(_OPENERS + _QUOTES)
+    if not bare.endswith(_SENTENCE_MARKS) or bare in _NEVER_LAST:
+        return False
+    initials = _DOTTED.fullmatch(bare) or (len(bare) == 2 and bare[0].isascii() and bare[0].isalpha())
+    shortened = bare.lower() in _SOMETIMES_LAST or (initials and bare.endswith("."))
+    if not (shortened or bare.endswith(("..", "…")) or word != _ending(word)):
+        return True
+    if following is None:
+        return None
+    following = following.lstrip(_OPENERS + _QUOTES)
+    if shortened and initials and bare[0].isupper():
+        # "J. Smith" and "U.S. Army" go on with a capital too.
+        return following in _SENTENCE_OPENERS
+    # A Japanese quotation is tied to its sentence by the particle after it.
+    return not (
+        following[:1].islower()
+        or following.startswith(("と", "っ"))
+        or (shortened and following[:1].isdigit())
+    )
+
+
+class Cutter:
+    def __init__(self) -> None:
+        self._wanted = _FIRST_SIZE
+        self._start_piece()
+
+    def feed(self, word: Word) -> Iterator[str]:
+        """A word with no text ends the piece."""
+        if self._words and (not word.text or self._ends_here(word.text)):
+            yield from self._cut()
+        if word.text:
+            self._add(word)
+            if self._ends_here(None):
+                yield from self._cut()
+
+    def _start_piece(self) -> None:
+        self._words: list[Word] = []
+        self._size = 0
+        self._depth = 0
+        self._speakable = False
+
+    def _add(self, word: Word) -> None:
+        self._words.append(word)
+        self._size += spoken_size(word.text) + len(word.gap)
+        if word.text.isalnum():
+            self._speakable = True
+            return
+        self._speakable = self._speakable or any(map(str.isalnum, word.text))
+        opened = sum((char in _OPENERS) - (char in _CLOSERS) for char in word.text)
+        self._depth = max(0, self._depth + opened)
+
+    def _ends_here(self, following: str | None) -> bool:
+        """Asked as soon as a word is whole, and again with the following word."""
+        excess = self._size - self._wanted
+        if following is not None and excess + spoken_size(following) > _ANYWHERE:
+            return True
+        if not self._speakable or (self._depth and excess < _IN_BRACKETS) or self._is_item_number():
+            return False
+        last = self._words[-1].text
+        if _ends_sentence(last, following):
+            return True
+        if _ending(last).endswith(_CLAUSE_MARKS) or last in ("-", "–", "--"):
+            # "May 5, 2020" is said in one breath.
+            in_date = last[-2:-1].isdigit() and (following is None or following[0].isdigit())
+            return excess >= _AT_CLAUSE_MARK and not in_date
+        if last in _CONJUNCTIONS or last in _PREPOSITIONS:
+            return False
+        if following in _CONJUNCTIONS:
+            return excess >= _BEFORE_CONJUNCTION
+        return following in _PREPOSITIONS and excess >= _BEFORE_PREPOSITION
+
+    def _is_item_number(self) -> bool:
+        starts_item = len(self._words) == 1 or self._words[-2].text.endswith(":")
+        return starts_item and _NUMBER.fullmatch(self._words[-1].text) is not None
+
+    def _cut(self) -> Iterator[str]:
+        if self._speakable:
+            yield "".join(word.text + word.gap for word in self._words)
+            self._wanted = min(self._wanted + _GROWTH * self._size, _SETTLED_SIZE)
+        self._start_piece()

@@ -1,0 +1,33 @@
+"""Characters to words, words to plain words, plain words to pieces.
+
+Each of the three takes one item at a time and holds back a bounded number of them. So the pieces cannot
+depend on how the text was chunked, and the cost is linear in its length.
+"""
+
+import io
+from collections.abc import Iterable
+
+from msr_text._markdown import MarkdownFilter
+from msr_text._pieces import Cutter
+from msr_text._words import Word, WordReader
+
+
+class Splitter:
+    def __init__(self) -> None:
+        self._newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        self._reader = WordReader()
+        self._markdown = MarkdownFilter()
+        self._cutter = Cutter()
+
+    def feed(self, text: str) -> list[str]:
+        """The pieces that `text` completes."""
+        text = self._newlines.decode(text).replace("\N{BYTE ORDER MARK}", "")
+        return self._cut(plain for word in self._reader.feed(text) for plain in self._markdown.feed(word))
+
+    def end(self) -> list[str]:
+        """The remaining pieces, once the text is over."""
+        pieces = self.feed("\n") + self._cut(self._markdown.end())
+        return [*pieces[:-1], pieces[-1].rstrip()] if pieces else []
+
+    def _cut(self, words: Iterable[Word]) -> list[str]:
+        return [piece for word in words for piece in self._cutter.feed(word)]

@@ -1,0 +1,65 @@
+"""Characters to words. In Chinese and Japanese a word is one character with the punctuation after it."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+_LONGEST_WORD = 200
+_WIDE_LETTER = re.compile("[\u3041-\u3096\u30a1-\u30fa\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af]")
+_WIDE_OPENERS = "「『（【《〈“"
+_WIDE_STOPS = "。！？，、；：｡"
+
+
+class Word(NamedTuple):
+    text: str
+    """Empty for a line's end that follows white space."""
+    gap: Literal["", " ", "\n"]
+    """What separates it from the next word."""
+
+
+def spoken_size(text: str) -> int:
+    """The length of `text` in Latin letters; an ideograph or a kana takes about as long to say as three."""
+    return len(text) if text.isascii() else len(text) + 2 * len(_WIDE_LETTER.findall(text))
+
+
+class WordReader:
+    def __init__(self) -> None:
+        self._text = ""
+        self._has_letter = False
+        self._stopped = False
+
+    def feed(self, text: str) -> Iterator[Word]:
+        for char in text:
+            if char == "\n":
+                yield self.take("\n")
+            elif char.isspace():
+                if self._text:
+                    yield self.take(" ")
+            else:
+                if self._ends_before(char):
+                    yield self.take("")
+                self._text += char
+                self._has_letter = self._has_letter or char.isalnum()
+                self._stopped = self._stopped or char in _WIDE_STOPS or self._is_dash(char)
+
+    def take(self, gap: Literal["", " ", "\n"]) -> Word:
+        """End the word in progress."""
+        word = Word(self._text, gap)
+        self._text, self._has_letter, self._stopped = "", False, False
+        return word
+
+    def _is_dash(self, char: str) -> bool:
+        return char == "—" and self._has_letter
+
+    def _ends_before(self, char: str) -> bool:
+        if len(self._text) >= _LONGEST_WORD:
+            return True
+        if self._stopped:
+            return char.isalnum() or char in _WIDE_OPENERS
+        return self._has_letter and not char.isascii() and _WIDE_LETTER.match(char) is not None
+
+
+def split_words(text: str) -> list[Word]:
+    """The words of a finished text."""
+    reader = WordReader()
+    return [word for word in (*reader.feed(text), reader.take("")) if word.text]

@@ -1,0 +1,94 @@
+"""A loaded voice. It keeps no state between calls, so several engines may share one."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+from piper import PhonemeType, PiperConfig, PiperVoice, SynthesisConfig
+
+from msr_piper._graph import with_planar_convolutions
+from msr_piper._options import VoiceConfig
+from msr_piper._script import phoneme_runs
+
+Samples = NDArray[np.float32]
+
+_PHONEME_TYPES = (PhonemeType.ESPEAK, PhonemeType.TEXT)
+_SPEAKERS_LISTED = 10
+
+
+def find_model(artifact: Path) -> Path:
+    """The .onnx file that `artifact` is or holds."""
+    models = sorted(artifact.glob("*.onnx")) if artifact.is_dir() else [artifact]
+    if len(models) != 1 or models[0].suffix != ".onnx":
+        found = ", ".join(model.name for model in models) or "none"
+        raise ValueError(
+            f"a Piper voice is one .onnx file, or a folder with one; found {found} at {artifact}"
+        )
+    return models[0]
+
+
+def _read_config(model: Path) -> PiperConfig:
+    file = model.with_name(f"{model.name}.json")
+    try:
+        config = PiperConfig.from_dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, KeyError) as error:
+        raise ValueError(f"cannot read the voice's settings from {file}: {error!r}") from error
+    if config.phoneme_type not in _PHONEME_TYPES:
+        raise ValueError(
+            f"{model.name} has phoneme type '{config.phoneme_type.value}'; 'espeak' and 'text' are supported"
+        )
+    return config
+
+
+def _open_session(model: Path, threads: int) -> onnxruntime.InferenceSession:
+    # For Windows' own telemetry, and for an application that started ONNX Runtime before us.
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # A spinning worker takes a core from the lane that is writing the text.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(
+        with_planar_convolutions(model), options, providers=["CPUExecutionProvider"]
+    )
+
+
+class Voice:
+    def __init__(self, model: Path, threads: int) -> None:
+        self._config = _read_config(model)
+        self._piper = PiperVoice(_open_session(model, threads), self._config)
+        self.sample_rate = self._config.sample_rate
+        # The first call reads eSpeak's dictionary and grows the session's memory.
+        for run in self.phoneme_runs("One, two, three."):
+            self.say(run, SynthesisConfig())
+
+    def settings(self, config: VoiceConfig) -> SynthesisConfig:
+        return SynthesisConfig(
+            speaker_id=None if config.speaker is None else self._speaker_id(config.speaker),
+            length_scale=self._config.length_scale / config.speed,
+            noise_scale=config.noise_scale,
+            noise_w_scale=config.noise_w_scale,
+        )
+
+    def phoneme_runs(self, piece: str) -> list[list[str]]:
+        # eSpeak is one per process; `phonemize` selects its language and uses it under Piper's global lock.
+        return phoneme_runs(piece, self._piper.phonemize)
+
+    def say(self, run: list[str], settings: SynthesisConfig) -> Samples:
+        """The run's sound, at full scale as Piper gives it."""
+        audio = self._piper.phoneme_ids_to_audio(self._piper.phonemes_to_ids(run), settings)
+        samples = np.asarray(audio, dtype=np.float32)
+        return samples / np.float32(max(np.abs(samples).max(), 1e-8))
+
+    def _speaker_id(self, speaker: str | int) -> int:
+        names, count = self._config.speaker_id_map, self._config.num_speakers
+        if isinstance(speaker, str) and speaker in names:
+            return names[speaker]
+        if isinstance(speaker, int) and 0 <= speaker < count:
+            return speaker
+        choices = "only speaker 0" if count == 1 else f"speakers 0 to {count - 1}"
+        if names:
+            more = ", ..." if len(names) > _SPEAKERS_LISTED else ""
+            choices += f", named {', '.join(list(names)[:_SPEAKERS_LISTED])}{more}"
+        raise ValueError(f"unknown speaker {speaker!r}; this voice has {choices}")

@@ -1,0 +1,45 @@
+"""Speech recognition with Whisper, as a plugin for MSR."""
+
+from pathlib import Path
+from typing import Literal
+
+import attrs
+
+import msr_framework as msr
+
+__all__: list[str] = []
+
+
+@attrs.frozen
+class _Config:
+    precision: Literal["auto", "fp32"] = attrs.field(
+        default="auto",
+        metadata={"help": "auto is the fast path for the device; fp32 gives transformers' greedy text."},
+    )
+    max_seconds: int = attrs.field(
+        default=4 * 3600,
+        validator=attrs.validators.gt(0),
+        metadata={"help": "Longer audio is refused."},
+    )
+
+
+def _build(ctx: msr.StageContext) -> msr.IStage:
+    from msr_whisper._stage import Transcriber
+
+    return Transcriber(ctx)
+
+
+@msr.hookimpl
+def msr_runners() -> list[msr.Runner]:
+    inputs = {"audio": msr.Input("audio"), "language": msr.Input("text", optional=True)}
+    ports = {"text": msr.Port("text")}
+    return [
+        msr.Runner(
+            "whisper.transcriber", build=_build, inputs=inputs, ports=ports, config=_Config, batches=True
+        )
+    ]
+
+
+@msr.hookimpl
+def msr_topologies() -> dict[str, Path]:
+    return {"transcribe": Path(__file__).with_name("topology.toml")}

@@ -1,0 +1,66 @@
+"""Whisper's decoder: one token for each of several windows."""
+
+import enum
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from msr_whisper._checkpoint import Shape, Weights
+from msr_whisper._layers import Block, MakeLinear, linear, norm
+from msr_whisper._vocabulary import Vocabulary
+
+
+class Choice(enum.IntEnum):
+    """The tokens to choose among."""
+
+    LANGUAGE = 0
+    FIRST_WORD = 1
+    WORD = 2
+
+
+class _Layer(Block):
+    def __init__(self, make: MakeLinear, weights: Weights, name: str) -> None:
+        super().__init__(make, weights, name)
+        self.cross_norm = norm(weights, f"{name}.encoder_attn_layer_norm")
+        self.cross_query = linear(make, weights, f"{name}.encoder_attn.q_proj")
+        self.cross_out = linear(make, weights, f"{name}.encoder_attn.out_proj")
+
+
+#: From a layer's number and its projections, to what attention gives. The caller owns the caches.
+Attend = Callable[[int, Tensor], Tensor]
+
+
+class Decoder:
+    def __init__(self, shape: Shape, weights: Weights, make: MakeLinear, vocabulary: Vocabulary) -> None:
+        self._tokens = weights["decoder.embed_tokens.weight"]
+        self._positions = weights["decoder.embed_positions.weight"]
+        self._layers = [_Layer(make, weights, f"decoder.layers.{i}") for i in range(shape.decoder_layers)]
+        self._norm = norm(weights, "decoder.layer_norm")
+        self._head = make(weights["proj_out.weight"] if "proj_out.weight" in weights else self._tokens, None)
+        self._masks = _masks(vocabulary, shape.vocab_size).to(self._tokens.device)
+        self._no_speech = vocabulary.no_speech
+
+    def advance(self, tokens: Tensor, positions: Tensor, own: Attend, cross: Attend) -> Tensor:
+        x = self._tokens[tokens] + self._positions[positions]
+        for i, layer in enumerate(self._layers):
+            x += layer.out(own(i, layer.qkv(layer.attention_norm(x))))
+            x += layer.cross_out(cross(i, layer.cross_query(layer.cross_norm(x))))
+            x += layer.feed_forward(x)
+        return x
+
+    def choose(self, x: Tensor, choices: Tensor) -> Tensor:
+        """For each row: the likeliest allowed token, its log probability, and that of 'no speech'."""
+        scores = self._head(self._norm(x)).log_softmax(-1, dtype=torch.float32)
+        best, tokens = (scores + self._masks[choices]).max(-1)
+        return torch.stack([tokens.float(), best, scores[:, self._no_speech]], dim=1)
+
+
+def _masks(vocabulary: Vocabulary, size: int) -> Tensor:
+    masks = torch.full((len(Choice), size), -torch.inf)
+    masks[Choice.LANGUAGE, list(vocabulary.languages.values())] = 0
+    # Every token after the end marker is a control token or a timestamp.
+    masks[Choice.FIRST_WORD :, : vocabulary.end + 1] = 0
+    masks[Choice.FIRST_WORD :, vocabulary.never] = -torch.inf
+    masks[Choice.FIRST_WORD, vocabulary.never_first] = -torch.inf
+    return masks

@@ -1,0 +1,25 @@
+"""A loaded checkpoint. It is read-only, so stages may share it."""
+
+from pathlib import Path
+
+import torch
+
+from msr_whisper._checkpoint import Weights, read_shape
+from msr_whisper._decoder import Decoder
+from msr_whisper._encoder import Encoder
+from msr_whisper._layers import half_linear, plain_linear
+from msr_whisper._vocabulary import Vocabulary
+
+
+class Model:
+    def __init__(self, folder: Path, device: torch.device, exact: bool) -> None:
+        self.device = device
+        self.exact = exact
+        self.dtype = torch.float16 if device.type == "cuda" and not exact else torch.float32
+        self.shape = read_shape(folder)
+        self.vocabulary = Vocabulary(folder)
+        weights = Weights(folder, device, self.dtype)
+        packs = device.type == "cpu" and not exact and torch.backends.quantized.engine in ("x86", "fbgemm")
+        make = half_linear if packs else plain_linear
+        self.encoder = Encoder(self.shape, weights, make)
+        self.decoder = Decoder(self.shape, weights, make, self.vocabulary)

@@ -1,0 +1,52 @@
+"""What the stage needs of a decoder. A backend owns the cache, the forward pass and sampling."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import attrs
+from torch import Tensor
+
+from msr_llm._config import Sampling
+
+
+@attrs.frozen
+class Feed:
+    """Tokens to append to one row of the cache: a piece of a prompt, or the token sampled last."""
+
+    row: int
+    start: int
+    """The position of the first token. The row holds every position before it."""
+    tokens: Sequence[int]
+    sample: bool = True
+    """Whether to choose the token that follows; false for all but the last piece of a prompt."""
+    embeds: Tensor | None = None
+    """`[len(tokens), hidden]`, in any float dtype: where given, the inputs in place of the tokens' own."""
+
+
+class Backend(Protocol):
+    """A cache of `max_batch` rows of `max_seq` positions. Calls come one at a time."""
+
+    piece: int
+    """The most tokens in one feed."""
+    budget: int
+    """No further prompt is read in a step that has this many prompt tokens."""
+    grain: int
+    """What a later request may reuse without changing a bit of its result.
+
+    1: any position, since a position's values do not depend on the pass that computed it.
+    Otherwise equal to `piece`: only whole pieces of prompts, which then all start at its multiples.
+    """
+
+    def embed(self, tokens: Sequence[int]) -> Tensor:
+        """A new tensor of the tokens' input embeddings, on the backend's device."""
+
+    def begin(self, row: int, prompt: Sequence[int], sampling: Sampling, eos: frozenset[int]) -> None:
+        """Resets the row's sampler. `eos` may not be chosen before `sampling.min_tokens` tokens."""
+
+    def copy_prefix(self, source: int, target: int, length: int) -> None:
+        """Copies the first `length` positions of one row to another."""
+
+    def step(self, feeds: Sequence[Feed]) -> list[int]:
+        """Runs feeds of different rows, and gives a token for each that samples, in order."""
+
+    def close(self) -> None: ...

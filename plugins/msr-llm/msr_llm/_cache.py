@@ -1,0 +1,47 @@
+"""Keys and values for the torch decoder, and attention over them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from msr_llm._checkpoint import Shape
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of a pass that belong to one row of the cache."""
+
+    row: int
+    start: int
+    length: int
+
+
+class KvCache:
+    def __init__(
+        self, shape: Shape, rows: int, max_seq: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        size = (shape.layers, rows, shape.kv_heads, max_seq, shape.head_dim)
+        self.keys = torch.empty(size, dtype=dtype, device=device)
+        self.values = torch.empty(size, dtype=dtype, device=device)
+
+    def copy_prefix(self, source: int, target: int, length: int) -> None:
+        for cache in (self.keys, self.values):
+            cache[:, target, :, :length] = cache[:, source, :, :length]
+
+    def attend(self, spans: Sequence[Span], layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Stores and attends, each span over its own length. Tokens after the last span are padding."""
+        out = torch.zeros_like(q)
+        first = 0
+        for row, start, length in spans:
+            own, end = slice(first, first + length), start + length
+            keys, values = self.keys[layer, row, :, :end], self.values[layer, row, :, :end]
+            keys[:, start:] = k[own].transpose(0, 1)
+            values[:, start:] = v[own].transpose(0, 1)
+            mask = q.new_ones(length, end, dtype=torch.bool).tril_(start) if length > 1 else None
+            out[own] = F.scaled_dot_product_attention(
+                q[own].transpose(0, 1)[None], keys[None], values[None], mask, enable_gqa=True
+            )[0].transpose(0, 1)
+            first += length
+        return out

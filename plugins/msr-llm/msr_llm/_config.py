@@ -1,0 +1,121 @@
+"""The sampling options of a request, and the stage's config, which holds their defaults."""
+
+import difflib
+import reprlib
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import attrs
+
+Precision = Literal["int8", "bf16", "fp32"]
+
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 256
+
+
+def _number(kind: type, rule: str, holds: Callable[[Any], bool]) -> Callable[[Any, Any, Any], None]:
+    def validate(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
+        if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
+            raise ValueError(f"{field.name} must be {rule}, not {reprlib.repr(value)}")
+
+    return validate
+
+
+def _count(least: int) -> Callable[[Any, Any, Any], None]:
+    return _number(Integral, f"a whole number, {least} or more", lambda n: least <= n < 2**63)
+
+
+def _stops(_: object, __: object, value: object) -> None:
+    if not (
+        isinstance(value, tuple)
+        and len(value) <= MAX_STOPS
+        and all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in value)
+    ):
+        raise ValueError(
+            f"stop must be up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters, "
+            f"not {reprlib.repr(value)}"
+        )
+
+
+@attrs.frozen(kw_only=True)
+class Sampling:
+    """How one request's tokens are chosen, and when its reply ends."""
+
+    max_tokens: int = attrs.field(
+        default=1024, validator=_count(1), metadata={"help": "The most tokens in a reply."}
+    )
+    min_tokens: int = attrs.field(
+        default=0, validator=_count(0), metadata={"help": "A reply does not stop before this many tokens."}
+    )
+    temperature: float = attrs.field(
+        default=0.0,
+        validator=_number(Real, "a number from 0 to 100", lambda t: 0 <= t <= 100),
+        metadata={"help": "0 takes the likeliest token; higher is more random."},
+    )
+    top_p: float = attrs.field(
+        default=1.0,
+        validator=_number(Real, "a number from 0 to 1", lambda p: 0 <= p <= 1),
+        metadata={"help": "Draw from the likeliest tokens that hold this much probability."},
+    )
+    top_k: int = attrs.field(
+        default=0, validator=_count(0), metadata={"help": "Draw from this many likeliest tokens; 0 is all."}
+    )
+    repetition_penalty: float = attrs.field(
+        default=1.0,
+        validator=_number(Real, "a number from 0.01 to 100", lambda r: 0.01 <= r <= 100),
+        metadata={"help": "Above 1, tokens already in the prompt or the reply are less likely."},
+    )
+    seed: int | None = attrs.field(
+        default=None,
+        validator=attrs.validators.optional(
+            _number(Integral, "a whole number that fits 64 bits", lambda n: -(2**63) <= n < 2**64)
+        ),
+        metadata={"help": "Makes a sampled reply repeatable."},
+    )
+    stop: tuple[str, ...] = attrs.field(
+        default=(), validator=_stops, metadata={"help": "The reply ends before the first of these strings."}
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
+
+    @property
+    def greedy(self) -> bool:
+        # Dividing by a smaller temperature overflows, and would choose the same token.
+        return self.temperature < 1e-5 or self.top_k == 1 or self.top_p == 0
+
+    def with_options(self, options: Mapping[str, Any] | None) -> "Sampling":
+        """These defaults under a request's options, in which None means the default. Raises ValueError."""
+        values = attrs.asdict(self, recurse=False, filter=lambda field, _: field.name in _SAMPLING_KEYS)
+        for key, value in (options or {}).items():
+            if key not in values:
+                close = difflib.get_close_matches(str(key)[:100], values, n=1)
+                hint = f" (did you mean {close[0]!r}?)" if close else ""
+                raise ValueError(
+                    f"unknown sampling key {reprlib.repr(key)}{hint}; the keys are {', '.join(values)}"
+                )
+            if value is not None:
+                values[key] = value
+        if isinstance(stop := values["stop"], str | list):
+            values["stop"] = (stop,) if isinstance(stop, str) else tuple(stop)
+        return Sampling(**values)
+
+
+_SAMPLING_KEYS = frozenset(attrs.fields_dict(Sampling))
+
+
+@attrs.frozen(kw_only=True)
+class Config(Sampling):
+    max_seq: int | None = attrs.field(
+        default=None,
+        validator=attrs.validators.optional(_count(2)),
+        metadata={"help": "Tokens of prompt and reply a seat can hold: 4096, or the model's limit if lower."},
+    )
+    precision: Literal["auto", "int8", "bf16", "fp32"] = attrs.field(
+        default="auto", metadata={"help": "The weights' format; auto is int8 on a CPU and bf16 on a GPU."}
+    )
+    system_prompt: str | None = attrs.field(
+        default=None, metadata={"help": "The system message of a request whose messages bring none."}
+    )

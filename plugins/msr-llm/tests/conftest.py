@@ -1,0 +1,89 @@
+import functools
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import msr_llm
+
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SMALL = {
+    "vocab_size": 259,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+    "bos_token_id": None,
+    "eos_token_id": 258,
+}
+
+
+def byte_tokenizer():
+    """A token for each byte, then three control tokens."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=TEMPLATE
+    )
+
+
+@pytest.fixture(scope="session")
+def backbone():
+    return msr_llm.msr_runners()[0]
+
+
+@pytest.fixture(scope="session")
+def make_checkpoint(tmp_path_factory):
+    """Saves a small seeded model of a family, with any config values changed, and gives its folder."""
+
+    def make(family="llama", shard_size="1GB", **changes):
+        folder = tmp_path_factory.mktemp(family)
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.manual_seed(0)
+            config = transformers.AutoConfig.for_model(family, **SMALL | changes)
+            model = transformers.AutoModelForCausalLM.from_config(config)
+            # Fresh norms are all ones and fresh biases all zeros, which would hide a decoder that skips them.
+            for parameter in model.parameters():
+                if parameter.dim() == 1:
+                    parameter.add_(0.3 * torch.randn_like(parameter))
+        model.save_pretrained(folder, max_shard_size=shard_size)
+        byte_tokenizer().save_pretrained(folder)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny(make_checkpoint):
+    return make_checkpoint()
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """transformers' greedy fp32 reply to a prompt: its text and its tokens."""
+
+    @functools.cache
+    def load(source):
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        return model, transformers.AutoTokenizer.from_pretrained(source)
+
+    def reply(source, prompt, max_tokens, **options):
+        model, tokenizer = load(source)
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        output = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False, **options)
+        tokens = output[0, inputs["input_ids"].shape[1] :].tolist()
+        return tokenizer.decode(tokens, skip_special_tokens=True).rstrip("\ufffd"), tokens
+
+    return reply

@@ -1,0 +1,93 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+import msr_framework as msr
+from msr_framework import testing
+from msr_llm._backend import Feed
+from msr_llm._checkpoint import Checkpoint
+from msr_llm._decoder import Decoder
+from msr_llm._portable import PortableBackend
+
+ROPE = {"rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 128}
+MODELS = {
+    "llama": ("llama", {}),
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "biased": ("llama", {"attention_bias": True}),
+    "sharded": ("llama", {"shard_size": "100KB"}),
+    "mistral": ("mistral", {"sliding_window": 256}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e3, "factor": 4.0}}),
+    "yarn rope": ("qwen3", {"rope_parameters": {"rope_type": "yarn", **ROPE}}),
+    "llama3 rope": (
+        "llama",
+        {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ROPE}},
+    ),
+}
+
+
+@pytest.mark.parametrize(("family", "changes"), MODELS.values(), ids=MODELS)
+def test_greedy_fp32_equals_transformers(backbone, make_checkpoint, reference, family, changes):
+    folder = make_checkpoint(family, **changes)
+    prompts = ["Hi", "A prompt that is read in several pieces. " * 4, "Grüße, 世界"]
+    with testing.Harness(backbone, config={"precision": "fp32"}, artifact=folder, max_batch=3) as harness:
+        outs = harness.run_many([{"prompt": prompt, "sampling": {"max_tokens": 16}} for prompt in prompts])
+    for prompt, out in zip(prompts, outs, strict=True):
+        text, tokens = reference(folder, prompt, 16)
+        assert (out.values["text"], out.diagnostics["completion_tokens"]) == (text, len(tokens))
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-5), ("bf16", 0.06), ("int8", 0.06)])
+def test_logits_are_close_to_those_of_transformers(tiny, precision, error):
+    checkpoint, tokens = Checkpoint(tiny), list(range(40))
+    backend = PortableBackend(Decoder(checkpoint, precision, torch.device("cpu")), checkpoint.rope(64), 1)
+    ours = torch.stack(backend.forward([Feed(0, 0, tokens[:-1])]) + backend.forward([Feed(0, 39, [39])]))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tiny)(torch.tensor([tokens])).logits[0, -2:]
+    assert (ours - theirs).norm() < error * theirs.norm()
+
+
+@pytest.mark.parametrize(
+    ("changes", "config", "cause"),
+    [
+        ({"model_type": "gpt2"}, {}, "'gpt2' is not supported.*llama, mistral, qwen2, qwen3"),
+        ({"quantization_config": {"quant_method": "gptq"}}, {}, "gptq"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, {}, "'dynamic'"),
+        ({"hidden_act": "gelu"}, {}, "'gelu'"),
+        ({"mlp_bias": True}, {}, "mlp_bias"),
+        ({"num_hidden_layers": 3}, {}, "no tensor model.layers.2"),
+        ({"intermediate_size": 128}, {}, r"gate_proj.weight has the shape \(96, 64\)"),
+        ({}, {"max_seq": 513}, "limit is 512"),
+        ({"model_type": "mistral", "sliding_window": 64}, {"max_seq": 65}, "sliding_window"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(backbone, tiny, tmp_path, changes, config, cause):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(settings | changes))
+    with pytest.raises(msr.LoadError, match=cause):
+        testing.run(backbone, {"prompt": "Hi"}, config=config, artifact=folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        ("config.json", "no config.json"),
+        ("tokenizer.json", "no tokenizer.json"),
+        ("chat_template.jinja", "no chat template"),
+        ("model.safetensors", "no model.safetensors"),
+    ],
+)
+def test_a_missing_file_is_named(backbone, tiny, tmp_path, file, cause):
+    folder = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns(file))
+    with pytest.raises(msr.LoadError, match=cause):
+        testing.run(backbone, {"prompt": "Hi"}, artifact=folder)
+
+
+def test_the_default_max_seq_stays_inside_a_sliding_window(make_checkpoint):
+    window = {"sliding_window": 64, "max_window_layers": 1}
+    assert Checkpoint(make_checkpoint("qwen2", use_sliding_window=True, **window)).max_seq(None) == 64
+    assert Checkpoint(make_checkpoint("qwen2", use_sliding_window=False, **window)).max_seq(None) == 512

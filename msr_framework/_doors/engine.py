@@ -11,7 +11,6 @@ import attrs
 from .._errors import Refused, RequestFailed
 from .._execution.channels import StreamChannel
 from .._execution.intake import admit
-from .._execution.job import Job
 from .._execution.response import Response
 from .._execution.shared import SharedResources
 from .._execution.sinks import Sinks

@@ -85,7 +85,7 @@ class MultiStageRuntime(Door):
             responses = [job.outcome for job in self._cohort]
             self._has_run = self._running = True
         try:
-            self._drive(jobs)
+            drive(self._executor, jobs)
             return [response.result() for response in responses]
         finally:
             self._running = False
@@ -131,21 +131,22 @@ class MultiStageRuntime(Door):
             limit = f"stage '{narrowest.id}' takes {narrowest.width} at a time"
             raise Refused(f"the cohort is full: {limit}", retryable=True)
 
-    def _drive(self, jobs: list[Job]) -> None:
-        executor = self._executor
-        lane = next(iter(executor.lanes.values()))
-        outcomes = [job.outcome for job in jobs]
+
+def drive(executor: Executor, jobs: list[Job]) -> None:
+    """Start accepted jobs together and wait for them, working on this thread if the lane has none."""
+    lane = next(iter(executor.lanes.values()))
+    outcomes = [job.outcome for job in jobs]
+    for job in jobs:
+        job.submitted = perf_counter()
+    try:
+        executor.start(jobs)
+        if lane.thread is None:
+            lane.call(lambda: lane.work_until(lambda: not executor.live))
+        wait(outcomes)
+    except BaseException:
+        if lane.thread is None:
+            executor.unwind()
         for job in jobs:
-            job.submitted = perf_counter()
-        try:
-            executor.start(jobs)
-            if lane.thread is None:
-                lane.call(lambda: lane.work_until(lambda: not executor.live))
-            wait(outcomes)
-        except BaseException:
-            if lane.thread is None:
-                executor.unwind()
-            for job in jobs:
-                job.cancel()
-            wait(outcomes, PATIENCE_SECONDS)
-            raise
+            job.cancel()
+        wait(outcomes, PATIENCE_SECONDS)
+        raise

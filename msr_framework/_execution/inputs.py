@@ -51,7 +51,9 @@ class SeatInput:
 
     @property
     def ended(self) -> bool:
-        """Whether the producer has completed and everything has been read."""
+        """Whether the producer has completed and all has been read. In `admit`: whether all is there."""
+        if self._seat._phase is Phase.ADMITTING:
+            return self._closed
         # `_closed` first: a chunk may arrive between the two looks, but never after the close.
         return self._closed and (not self._arrived or self._value is not _UNSET)
 

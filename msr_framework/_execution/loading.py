@@ -90,6 +90,7 @@ def _build(lane: Lane, context: StageContext) -> None:
         # Weights that this stage shares may next be read on another lane's stream.
         lane.placement.synchronize()
     except (Exception, SystemExit) as error:
+        _log.debug("stage '%s' failed to load", stage_id, exc_info=True)
         cause = str(error) if isinstance(error, LoadError) else describe(error)
         raise LoadError(
             f"stage '{stage_id}' ({blueprint.origins[stage_id]}) failed to load: {cause}"

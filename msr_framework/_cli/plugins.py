@@ -1,0 +1,96 @@
+"""`msr plugins`."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import inspect
+import json
+import re
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import attrs
+import typer
+
+from .._plugins.catalogue import CORE, core_topologies
+from .._plugins.discovery import Plugin, installed_plugins
+from .._plugins.registry import StageRegistry, origin, why_unusable
+from .._runner import Runner
+from .._topology.strict import file_keys
+from .console import UsageError, write
+
+
+def command(
+    runner: Annotated[str | None, typer.Argument(metavar="[RUNNER]", help="Describe this runner.")] = None,
+) -> None:
+    """List the installed plugins, or describe one runner."""
+    write("\n".join(_listing() if runner is None else _description(runner)) + "\n", sys.stdout)
+
+
+def _listing() -> Iterator[str]:
+    core = Plugin(CORE, importlib.metadata.version(CORE), topologies=core_topologies())
+    offers = [(plugin, _offers(plugin)) for plugin in [core, *installed_plugins()]]
+    for plugin, offered in offers:
+        yield f"{plugin.distribution} {plugin.version}"
+        yield from (f"  {what:<11} {', '.join(names)}" for what, names in offered.items() if names)
+        yield from (f"  {'failed':<11} {fault}" for fault in plugin.faults)
+        for what, names in offered.items():
+            for name in dict.fromkeys(names):
+                claimants = [
+                    other.distribution for other, theirs in offers for n in theirs[what] if n == name
+                ]
+                if len(claimants) > 1:
+                    yield f"  {'conflict':<11} '{name}' is claimed by {' and '.join(claimants)}"
+
+
+def _offers(plugin: Plugin) -> dict[str, list[str]]:
+    return {
+        "runners": [runner.name for runner in plugin.runners],
+        "topologies": list(plugin.topologies),
+        "commands": list(plugin.commands),
+    }
+
+
+def _description(name: str) -> Iterator[str]:
+    registry = StageRegistry.discover()
+    if name not in registry:
+        raise UsageError(why_unusable(registry, name))
+    runner = registry[name]
+    yield f"{origin(registry, name)}, {'several requests' if runner.batches else 'one request'} at a time"
+    for title, rows in _sections(runner).items():
+        yield f"{title}:" if rows else f"{title}: none"
+        width = max((len(key) for key, _ in rows), default=0)
+        yield from (f"  {key:<{width}}  {text}" for key, text in rows)
+
+
+def _sections(runner: Runner) -> dict[str, list[tuple[str, str]]]:
+    return {
+        "inputs": [
+            (name, f"{i.kind}, {'streaming' if i.streaming else 'whole'}{', optional' * i.optional}")
+            for name, i in runner.inputs.items()
+        ],
+        "ports": [(name, f"{port.kind}, {port.transport}") for name, port in runner.ports.items()],
+        "config": list(_config_keys(runner.config)) if runner.config else [],
+    }
+
+
+def _config_keys(cls: type, prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, field in file_keys(attrs.resolve_types(cls)).items():
+        if isinstance(field.type, type) and attrs.has(field.type):
+            yield from _config_keys(field.type, f"{prefix}{key}.")
+            continue
+        hint = re.sub(r"\b(\w+\.)+(?=[A-Z])", "", inspect.formatannotation(field.type or Any))
+        yield prefix + key, f"{hint}, {_default(field.default)}"
+        if "help" in field.metadata:
+            yield "", str(field.metadata["help"])
+
+
+def _default(default: Any) -> str:
+    if default is attrs.NOTHING:
+        return "required"
+    if isinstance(default, attrs.Factory):  # type: ignore[arg-type]
+        if default.takes_self:
+            return "default from the other keys"
+        default = default.factory()
+    return "unset by default" if default is None else f"default {json.dumps(default, default=str)}"

@@ -1,0 +1,115 @@
+"""From what a user typed to a payload and sinks, and from what came out to JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from .._errors import RequestFailed, choices
+from .._execution.channels import StreamChannel
+from .._execution.response import Response
+from .._kinds import kind_named
+from .._media.audio import Audio
+from .._media.image import load_image
+from .._plugins.wiring import Blueprint
+from .._topology.overrides import toml_or_text
+from .._topology.shape import REQUEST
+from .console import UsageError
+
+#: The kinds that go to files, with the suffix that a batch gives them.
+MEDIA = {"audio": ".wav", "video": ".mp4"}
+#: Too bulky to print unasked.
+TENSORS = ("tokens", "embeds", "hidden", "codec", "image")
+
+
+def typed_fields(blueprint: Blueprint, assignments: Iterable[str]) -> dict[str, Any]:
+    """`FIELD=VALUE`, or `FIELD.KEY=VALUE` for one of a field's options."""
+    fields: dict[str, Any] = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise UsageError(f"--input {assignment}: expected FIELD=VALUE")
+        field, _, key = name.strip().partition(".")
+        value = toml_or_text(text)
+        # `prompt=42` means the text, and `audio=1.5` the file.
+        if not key and kind_of(blueprint, field) in ("text", "audio", "image") and not isinstance(value, str):
+            value = text
+        table = fields.setdefault(field, {}) if key else fields
+        if not isinstance(table, dict) or (key or field) in table:
+            raise UsageError(f"the field '{name}' is given twice")
+        table[key or field] = value
+    return fields
+
+
+def kind_of(blueprint: Blueprint, field: str) -> str:
+    kinds = blueprint.graph.fields
+    if field not in kinds:
+        raise UsageError(f"this topology has no field '{field}'; {choices(field, kinds)}")
+    return kinds[field]
+
+
+def payload_of(blueprint: Blueprint, fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Media fields name files, from `folder`."""
+    payload = {}
+    for field, value in fields.items():
+        kind = kind_of(blueprint, field)
+        if value is None:
+            continue
+        if kind in ("audio", "image"):
+            if not isinstance(value, str):
+                raise UsageError(f"the field '{field}' takes the path of an {kind} file, not {value!r}")
+            value = (Audio.load if kind == "audio" else load_image)(folder / value)
+        try:
+            payload[f"{REQUEST}:{field}"] = kind_named(kind).check(value)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"the field '{field}' takes kind '{kind}': {error}") from error
+    return payload
+
+
+def default_outputs(blueprint: Blueprint, payload: Mapping[str, Any], without: Iterable[str]) -> list[str]:
+    kinds, unwanted = blueprint.terminals, set(without)
+    return [name for name in blueprint.graph.reachable(_supplied(payload)) if kinds[name] not in unwanted]
+
+
+def check_outputs(blueprint: Blueprint, payload: Mapping[str, Any], outputs: Iterable[str]) -> None:
+    for name in outputs:
+        if name not in blueprint.terminals:
+            raise UsageError(f"this topology has no terminal '{name}'; {choices(name, blueprint.terminals)}")
+        blueprint.graph.resolve(_supplied(payload), [name])
+
+
+def _supplied(payload: Mapping[str, Any]) -> list[str]:
+    return [key.partition(":")[2] for key in payload]
+
+
+def drain(channel: StreamChannel) -> list[Any]:
+    """A finished channel's chunks, also those that came before a failure."""
+    chunks = []
+    try:
+        for chunk in channel:
+            chunks.append(chunk)
+    except RequestFailed:
+        pass  # The response carries the error.
+    return chunks
+
+
+def result_of(response: Response, outputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {"ok": response.ok, "error": response.error, "outputs": outputs} | attrs.asdict(response)
+
+
+def plain(value: Any) -> Any:
+    """For `json.dumps`: a value of a plugin's own kind, as far as JSON can show it."""
+    import numpy as np
+    import torch
+
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return value.tolist()
+    if attrs.has(type(value)):
+        return attrs.asdict(value, recurse=False)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    return dict(value) if isinstance(value, Mapping) else repr(value)

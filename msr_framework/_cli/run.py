@@ -1,0 +1,141 @@
+"""`msr run`: its options, and all that can be checked before any weights load."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated, Any
+
+import typer
+
+from .._doors.engine import Engine
+from .._execution import artifacts
+from .._execution.trace import tracing
+from .._media.audio import audio_encoding
+from .._media.video import video_container
+from .._plugins.wiring import Blueprint
+from . import batch, single
+from .check import blueprint_of
+from .console import Settings, Topology, UsageError, note, show_log
+from .requests import MEDIA, TENSORS, check_outputs, default_outputs, payload_of, typed_fields
+
+
+def _option(name: str, metavar: str | None, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+
+
+def command(
+    topology: Topology,
+    prompt: Annotated[str | None, _option("--prompt", "TEXT", "The field `prompt`.")] = None,
+    text: Annotated[str | None, _option("--text", "TEXT", "The field `text`.")] = None,
+    audio: Annotated[str | None, _option("--audio", "FILE", "The field `audio`.")] = None,
+    image: Annotated[str | None, _option("--image", "FILE", "The field `image`.")] = None,
+    inputs: Annotated[
+        list[str] | None, _option("--input", "FIELD=VALUE", "Any field, or one option: sampling.seed=1.")
+    ] = None,
+    outputs: Annotated[
+        list[str] | None, _option("--output", "TERMINAL", "Ask for these terminals, not for all in reach.")
+    ] = None,
+    out_audio: Annotated[Path | None, _option("--out-audio", "FILE", "Write the audio here.")] = None,
+    out_video: Annotated[Path | None, _option("--out-video", "FILE", "Write the video here.")] = None,
+    requests: Annotated[Path | None, _option("--requests", "FILE", "Run each line of a JSONL file.")] = None,
+    out_dir: Annotated[
+        Path | None, _option("--out-dir", "DIR", "Where the results of --requests go.")
+    ] = None,
+    settings: Settings = None,
+    as_json: Annotated[
+        bool, _option("--json", None, "Print the result as JSON, in place of the text.")
+    ] = False,
+    trace: Annotated[Path | None, _option("--trace", "FILE", "Write a timeline that Perfetto opens.")] = None,
+    verbose: Annotated[bool, _option("--verbose", None, "Show a failing stage's traceback.")] = False,
+) -> None:
+    """Run one request, or a file of them."""
+    show_log(verbose)
+    blueprint = blueprint_of(topology, settings)
+    fields = typed_fields(blueprint, inputs or ())
+    for name, value in {"prompt": prompt, "text": text, "audio": audio, "image": image}.items():
+        if value is not None and fields.setdefault(name, value) is not value:
+            raise UsageError(f"the field '{name}' is given twice")
+    payload = payload_of(blueprint, fields, Path())
+    if (requests is None) != (out_dir is None):
+        raise UsageError("--requests and --out-dir go together")
+    if requests is not None and out_dir is not None:
+        if out_audio or out_video:
+            raise UsageError("with --requests, media go to --out-dir, not to --out-audio or --out-video")
+        check_outputs(
+            blueprint, dict.fromkeys(f"request:{name}" for name in blueprint.graph.fields), outputs or ()
+        )
+        work = batch.Batch(blueprint, requests, out_dir, payload, outputs, echo=as_json)
+        with _loaded(blueprint, trace) as engine:
+            ok = work.run(engine)
+    else:
+        files = _media_files(blueprint, outputs or [], {"audio": out_audio, "video": out_video})
+        names = _outputs(blueprint, payload, outputs, files)
+        with _loaded(blueprint, trace) as engine:
+            ok = single.run(engine, payload, names, files, as_json=as_json)
+    raise typer.Exit(0 if ok else 1)
+
+
+def _media_files(blueprint: Blueprint, asked: list[str], paths: dict[str, Path | None]) -> dict[str, Path]:
+    files = {}
+    for kind, path in paths.items():
+        if path is None:
+            continue
+        names = [name for name, its_kind in blueprint.terminals.items() if its_kind == kind]
+        if not names:
+            raise UsageError(
+                f"--out-{kind}: this topology gives no {kind}; it gives {', '.join(blueprint.terminals)}"
+            )
+        (audio_encoding if kind == "audio" else video_container)(path)
+        _check_writable(path)
+        files[next((name for name in [*asked, kind] if name in names), names[0])] = path
+    return files
+
+
+def _outputs(
+    blueprint: Blueprint, payload: dict[str, Any], asked: list[str] | None, files: dict[str, Path]
+) -> list[str]:
+    names = list(dict.fromkeys([*(asked or default_outputs(blueprint, payload, [*MEDIA, *TENSORS])), *files]))
+    # With nothing to give, a terminal is tried all the same, for the message that says what it lacks.
+    names = names or default_outputs(blueprint, payload, ())[:1] or list(blueprint.terminals)[:1]
+    check_outputs(blueprint, payload, names)
+    for name in names:
+        kind = blueprint.terminals[name]
+        if kind in MEDIA and name not in files:
+            raise UsageError(f"terminal '{name}' gives {kind}: say where it goes with --out-{kind} FILE")
+    return names
+
+
+def _check_writable(path: Path) -> None:
+    if path.is_dir():
+        raise UsageError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise UsageError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if not os.access(path.parent, os.W_OK):
+        raise UsageError(f"cannot write {path}: permission denied")
+
+
+@contextlib.contextmanager
+def _loaded(blueprint: Blueprint, trace: Path | None) -> Iterator[Engine]:
+    if trace is not None:
+        _check_writable(trace)
+    artifacts.show_progress = True
+    with contextlib.ExitStack() as stack:
+        # Ended like Ctrl-C, so that no half-written file stays.
+        stack.callback(
+            signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
+        )
+        start = perf_counter()
+        try:
+            engine = stack.enter_context(Engine.load(blueprint.config))
+            note(f"loaded in {perf_counter() - start:.1f} s")
+            if trace is not None:
+                stack.enter_context(tracing(engine._executor, trace))
+            yield engine
+        except KeyboardInterrupt:
+            note("\ncancelled")
+            raise

@@ -1,0 +1,143 @@
+"""A scripted request, and the stand-in stage that plays its script between the real stage's steps."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from .._errors import LoadError
+from .._execution.channels import StreamChannel
+from .._execution.job import Job
+from .._execution.response import Response
+from .._execution.seat import Seat
+from .._execution.sinks import Sinks
+from .._plugins.stage_check import defines, stage_faults
+from .._runner import FinishReason, Runner, Step
+from ..hookspecs import IStage
+
+T = TypeVar("T")
+
+
+class Chunks:
+    """An input as it would come from upstream: empty in `admit`, then one chunk a step, then its end."""
+
+    def __init__(self, *chunks: Any) -> None:
+        self.chunks = chunks
+
+
+class Trial:
+    job: Job
+
+    def __init__(
+        self,
+        runner: Runner,
+        inputs: Mapping[str, Any],
+        *,
+        cancel_after: int | None = None,
+        burst: bool = False,
+        keep_copies: bool = False,
+    ) -> None:
+        self.steps = 0
+        self.raised: BaseException | None = None
+        self.wrong_emit = self.chose_to_fail = False
+        self.seat: weakref.ref[Seat] | None = None
+        #: Each chunk as it was right after the call that emitted it.
+        self.copies: dict[str, list[Any]] = {port: [] for port in runner.ports} if keep_copies else {}
+        self._cancel_after = cancel_after
+        self._channels = {port: StreamChannel() for port in runner.ports}
+        self.sinks = Sinks(**self._channels)
+        self.payload: dict[str, Any] = {}
+        self._feeds: list[tuple[StreamChannel, deque[Any], bool]] = []
+        for name, value in inputs.items():
+            if isinstance(value, Chunks):
+                paced = not burst and name in runner.inputs and runner.inputs[name].streaming
+                self._feeds.append((StreamChannel(), deque(value.chunks), paced))
+                value = self._feeds[-1][0]
+            self.payload[f"request:{name}"] = value
+
+    @property
+    def response(self) -> Response:
+        return self.job.outcome.result()
+
+    def emitted(self) -> dict[str, list[Any]]:
+        return {port: list(channel._chunks) for port, channel in self._channels.items()}
+
+    def begin(self, job: Job) -> None:
+        self.job, self.seat = job, weakref.ref(job.seats[0])
+        self._advance()
+
+    def stepped(self) -> None:
+        self.steps += 1
+        for port, copies in self.copies.items():
+            copies += copy.deepcopy(self.emitted()[port][len(copies) :])
+        self._advance()
+
+    def _advance(self) -> None:
+        if self.steps == self._cancel_after:
+            self.job.cancel()
+        for channel, left, paced in self._feeds:
+            if paced and left:
+                channel.push(left.popleft())
+            elif channel.reason is None:
+                while left:
+                    channel.push(left.popleft())
+                channel.close()
+
+
+class Observer(IStage):
+    def __init__(self, stage: IStage) -> None:
+        self.stage = stage
+        self.trials: dict[int, Trial] = {}
+
+    def preallocate(self) -> None:
+        if faults := stage_faults(self.stage):
+            raise LoadError("; ".join(faults))
+        self.stage.preallocate()
+
+    def admit(self, seat: Seat) -> object:
+        return self.stage.admit(seat)
+
+    def prepare(self, seat: Seat) -> object:
+        return self._watched([seat], lambda: self.stage.prepare(seat))
+
+    def step(self, seat: Seat) -> Step:
+        return self._watched([seat], lambda: self.stage.step(seat), stepping=True)
+
+    def finish(self, seat: Seat, reason: FinishReason) -> object:
+        return self._watched([seat], lambda: self.stage.finish(seat, reason))
+
+    def diagnostics(self, seat: Seat) -> Mapping[str, Any] | None:
+        return self._watched([seat], lambda: self.stage.diagnostics(seat))
+
+    def close(self) -> None:
+        self.stage.close()
+
+    def _watched(self, seats: Sequence[Seat], call: Callable[[], T], *, stepping: bool = False) -> T:
+        trials = [self.trials[seat.request_id] for seat in seats]
+        before = {seat: seat._failure for seat in seats}
+        try:
+            answer = call()
+        except Exception as error:
+            for trial in trials:
+                trial.raised = trial.raised or error
+            raise
+        for seat, trial in zip(seats, trials, strict=True):
+            trial.wrong_emit = seat._muted
+            trial.chose_to_fail |= not before[seat] and bool(seat._failure) and not seat._muted
+            if stepping:
+                trial.stepped()
+        return answer
+
+
+class _CohortObserver(Observer):
+    def step_cohort(self, seats: Sequence[Seat]) -> Sequence[Step]:
+        return self._watched(seats, lambda: self.stage.step_cohort(seats), stepping=True)
+
+
+def observed(stage: object) -> Observer:
+    if not isinstance(stage, IStage):
+        raise LoadError(f"build must return an msr.IStage, not {type(stage).__name__}")
+    return _CohortObserver(stage) if defines(stage, "step_cohort") else Observer(stage)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from msr_whisper._checkpoint import Shape, Weights
-from msr_whisper._layers import Block, MakeLinear, linear, norm
+from msr_whisper._layers import Block, MakeLinear, half_linear, linear, norm
 from msr_whisper._vocabulary import Vocabulary
 
 
@@ -37,7 +37,10 @@ class Decoder:
         self._positions = weights["decoder.embed_positions.weight"]
         self._layers = [_Layer(make, weights, f"decoder.layers.{i}") for i in range(shape.decoder_layers)]
         self._norm = norm(weights, "decoder.layer_norm")
-        self._head = make(weights["proj_out.weight"] if "proj_out.weight" in weights else self._tokens, None)
+        untied = "proj_out.weight" in weights
+        self._head = make(weights["proj_out.weight"] if untied else self._tokens, None)
+        if make is half_linear:
+            self._tokens = self._tokens.half()
         self._masks = _masks(vocabulary, shape.vocab_size).to(self._tokens.device)
         self._no_speech = vocabulary.no_speech
 

@@ -29,9 +29,9 @@ class Thinned(NamedTuple):
 def thin_padding(heard: int, total: int) -> Thinned | None:
     """A stand-in for a window of `total` positions, of which only the first `heard` hold sound.
 
-    Whisper needs its padding: without it, it repeats itself. But stretches of padding are much alike, so one can
-    stand for several if attention counts it that many times, which adding the log of that number does. They are
-    unbroken runs because some heads look only at a position's neighbours.
+    Whisper needs its padding: without it, it repeats itself. But stretches of padding are much alike, so
+    one can stand for several if attention counts it that many times, which adding the log of that number
+    does. They are unbroken runs because some heads look only at a position's neighbours.
     """
     dense, tail = heard + _MARGIN, total - _TAIL
     spacing = (tail - dense) / _RUNS

@@ -17,7 +17,7 @@ _FFT = 400
 
 @functools.cache
 def _filters(bands: int) -> Tensor:
-    """Triangles of equal area on Slaney's mel scale, which is linear up to 1 kHz (15 mels), then logarithmic."""
+    """Triangles of equal area on Slaney's mel scale: linear up to 1 kHz (15 mels), then logarithmic."""
     log_step = math.log(6.4) / 27
     mels = torch.linspace(0, 15 + math.log(RATE / 2000) / log_step, bands + 2, dtype=torch.float64)
     edges = torch.where(mels < 15, mels * 1000 / 15, 1000 * torch.exp((mels - 15) * log_step))[:, None]

@@ -17,6 +17,12 @@ def plain_linear(weight: Tensor, bias: Tensor | None) -> Layer:
     return partial(F.linear, weight=weight, bias=bias)
 
 
+def can_pack() -> bool:
+    """Whether `half_linear` works here. It needs FBGEMM, and so an x86 processor with AVX2."""
+    backend = torch.backends.quantized
+    return "fbgemm" in backend.supported_engines and backend.engine in ("x86", "fbgemm")
+
+
 def half_linear(weight: Tensor, bias: Tensor | None) -> Layer:
     """Weights packed as float16, sums in float32. Whisper was trained in float16, so nothing is rounded."""
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)

@@ -7,19 +7,19 @@ import torch
 from msr_whisper._checkpoint import Weights, read_shape
 from msr_whisper._decoder import Decoder
 from msr_whisper._encoder import Encoder
-from msr_whisper._layers import half_linear, plain_linear
+from msr_whisper._layers import can_pack, half_linear, plain_linear
 from msr_whisper._vocabulary import Vocabulary
 
 
 class Model:
     def __init__(self, folder: Path, device: torch.device, exact: bool) -> None:
         self.device = device
-        self.exact = exact
+        #: A GPU encodes a whole window in a few milliseconds, and its graph needs one fixed size.
+        self.thins = device.type != "cuda" and not exact
         self.dtype = torch.float16 if device.type == "cuda" and not exact else torch.float32
         self.shape = read_shape(folder)
         self.vocabulary = Vocabulary(folder)
         weights = Weights(folder, device, self.dtype)
-        packs = device.type == "cpu" and not exact and torch.backends.quantized.engine in ("x86", "fbgemm")
-        make = half_linear if packs else plain_linear
+        make = half_linear if device.type == "cpu" and not exact and can_pack() else plain_linear
         self.encoder = Encoder(self.shape, weights, make)
         self.decoder = Decoder(self.shape, weights, make, self.vocabulary)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from msr_whisper._decoder import Choice
-from msr_whisper._encoder import thin_padding
+from msr_whisper._encoder import Thinned
 from msr_whisper._features import WINDOW_FRAMES, log_mel
 from msr_whisper._model import Model
 
@@ -29,8 +29,11 @@ class Answer(NamedTuple):
 
 
 class Rows(Protocol):
-    def encode(self, row: int, power: Tensor) -> Iterator[int]:
-        """Puts a window into a row, in pieces. Each gives its cost, in positions taken through a layer."""
+    def encode(self, row: int, power: Tensor, thinned: Thinned | None = None) -> Iterator[int]:
+        """Puts a window into a row, in pieces. Each gives its cost, in positions taken through a layer.
+
+        `thinned` is given only for a model that `thins`.
+        """
 
     def decode(self, feeds: Sequence[Feed]) -> list[Answer]: ...
 
@@ -58,9 +61,8 @@ class EagerRows:
         self._own_views = [list(self._own[:, :, row]) for row in range(count)]
         self._heard: dict[int, list[tuple[Tensor, Tensor, Tensor | None]]] = {}
 
-    def encode(self, row: int, power: Tensor) -> Iterator[int]:
+    def encode(self, row: int, power: Tensor, thinned: Thinned | None = None) -> Iterator[int]:
         model, total = self._model, self._model.shape.max_source_positions
-        thinned = None if model.exact else thin_padding(power.shape[1] // 2, total)
         count, bias = (len(thinned.positions), thinned.bias) if thinned else (total, None)
         out = self._cross[:, :, row, :, :count]
         self._heard[row] = [(keys[None], values[None], bias) for keys, values in out]
@@ -115,7 +117,7 @@ class StaticRows:
         self._encode = _graph(self._run_encoder).replay
         self._decode = _graph(self._run_decoder).replay
 
-    def encode(self, row: int, power: Tensor) -> Iterator[int]:
+    def encode(self, row: int, power: Tensor, thinned: Thinned | None = None) -> Iterator[int]:
         self._mel.copy_(log_mel(power).to(self._mel.dtype))
         self._encode()
         self._cross[:, :, row] = self._encoded

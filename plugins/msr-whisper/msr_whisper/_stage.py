@@ -8,6 +8,8 @@ import torch
 import msr_framework as msr
 from msr_whisper._checkpoint import fetch
 from msr_whisper._decoder import Choice
+from msr_whisper._encoder import thin_padding
+from msr_whisper._features import RATE, mel_power
 from msr_whisper._model import Model
 from msr_whisper._reading import Reading
 from msr_whisper._rows import EagerRows, Feed, Rows, StaticRows
@@ -36,7 +38,9 @@ class Transcriber(msr.IStage):
         else:
             self._rows = EagerRows(self._model, self.ctx.max_batch)
         # Kernels are generated on first use, which the first request should not wait for.
-        for _ in self._rows.encode(0, torch.zeros(self._model.shape.num_mel_bins, 100)):
+        shape = self._model.shape
+        thinned = thin_padding(50, shape.max_source_positions) if self.ctx.device.type != "cuda" else None
+        for _ in self._rows.encode(0, mel_power(torch.zeros(RATE), shape.num_mel_bins), thinned):
             pass
         self._rows.decode([Feed(0, self._model.vocabulary.start, 0, Choice.LANGUAGE)])
 
@@ -53,7 +57,7 @@ class Transcriber(msr.IStage):
     def _read_inputs(self, seat: msr.Seat) -> tuple[msr.Audio, str | None]:
         audio, limit = seat.inputs["audio"].value, self.ctx.config.max_seconds
         if audio is None:
-            audio = msr.Audio(torch.zeros(0), 16000)
+            audio = msr.Audio(torch.zeros(0), RATE)
         if audio.duration > limit:
             raise ValueError(
                 f"the audio lasts {audio.duration:.1f} s, and the limit (max_seconds) is {limit} s"
@@ -101,7 +105,7 @@ class Transcriber(msr.IStage):
             return None
         # With no row free, somebody holds more than one. The window that loses its row is read again later.
         row = min(free) if free else max((other.readings for other in self._open), key=len).pop().row
-        reading = Reading(self._model, window, transcript.language, row, self._rows.encode(row, window.power))
+        reading = Reading(self._model, self._rows, row, window, transcript.language)
         transcript.readings.append(reading)
         return reading
 

@@ -46,8 +46,12 @@ class Transcript:
             self._windows += [window] if window else []
 
     def settle(self, reading: Reading) -> None:
+        """Takes a reading's words. If it got stuck, its window is read again: in full, and then in halves."""
         self.readings.remove(reading)
         window = reading.window
+        if reading.stuck and reading.thinned:
+            window.may_thin = False
+            return
         if reading.stuck and window.seconds >= _SHORTEST_RETRY:
             at = self._windows.index(window)
             self._windows[at : at + 1] = window.halves()

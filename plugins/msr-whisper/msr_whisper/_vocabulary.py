@@ -49,6 +49,8 @@ class Vocabulary:
         codes = sorted(set(_CODES.values())) if self.multilingual else ["en"]
         found = {code: self._tokenizer.token_to_id(f"<|{code}|>") for code in codes}
         self.languages: dict[str, int] = {code: token for code, token in found.items() if token is not None}
+        # A checkpoint that was tuned on one language names it.
+        self._default = self._code(settings["language"].strip("<|>")) if settings.get("language") else None
 
     def _id(self, token: str) -> int:
         found: int | None = self._tokenizer.token_to_id(token)
@@ -58,19 +60,21 @@ class Vocabulary:
 
     def language(self, name: str) -> str | None:
         """The code for a code, a tag such as pt-BR, or an English name. None asks for detection."""
+        if name.strip():
+            return self._code(name)
+        return self._default if self.multilingual else "en"
+
+    def _code(self, name: str) -> str:
         key = name.strip().lower().replace("_", "-").partition("-")[0]
-        if name.strip().lower() in ("", "auto"):
-            return None if self.multilingual else "en"
         if _CODES.get(key) in self.languages:
             return _CODES[key]
         if key in _CODES:
             only = "" if self.multilingual else ": it knows only English"
             raise ValueError(f"this checkpoint does not know the language {name!r}{only}")
         guesses = difflib.get_close_matches(key[:40], _CODES, n=1)
-        hint = f"did you mean {guesses[0]!r}? " if guesses else ""
-        raise ValueError(
-            f"unknown language {name[:40]!r}; {hint}Give an English name or one of: {' '.join(self.languages)}"
-        )
+        hint = f" (did you mean {guesses[0]!r}?)" if guesses else ""
+        codes = " ".join(self.languages)
+        raise ValueError(f"unknown language {name[:40]!r}{hint}; give an English name or one of: {codes}")
 
     def language_of(self, token: int) -> str:
         return next(code for code, candidate in self.languages.items() if candidate == token)

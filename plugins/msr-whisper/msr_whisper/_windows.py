@@ -22,6 +22,7 @@ class Window:
     start: float
     power: Tensor
     text: str | None = None
+    may_thin: bool = True
 
     @property
     def seconds(self) -> float:
@@ -67,7 +68,7 @@ def _smooth(values: Tensor, frames: int) -> Tensor:
 
 
 def _pause(power: Tensor, first: int, last: int) -> int:
-    """The frame to cut at: deep in a quiet stretch, a long one before a short one, and late if all are alike."""
+    """The frame to cut at: deep in a pause, a long one before a short one, and late if all are alike."""
     loudness = power[2:].sum(0, keepdim=True)
     decibels = 10 * (loudness + loudness.max() * 1e-6 + 1e-20).log10()
     score = (_smooth(decibels, 15) + _smooth(decibels, 61))[0, first:last]

@@ -47,16 +47,16 @@ class PortableBackend:
     def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
         """The logits after each feed that samples."""
         logits: dict[int, Tensor] = {}
-        for feed in feeds:
+        for index, feed in enumerate(feeds):
             if len(feed.tokens) > 1:
                 hidden = self._run([feed], padding=0)
                 if feed.sample:
-                    logits[feed.row] = self._decoder.logits(hidden[-1:])[0]
-        if singles := [feed for feed in feeds if len(feed.tokens) == 1]:
-            seeded = any(self._seeded[feed.row] for feed in singles)
-            hidden = self._run(singles, padding=self._max_batch - len(singles) if seeded else 0)
-            logits.update(zip((feed.row for feed in singles), self._decoder.logits(hidden), strict=False))
-        return [logits[feed.row] for feed in feeds if feed.sample]
+                    logits[index] = self._decoder.logits(hidden[-1:])[0]
+        if singles := {index: feed for index, feed in enumerate(feeds) if len(feed.tokens) == 1}:
+            seeded = any(self._seeded[feed.row] for feed in singles.values())
+            hidden = self._run(list(singles.values()), self._max_batch - len(singles) if seeded else 0)
+            logits.update(zip(singles, self._decoder.logits(hidden), strict=False))
+        return [logits[index] for index, feed in enumerate(feeds) if feed.sample]
 
     def close(self) -> None:
         self._samplers.clear()

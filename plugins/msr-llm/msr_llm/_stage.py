@@ -43,35 +43,21 @@ class Backbone(msr.IStage):
             raise ValueError("an image needs both image_text and image_embeds")
         if "image_embeds" in given and self._image_token is None:
             raise ValueError("this model reads no images")
-        coming = any(name in given for name in _TURN_INPUTS)
-        if not coming and given.get("messages", []) == []:
+        # What has not ended is still to come from upstream. A transcript may be empty: that is silence.
+        awaited = {name for name, source in seat.inputs.items() if not source.ended}
+        coming = "transcript" in given or any(
+            name in awaited or given.get(name, "").strip() for name in _TURN_INPUTS
+        )
+        if not (coming or "messages" in awaited or given.get("messages")):
             raise ValueError("there is nothing to answer: give a prompt or messages")
         if messages := self._conversation(given, user_turn=coming):
             self._encode(messages, given.get("image_text", ""))
 
     def prepare(self, seat: msr.Seat) -> None:
-        given = _values(seat)
-        sampling = self._config.with_options(given.get("sampling"))
-        said = any(given.get(name, "").strip() for name in _TURN_INPUTS)
-        messages = self._conversation(given, user_turn=said)
-        # Silence must not be answered, unless the messages themselves end with a question.
-        silent = not said and any(name in given for name in _TURN_INPUTS)
-        empty = not messages or (silent and messages[-1]["role"] != "user")
-        prompt = [] if empty else self._encode(messages, given.get("image_text", ""))
-        reply = Reply(
-            arrival=next(self._arrivals),
-            sampling=sampling,
-            prompt=prompt,
-            keys=prompt,
-            text=Detokenizer(self._template.tokenizer, sampling.stop),
-            limit=min(sampling.max_tokens, self._max_seq - len(prompt)),
-            stop_reason="empty_input" if empty else None,
-        )
-        image = given.get("image_embeds")
-        if self._image_token is not None and prompt and (image is not None or given.get("image_text")):
-            image = torch.empty(0) if image is None else torch.as_tensor(image)
-            reply.place_image(image, self._image_token, self._backend)
-        seat.state = reply
+        try:
+            seat.state = self._start(_values(seat))
+        except ValueError as error:
+            seat.fail(str(error))
 
     def step_cohort(self, seats: Sequence[msr.Seat]) -> list[msr.Step]:
         plan = self._plan([seat for seat in seats if seat.state.stop_reason is None])
@@ -100,6 +86,29 @@ class Backbone(msr.IStage):
 
     def close(self) -> None:
         self._backend.close()
+
+    def _start(self, given: Mapping[str, Any]) -> Reply:
+        sampling = self._config.with_options(given.get("sampling"))
+        said = any(given.get(name, "").strip() for name in _TURN_INPUTS)
+        messages = self._conversation(given, user_turn=said)
+        # Silence must not be answered, unless the messages themselves end with a question.
+        silent = not said and any(name in given for name in _TURN_INPUTS)
+        empty = not messages or (silent and messages[-1]["role"] != "user")
+        prompt = [] if empty else self._encode(messages, given.get("image_text", ""))
+        reply = Reply(
+            arrival=next(self._arrivals),
+            sampling=sampling,
+            prompt=prompt,
+            keys=prompt,
+            text=Detokenizer(self._template.tokenizer, sampling.stop),
+            limit=min(sampling.max_tokens, self._max_seq - len(prompt)),
+            stop_reason="empty_input" if empty else None,
+        )
+        image = given.get("image_embeds")
+        if self._image_token is not None and prompt and (image is not None or given.get("image_text")):
+            image = torch.empty(0) if image is None else torch.as_tensor(image)
+            reply.place_image(image, self._image_token, self._backend)
+        return reply
 
     def _conversation(self, given: Mapping[str, Any], user_turn: bool) -> list[Message]:
         messages = read_messages(given.get("messages"), self._max_seq)

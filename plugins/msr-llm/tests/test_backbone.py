@@ -114,6 +114,7 @@ def test_a_seeded_request_depends_on_neither_neighbours_nor_the_cache(backbone, 
     [
         ({"sampling": {}}, "nothing to answer"),
         ({"messages": []}, "nothing to answer"),
+        ({"prompt": " "}, "nothing to answer"),
         ({"prompt": "x" * 237}, r"256 tokens.*max_seq \(256\)"),
         ({"prompt": "x" * 10_000_000}, "10000000 characters"),
         ({"messages": [user("")] * 300}, "300 messages"),

@@ -1,0 +1,70 @@
+/* A model, its cache and its samplers: everything that a step touches. */
+#pragma once
+
+#include "kernels.h"
+#include "pool.h"
+
+enum { MAX_HEAD_DIM = 256 };
+
+typedef struct {
+    int vocab, hidden, intermediate, layers, heads, kv_heads, head_dim;
+    float eps;
+    int head_norms; /* whether queries and keys are normalised */
+    int rows, max_seq, max_tokens, threads;
+} Sizes;
+
+typedef struct {
+    const float *attention_norm, *q_norm, *k_norm, *mlp_norm;
+    Matrix qkv, out, gate_up, down;
+} Layer;
+
+enum { SEEN = 1, ENDS = 2 };
+
+typedef struct {
+    float temperature, top_p, penalty;
+    int top_k;
+    long long min_tokens, count;
+    unsigned long long seed;
+    uint8_t *marks; /* SEEN and ENDS, for each token of the vocabulary */
+} Sampler;
+
+/* One token of a pass. A token of -1 stands for the next row of the given embeddings. */
+typedef struct {
+    int32_t token, row, position, wanted;
+} Entry;
+
+typedef struct {
+    Sizes sizes;
+    const Kernels *kernels;
+    Pool *pool;
+    Layer *layers;
+    const float *final_norm;
+    Matrix head;
+    const char *embedding;
+    Format embedding_format;
+    const float *rope; /* [max_seq][cosines, then sines] */
+    Half *cache;       /* [rows][blocks][layers * kv_heads, made odd][keys, then values] */
+    size_t block_stride, row_stride;
+    Sampler *samplers;
+    uint8_t *marks;
+    /* Activations, a row for each token. */
+    float *residual, *qkv, *attended, *inner, *logits, *x_scale;
+    int16_t *x;
+    int logits_stride;
+    void *scratch; /* for each thread */
+    size_t scratch_size;
+} Decoder;
+
+/* Points the decoder at the weights, and gives the number of bytes that it expects there. */
+size_t decoder_map(Decoder *decoder, const char *weights);
+bool decoder_allocate(Decoder *decoder);
+void decoder_free(Decoder *decoder);
+
+/* Leaves a row of `logits` for each wanted entry. */
+void decoder_forward(Decoder *decoder, const Entry *entries, int count, const float *embeds);
+/* Turns those logits into tokens, by the samplers of `rows`. */
+void decoder_sample(Decoder *decoder, const int32_t *rows, int count, int32_t *tokens);
+
+static inline void *scratch_of(const Decoder *decoder, int thread) {
+    return (char *)decoder->scratch + thread * decoder->scratch_size;
+}

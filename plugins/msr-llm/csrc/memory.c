@@ -1,0 +1,82 @@
+/* Where a decoder's weights lie, and the memory that it works in. */
+#include <stdlib.h>
+
+#include "decoder.h"
+
+static const void *take(const char **cursor, size_t bytes) {
+    const char *start = *cursor;
+    *cursor += bytes;
+    return start;
+}
+
+static const float *take_floats(const char **cursor, int count) { return take(cursor, count * sizeof(float)); }
+
+static Matrix take_matrix(const char **cursor, int outputs, int inputs) {
+    int padded = round_up(outputs, TILE);
+    Matrix matrix = {.outputs = outputs, .inputs = inputs};
+    matrix.scale = take_floats(cursor, padded);
+    matrix.bias = take_floats(cursor, padded);
+    matrix.weights = take(cursor, (size_t)padded * inputs);
+    return matrix;
+}
+
+/* The order is that of a step, and of `PackedWeights` in _weights.py. */
+size_t decoder_map(Decoder *d, const char *weights) {
+    const Sizes *s = &d->sizes;
+    const char *cursor = weights;
+    for (Layer *layer = d->layers; layer < d->layers + s->layers; layer++) {
+        layer->attention_norm = take_floats(&cursor, s->hidden);
+        layer->qkv = take_matrix(&cursor, (s->heads + 2 * s->kv_heads) * s->head_dim, s->hidden);
+        layer->q_norm = s->head_norms ? take_floats(&cursor, s->head_dim) : NULL;
+        layer->k_norm = s->head_norms ? take_floats(&cursor, s->head_dim) : NULL;
+        layer->out = take_matrix(&cursor, s->hidden, s->heads * s->head_dim);
+        layer->mlp_norm = take_floats(&cursor, s->hidden);
+        layer->gate_up = take_matrix(&cursor, 2 * s->intermediate, s->hidden);
+        layer->down = take_matrix(&cursor, s->hidden, s->intermediate);
+    }
+    d->final_norm = take_floats(&cursor, s->hidden);
+    d->head = take_matrix(&cursor, s->vocab, s->hidden);
+    return cursor - weights;
+}
+
+static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
+
+static void *allocate(size_t bytes, bool *ok) {
+    void *memory = aligned_alloc(64, (bytes + 63) / 64 * 64);
+    if (!memory) *ok = false;
+    return memory;
+}
+
+bool decoder_allocate(Decoder *d) {
+    const Sizes *s = &d->sizes;
+    size_t tokens = s->max_tokens, queries = s->heads * s->head_dim;
+    bool ok = true;
+    /* An odd stride spreads a head's blocks over the sets of the processor's caches. */
+    d->block_stride = (size_t)(s->layers * s->kv_heads | 1) * 2 * BLOCK * s->head_dim;
+    d->row_stride = d->block_stride * (round_up(s->max_seq, BLOCK) / BLOCK);
+    d->logits_stride = round_up(s->vocab, TILE);
+    d->scratch_size = 4 * larger(larger(s->hidden, d->logits_stride), HEADS_AT_ONCE * round_up(s->max_seq, BLOCK));
+    d->scratch = allocate(s->threads * d->scratch_size, &ok);
+    d->layers = allocate(s->layers * sizeof(Layer), &ok);
+    d->residual = allocate(tokens * s->hidden * sizeof(float), &ok);
+    d->qkv = allocate(tokens * (queries + 2 * s->kv_heads * s->head_dim) * sizeof(float), &ok);
+    d->attended = allocate(tokens * queries * sizeof(float), &ok);
+    d->inner = allocate(tokens * s->intermediate * sizeof(float), &ok);
+    d->logits = allocate((size_t)s->rows * d->logits_stride * sizeof(float), &ok);
+    d->x_scale = allocate(tokens * sizeof(float), &ok);
+    d->x = allocate(tokens * larger(larger(s->hidden, s->intermediate), queries) * sizeof(int16_t), &ok);
+    d->samplers = calloc(s->rows, sizeof(Sampler));
+    d->marks = calloc(s->rows, s->vocab);
+    if (!ok || !d->samplers || !d->marks) return false;
+    for (size_t row = 0; row < (size_t)s->rows; row++)
+        d->samplers[row] = (Sampler){.penalty = 1, .marks = d->marks + row * s->vocab};
+    d->pool = pool_open(s->threads);
+    return d->pool != NULL;
+}
+
+void decoder_free(Decoder *d) {
+    if (d->pool) pool_close(d->pool);
+    void *owned[] = {d->scratch, d->layers,  d->residual, d->qkv,      d->attended, d->inner,
+                     d->logits,  d->x_scale, d->x,        d->samplers, d->marks};
+    for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
+}

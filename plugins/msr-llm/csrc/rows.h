@@ -1,0 +1,59 @@
+/* Conversions, norms and quantisation of one row, whose length is a whole number of panels. */
+
+INLINE Floats load_as(const void *row, Format format, size_t index) {
+    if (format == FP32) return load((const float *)row + index);
+    const Half *from = (const Half *)row + index;
+    if (format == FP16) return load_halves(from);
+    return (Floats)(__builtin_convertvector(*(const Shorts *)from, Bits) << 16);
+}
+
+static TARGET void widen(const void *row, Format format, int count, float *out) {
+    for (int i = 0; i < count; i += LANES) store(out + i, load_as(row, format, i));
+}
+
+static TARGET void narrow(const float *x, int count, Half *out) {
+    for (int i = 0; i < count; i += LANES) {
+        Floats value = load(x + i), size = magnitude(value);
+        size = where(size < 65504.0f, size, splat(65504));
+        /* Scaling gives the float a half's exponent, subnormals included; what remains is to round. */
+        Bits bits = (Bits)(size * 0x1p-112f);
+        bits = (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+        *(Shorts *)(out + i) = __builtin_convertvector(bits | ((Bits)value >> 16 & 0x8000), Shorts);
+    }
+}
+
+static TARGET void norm(const float *x, const float *weight, float eps, int count, float *out) {
+    Floats squares = {0};
+    for (int i = 0; i < count; i += LANES) squares += load(x + i) * load(x + i);
+    float gain = 1 / sqrtf(lane_sum(squares) / count + eps);
+    for (int i = 0; i < count; i += LANES) store(out + i, load(x + i) * gain * load(weight + i));
+}
+
+static TARGET float quantize(const float *x, int count, int16_t *out) {
+    Floats top = {0}, sum = {0};
+    for (int i = 0; i < count; i += LANES) {
+        top = larger(top, magnitude(load(x + i)));
+        sum += magnitude(load(x + i));
+    }
+    /* The second bound keeps any sum of products with int8 weights inside 32 bits: 127 * 16e6 < 2^31. */
+    float by_top = lane_max(top) / 32767 + 1e-30f, by_sum = lane_sum(sum) / 16e6f;
+    float scale = by_top > by_sum ? by_top : by_sum, gain = 1 / scale;
+    for (int i = 0; i < count; i += LANES)
+        *(Shorts *)(out + i) = __builtin_convertvector(nearest(load(x + i) * gain), Shorts);
+    return scale;
+}
+
+static TARGET void pack(const void *rows, Format format, int outputs, int inputs, int8_t *weights, float *scale) {
+    for (size_t output = 0; output < (size_t)outputs; output++) {
+        Floats top = {0};
+        for (int i = 0; i < inputs; i += LANES)
+            top = larger(top, magnitude(load_as(rows, format, output * inputs + i)));
+        float step = scale[output] = fmaxf(lane_max(top) / 127, 1e-30f);
+        int8_t *column = weights + output / PANEL * PANEL * inputs + output % PANEL * 2;
+        for (int i = 0; i < inputs; i += LANES) {
+            Ints values = nearest(load_as(rows, format, output * inputs + i) / step);
+            UNROLL for (int lane = 0; lane < LANES; lane++)
+                column[(i + lane) / 2 * 2 * PANEL + lane % 2] = (int8_t)values[lane];
+        }
+    }
+}

@@ -1,0 +1,43 @@
+/* Applies each row's sampling rules to its logits. */
+#include <math.h>
+
+#include "decoder.h"
+
+typedef struct {
+    Decoder *decoder;
+    const int32_t *rows;
+    int32_t *tokens;
+} Job;
+
+static uint64_t scramble(uint64_t x) {
+    /* SplitMix64's output function. */
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebu;
+    return x ^ x >> 31;
+}
+
+static double uniform(const Sampler *sampler) {
+    return (scramble(scramble(sampler->seed) + (sampler->count + 1) * 0x9e3779b97f4a7c15u) >> 11) * 0x1p-53;
+}
+
+static void sample_row(const void *argument, int index, int thread) {
+    const Job *job = argument;
+    Decoder *d = job->decoder;
+    Sampler *sampler = &d->samplers[job->rows[index]];
+    float *logits = d->logits + (size_t)index * d->logits_stride, penalty = sampler->penalty;
+    int vocab = d->sizes.vocab, rules = (penalty != 1 ? SEEN : 0) | (sampler->count < sampler->min_tokens ? ENDS : 0);
+    for (int token = 0; rules && token < vocab; token++) {
+        int marks = sampler->marks[token] & rules;
+        if (!marks) continue;
+        logits[token] = marks & ENDS ? -INFINITY : logits[token] < 0 ? logits[token] * penalty : logits[token] / penalty;
+    }
+    for (int token = vocab; token < d->logits_stride; token++) logits[token] = -INFINITY;
+    Draw draw = {sampler->temperature, sampler->top_p, sampler->top_k, uniform(sampler)};
+    int token = job->tokens[index] = d->kernels->draw(logits, d->logits_stride, &draw, scratch_of(d, thread));
+    if (token >= 0) sampler->marks[token] |= SEEN;
+    sampler->count++;
+}
+
+void decoder_sample(Decoder *d, const int32_t *rows, int count, int32_t *tokens) {
+    pool_run(d->pool, sample_row, &(Job){d, rows, tokens}, count);
+}

@@ -1,0 +1,64 @@
+/* Vectors of LANES floats. The including file defines LANES, and TARGET as its functions' attribute. */
+#include <math.h>
+#include <string.h>
+
+#include "kernels.h"
+
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint16_t Shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+
+/* Adding this leaves a small float's nearest integer in the low bits. */
+#define ROUNDER 12582912.0f
+
+INLINE Floats load(const float *from) { return *(const Floats *)from; }
+INLINE void store(float *to, Floats value) { *(Floats *)to = value; }
+INLINE Floats splat(float value) { return value - (Floats){0}; }
+INLINE Floats where(Ints mask, Floats yes, Floats no) { return (Floats)(((Ints)yes & mask) | ((Ints)no & ~mask)); }
+INLINE Floats larger(Floats a, Floats b) { return where(a > b, a, b); }
+INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
+INLINE Ints nearest(Floats x) { return (Ints)((Bits)(x + ROUNDER) - (Bits)splat(ROUNDER)); }
+
+INLINE float lane_sum(Floats x) {
+    float sum = 0;
+    UNROLL for (int lane = 0; lane < LANES; lane++) sum += x[lane];
+    return sum;
+}
+
+INLINE float lane_max(Floats x) {
+    float best = x[0];
+    UNROLL for (int lane = 1; lane < LANES; lane++) best = x[lane] > best ? x[lane] : best;
+    return best;
+}
+
+/* e^x = 2^n e^r with |r| <= ln(2) / 2, and Taylor's series for e^r. Results too small to matter are 0. */
+INLINE Floats exponential(Floats x) {
+    Ints vanishes = x < -60.0f;
+    x = where(vanishes, splat(0), where(x > 80.0f, splat(80), x));
+    Ints n = nearest(x * 1.44269504f);
+    Floats whole = __builtin_convertvector(n, Floats);
+    Floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    Floats series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
+    return where(vanishes, splat(0), series * (Floats)((Bits)(n + 127) << 23));
+}
+
+INLINE float largest(const float *x, int count) {
+    Floats best = load(x);
+    for (int i = LANES; i < count; i += LANES) best = larger(load(x + i), best);
+    return lane_max(best);
+}
+
+/* Replaces each x by e^((x - top) * gain), and gives their sum. */
+INLINE float exponentiate(float *x, int count, float top, float gain) {
+    Floats sum = {0};
+    for (int i = 0; i < count; i += LANES) {
+        Floats value = exponential((load(x + i) - top) * gain);
+        store(x + i, value);
+        sum += value;
+    }
+    return lane_sum(sum);
+}

@@ -1,0 +1,126 @@
+"""Fails rather than skips without the extension: its build is optional, so nothing else would tell."""
+
+import logging
+import sys
+import time
+
+import pytest
+import torch
+
+import msr_llm._cpu
+from msr_framework import testing
+from msr_llm._backend import Feed
+from msr_llm._checkpoint import Checkpoint
+from msr_llm._config import Sampling
+from msr_llm._cpu import _step
+from msr_llm._cpu._native import NativeBackend
+from msr_llm._cpu._weights import PackedWeights
+from msr_llm._decoder import Decoder
+from msr_llm._portable import PortableBackend
+
+every_instruction_set = pytest.mark.parametrize("instructions", _step.instruction_sets())
+TOKENS = torch.randint(259, (100,), generator=torch.Generator().manual_seed(0)).tolist()
+MODELS = {
+    "llama": ("llama", {}),
+    "biased, tied": ("llama", {"attention_bias": True, "tie_word_embeddings": True}),
+    "qwen2, bf16": ("qwen2", {"num_attention_heads": 7, "num_key_value_heads": 1, "dtype": "bfloat16"}),
+    "qwen3, fp16": ("qwen3", {"num_key_value_heads": 4, "head_dim": 128, "dtype": "float16"}),
+    "odd widths": ("mistral", {"hidden_size": 48, "intermediate_size": 80, "head_dim": 80}),
+}
+
+
+def native(folder, instructions, rows=12, threads=2):
+    checkpoint = Checkpoint(folder)
+    return NativeBackend(PackedWeights(checkpoint, instructions), checkpoint.rope(128), rows, threads)
+
+
+def read(backend, row, tokens, piece, start=0):
+    for first in range(start, len(tokens), piece):
+        logits = backend.forward([Feed(row, first, tokens[first : first + piece])])
+    return logits[0]
+
+
+@every_instruction_set
+@pytest.mark.parametrize(("family", "changes"), MODELS.values(), ids=MODELS)
+def test_logits_equal_the_portable_path_on_the_same_int8_weights(
+    make_checkpoint, instructions, family, changes
+):
+    folder = make_checkpoint(family, **changes)
+    checkpoint = Checkpoint(folder)
+    decoder = Decoder(checkpoint, "int8", torch.device("cpu"))
+    # With this many tokens the portable path multiplies in fp32, which leaves only our rounding.
+    theirs = PortableBackend(decoder, checkpoint.rope(128), 1).forward(
+        [Feed(0, position, [token]) for position, token in enumerate(TOKENS)]
+    )[-1]
+    ours = read(native(folder, instructions), 0, TOKENS, 48)
+    assert (ours - theirs).norm() < 0.005 * theirs.norm()
+
+
+@every_instruction_set
+def test_no_bit_depends_on_pieces_neighbours_threads_or_a_copied_prefix(tiny, instructions):
+    alone = read(native(tiny, instructions, threads=1), 0, TOKENS, 1)
+    backend = native(tiny, instructions, threads=5)
+    for piece in (2, 3, 5, 7, 13, 48, 100):
+        assert torch.equal(read(backend, 3, TOKENS, piece), alone)
+    read(backend, 4, TOKENS[:37] + TOKENS[:50], 48)
+    backend.copy_prefix(4, 5, 37)
+    assert torch.equal(read(backend, 5, TOKENS, 48, start=37), alone)
+    for count in range(1, 10):
+        others = [Feed(row, 0, [row]) for row in range(12) if row != 3][:count]
+        assert torch.equal(backend.forward([*others, Feed(3, 99, TOKENS[99:])])[-1], alone)
+
+
+@every_instruction_set
+def test_embeddings_stand_in_for_their_tokens(tiny, instructions):
+    backend = native(tiny, instructions)
+    feeds = [Feed(0, 0, TOKENS[:9]), Feed(1, 0, [0] * 9, embeds=backend.embed(TOKENS[:9]))]
+    assert torch.equal(*backend.forward(feeds))
+
+
+@every_instruction_set
+def test_a_sum_of_the_largest_values_does_not_overflow(make_checkpoint, instructions, monkeypatch):
+    checkpoint = Checkpoint(make_checkpoint(hidden_size=1024, num_hidden_layers=1))
+    monkeypatch.setattr(checkpoint, "head", lambda: torch.ones(259, 1024))
+    monkeypatch.setattr(checkpoint, "final_norm", lambda: torch.ones(1024))
+    backend = NativeBackend(PackedWeights(checkpoint, instructions), checkpoint.rope(8), 1, 1)
+    [logits] = backend.forward([Feed(0, 0, [0], embeds=torch.full((1, 1024), 1e6))])
+    assert logits.tolist() == pytest.approx([1024] * 259, rel=1e-3)
+
+
+def test_logits_that_are_not_finite_are_an_error(tiny):
+    backend = native(tiny, _step.instruction_sets()[0])
+    for sampling in (Sampling(), Sampling(temperature=1, top_p=0.5)):
+        backend.begin(0, [0], sampling, frozenset())
+        with pytest.raises(FloatingPointError):
+            backend.step([Feed(0, 0, [0], embeds=torch.full((1, 64), torch.nan))])
+
+
+@pytest.mark.parametrize("feed", [Feed(12, 0, [1]), Feed(0, 128, [1]), Feed(0, -1, [1]), Feed(0, 0, [259])])
+def test_an_index_out_of_range_is_refused(tiny, feed):
+    with pytest.raises(ValueError, match="out of range"):
+        native(tiny, "plain").step([feed])
+
+
+def test_workers_that_have_gone_to_sleep_wake_for_the_next_step(tiny):
+    backend = native(tiny, "plain", threads=4)
+    expected = read(backend, 0, TOKENS[:8], 8)
+    for pause in range(40):
+        time.sleep(pause * 2e-5)
+        assert torch.equal(read(backend, 0, TOKENS[:8], 8), expected)
+    backend.close()
+
+
+def test_without_the_extension_the_portable_path_runs_and_says_so(backbone, tiny, monkeypatch, caplog):
+    monkeypatch.delattr(msr_llm._cpu, "_step")
+    monkeypatch.setitem(sys.modules, "msr_llm._cpu._step", None)
+    with caplog.at_level(logging.WARNING):
+        out = testing.run(backbone, {"prompt": "Hi", "sampling": {"max_tokens": 2}}, artifact=tiny)
+    assert out.diagnostics["completion_tokens"] == 2
+    assert "portable path" in caplog.text
+
+
+def test_widths_that_the_native_step_lacks_take_the_portable_path(backbone, make_checkpoint, caplog):
+    folder = make_checkpoint(intermediate_size=100)
+    out = testing.run(backbone, {"prompt": "Hi", "sampling": {"max_tokens": 2}}, artifact=folder)
+    assert out.diagnostics["completion_tokens"] == 2
+    assert "portable path" in caplog.text

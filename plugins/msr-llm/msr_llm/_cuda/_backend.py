@@ -1,0 +1,131 @@
+"""The backend for bf16 on a GPU: fills in each pass's inputs and replays its graph."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from msr_llm._backend import Feed
+from msr_llm._config import Sampling
+from msr_llm._cuda._attention import TILE, cut_tiles
+from msr_llm._cuda._forward import Forward, Weights
+from msr_llm._cuda._graphs import Graphs, sizes_up_to
+from msr_llm._cuda._mirror import Mirror
+from msr_llm._cuda._norm import GIVEN, SAMPLED, embed
+from msr_llm._cuda._sampling import DeviceSampler
+
+
+class CudaBackend:
+    """The device runs one token ahead of the host, so that it never waits for Python.
+
+    Before a step hands over a row's token, it starts the pass that reads that token where it was drawn. The
+    row's next feed then only collects the result. If the reply ends instead, that pass wrote one position
+    past what the row is known to hold, which does no harm.
+    """
+
+    piece = budget = 512
+    # A prompt's values do not depend on where it is cut, but decoding sums in another order.
+    grain = 16
+
+    def __init__(self, weights: Weights, rope: tuple[Tensor, Tensor], max_batch: int) -> None:
+        device, self._max_seq = weights.embedding.device, len(rope[0])
+        most = max(min(self.budget + self.piece, max_batch * min(self.piece, self._max_seq)), max_batch)
+        self._embedding, self._max_batch = weights.embedding, max_batch
+        self._forward = Forward(weights, rope, max_batch, most)
+        self._sampler: DeviceSampler = self._forward.sampler
+        self._prompt_ends, self._reply_ends = [0] * max_batch, [0] * max_batch
+        self._drawn = torch.cuda.Event()
+
+        # Tokens, rows and positions; the places and rows of the prompts that end; tiles for attention.
+        self._decoding = _inputs(3, max_batch, device)
+        self._reading = _inputs(3, most, device)
+        self._answering = _inputs(2, max_batch, device)
+        self._tiles = Mirror((most // TILE + max_batch, 4), torch.int32, device)
+        self._decoding.host[0] = SAMPLED.value
+
+        batches = sizes_up_to(max_batch, 1, 32)
+        self._decode = Graphs(lambda n: self._forward.decode(*self._decoding.device[:, :n]), batches)
+        self._answer = Graphs(lambda n: self._forward.answer(*self._answering.device[:, :n]), batches)
+        self._read = Graphs(self._run_read, sizes_up_to(most, 32, 128))
+
+    def embed(self, tokens: Sequence[int]) -> Tensor:
+        """On the host, because a prompt's worth of device memory for each image would grow after load."""
+        pieces = []
+        for piece in torch.tensor(tokens, dtype=torch.int32).split(len(self._forward.stream)):
+            ids, out = self._reading.device[0, : len(piece)], self._forward.stream[: len(piece)]
+            # No token is negative, so the tokens can stand in for their rows.
+            embed(self._embedding, ids.copy_(piece), ids, self._sampler.tokens.device, out)
+            pieces.append(out.to("cpu", copy=True))
+        return torch.cat(pieces)
+
+    def begin(self, row: int, prompt: Sequence[int], sampling: Sampling, eos: frozenset[int]) -> None:
+        self._sampler.begin(row, prompt, sampling, eos)
+        self._prompt_ends[row] = len(prompt)
+        self._reply_ends[row] = min(len(prompt) + sampling.max_tokens, self._max_seq)
+
+    def copy_prefix(self, source: int, target: int, length: int) -> None:
+        cache = self._forward.cache
+        cache[:, :, target, :, :length] = cache[:, :, source, :, :length]
+
+    def step(self, feeds: Sequence[Feed]) -> list[int]:
+        if pieces := [feed for feed in feeds if feed.start < self._prompt_ends[feed.row]]:
+            self._read_pieces(pieces)
+        drawn = {feed.row: feed.start + len(feed.tokens) for feed in feeds if feed.sample}
+        if ahead := {
+            row: position for row, position in drawn.items() if position + 1 < self._reply_ends[row]
+        }:
+            _, rows, positions = self._decoding.host
+            rows[:] = -1
+            rows[: len(ahead)], positions[: len(ahead)] = list(ahead), list(ahead.values())
+            self._decoding.send()
+        # Every copy comes before the event, so the host's buffers are free again when the step returns.
+        self._sampler.tokens.fetch()
+        self._drawn.record()
+        if ahead:
+            self._decode(len(ahead))
+        self._drawn.synchronize()
+        tokens = self._sampler.tokens.host.tolist()
+        return [tokens[row] for row in drawn]
+
+    def close(self) -> None:
+        # A pass may still be running on the memory that is about to be freed.
+        torch.cuda.current_stream().synchronize()
+        del self._decode, self._answer, self._read
+
+    def _run_read(self, count: int) -> None:
+        tokens, rows, positions = self._reading.device[:, :count]
+        self._forward.read(tokens, rows, positions, self._tiles.device[: count // TILE + self._max_batch])
+
+    def _read_pieces(self, feeds: Sequence[Feed]) -> None:
+        (tokens, rows, positions), (places, answered) = self._reading.host, self._answering.host
+        rows[:] = answered[:] = -1
+        tiles, first, ends = [], 0, 0
+        for feed in feeds:
+            length = len(feed.tokens)
+            own = slice(first, first + length)
+            tokens[own] = feed.tokens if feed.embeds is None else GIVEN.value
+            rows[own], positions[own] = feed.row, np.arange(feed.start, feed.start + length)
+            if feed.embeds is not None:
+                self._forward.stream[own] = feed.embeds.float()
+            tiles += cut_tiles(first, feed.row, feed.start, length)
+            first += length
+            if feed.sample:
+                places[ends], answered[ends] = first - 1, feed.row
+                ends += 1
+        self._tiles.host[:] = 0
+        self._tiles.host[: len(tiles)] = tiles
+        for inputs in (self._reading, self._tiles, self._answering):
+            inputs.send()
+        self._read(first)
+        if ends:
+            self._answer(ends)
+
+
+def _inputs(lines: int, count: int, device: torch.device) -> Mirror:
+    """Lines of a pass's inputs, the second of which holds rows: all padding at first."""
+    # Triton compiles a kernel again for each alignment of its arguments, so every line starts alike.
+    inputs = Mirror((lines, -(-count // 4) * 4), torch.int32, device)
+    inputs.host[1] = -1
+    inputs.send()
+    return inputs

@@ -8,7 +8,7 @@ import argparse
 import itertools
 from functools import partial
 
-from measure import THREADS, cold_start, in_turns, report, seconds
+from measure import THREADS, Apart, cold_start, in_turns, report, seconds
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.9}
@@ -94,6 +94,12 @@ class Transformers:
 CONTENDERS = {"msr": Msr, "llama.cpp": LlamaCpp, "transformers": Transformers}
 
 
+def warmed_up(kind, model):
+    contender = kind(model)
+    contender.answer([conversation(QUESTION)], 2)
+    return contender
+
+
 def decoding_rate(contender, requests):
     def run(count):
         return seconds(lambda: contender.answer([conversation(QUESTION) for _ in range(requests)], count))
@@ -143,12 +149,10 @@ def main():
     parser.add_argument("--work", nargs="+", choices=[*WORK, "load"], default=[*WORK, "load"])
     args = parser.parse_args()
     kinds = [CONTENDERS[name] for name in ("msr", *args.peers)]
-    contenders = [kind(args.model) for kind in kinds]
-    for contender in contenders:
-        contender.answer([conversation(QUESTION)], 2)
+    contenders = {kind.name: Apart(warmed_up, kind, args.model) for kind in kinds}
     rows = []
     for label, rate in (WORK[work] for work in args.work if work in WORK):
-        runs = {contender.name: partial(rate, contender) for contender in contenders}
+        runs = {name: partial(contender.call, rate) for name, contender in contenders.items()}
         rows.append(compare(label, in_turns(runs, args.rounds, warmups=0)))
     report("llm_cpu", rows + (cold_rows(kinds, args.model) if "load" in args.work else []))
 

@@ -1,12 +1,14 @@
 """What the benchmarks share: timing contenders in turns, reporting, and cold starts."""
 
 import json
+import multiprocessing
 import os
 import platform
 import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from rich.console import Console
@@ -38,6 +40,32 @@ def _median(figures):
     if isinstance(figures[0], dict):
         return {key: statistics.median(figure[key] for figure in figures) for key in figures[0]}
     return statistics.median(figures)
+
+
+class Apart:
+    """Keeps `make(*args)` in a process of its own, where `call(function)` runs `function(that)`.
+
+    Contenders that use OpenMP must not share a process: once it has more threads than cores, even idle ones,
+    OpenMP stops spinning, which slows llama.cpp badly. Functions must be defined at a module's top level.
+    """
+
+    def __init__(self, make, *args):
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._process.submit(_keep, make, args).result()
+
+    def call(self, function, *args):
+        return self._process.submit(_use, function, args).result()
+
+
+_kept = []
+
+
+def _keep(make, args):
+    _kept.append(make(*args))
+
+
+def _use(function, args):
+    return function(_kept[0], *args)
 
 
 def seconds(run):

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: a Llama-family checkpoint as Q8_0, through `llama-cpp-python` built for this machine."""
+"""llama.cpp as a peer: a SmolLM2 checkpoint as Q8_0, through `llama-cpp-python` built for this machine."""
 
 import json
 from pathlib import Path

@@ -22,12 +22,15 @@ class Splitter:
     def feed(self, text: str) -> list[str]:
         """The pieces that `text` completes."""
         text = self._newlines.decode(text).replace("\N{BYTE ORDER MARK}", "")
-        return self._cut(plain for word in self._reader.feed(text) for plain in self._markdown.feed(word))
+        return self._cut(self._plain(self._reader.feed(text)))
 
     def end(self) -> list[str]:
         """The remaining pieces, once the text is over."""
-        pieces = self.feed("\n") + self._cut(self._markdown.end())
-        return [*pieces[:-1], pieces[-1].rstrip()] if pieces else []
+        words = [*self._reader.feed(self._newlines.decode("", final=True)), self._reader.take("")]
+        return self._cut([*self._plain(words), *self._markdown.end()])
+
+    def _plain(self, words: Iterable[Word]) -> Iterable[Word]:
+        return (plain for word in words for plain in self._markdown.feed(word))
 
     def _cut(self, words: Iterable[Word]) -> list[str]:
         return [piece for word in words for piece in self._cutter.feed(word)]

@@ -91,9 +91,12 @@ def test_a_piece_over_the_limit_is_refused(harness):
         harness.run({"text": "a " * 5001})
 
 
-def test_requests_without_audio_go_first_then_the_one_that_runs_dry_first(harness, heard):
-    harness.run_many([{"text": testing.Chunks("unbelievably", "cat")}, {"text": testing.Chunks("me", "you")}])
-    assert heard[1:] == ["mˈiː", "jˈuː", "kˈat"]
+def test_requests_without_audio_go_first_then_the_one_that_runs_dry_first(heard):
+    with msr.MultiStageRuntime.load("speak") as runtime:
+        for text in ("Unbelievably. Cat. ", "Me. You. "):
+            runtime.submit({"request:text": text}, msr.Sinks(audio=msr.AudioStreamChannel()))
+        runtime.run()
+    assert heard[-3:] == ["mˈiː.", "jˈuː.", "kˈat."]
 
 
 @pytest.mark.parametrize(
@@ -115,6 +118,7 @@ def test_bad_options_are_refused(harness, speech, message):
 def test_a_speaker_is_chosen_by_name_or_number(voice_file, tmp_path):
     model = onnx.load(voice_file)
     graph, output = model.graph, model.graph.output[0].name
+    graph.initializer.remove(next(tensor for tensor in graph.initializer if tensor.name == "sid"))
     # The speaker's number becomes an offset that can be read off the audio.
     graph.input.append(helper.make_tensor_value_info("sid", onnx.TensorProto.INT64, [1]))
     graph.node.append(helper.make_node("Cast", ["sid"], ["offset"], to=onnx.TensorProto.FLOAT))

@@ -1,0 +1,39 @@
+"""SmolVLM's image encoder for MSR: the runner `smolvlm.encoder`, which feeds `llm.backbone`."""
+
+from typing import Literal
+
+import attrs
+
+import msr_framework as msr
+
+__all__: list[str] = []
+
+
+@attrs.frozen
+class _Config:
+    tiles_per_side: int | None = attrs.field(
+        default=None,
+        # The model's vocabulary names rows and columns up to the sixth.
+        validator=attrs.validators.optional([attrs.validators.ge(1), attrs.validators.le(6)]),
+        metadata={
+            "help": "Tiles along the longer side, 1 to 6. Unset: 1 on a CPU, the model's own on a GPU."
+        },
+    )
+    precision: Literal["auto", "bf16", "fp32"] = attrs.field(
+        default="auto", metadata={"help": "The weights' format; auto is fp32 on a CPU and bf16 on a GPU."}
+    )
+
+
+def _build(ctx: msr.StageContext) -> msr.IStage:
+    from msr_smolvlm._stage import Encoder
+
+    return Encoder(ctx)
+
+
+@msr.hookimpl
+def msr_runners() -> list[msr.Runner]:
+    inputs = {"image": msr.Input("image")}
+    ports = {"placeholder": msr.Port("text"), "embeds": msr.Port("embeds")}
+    return [
+        msr.Runner("smolvlm.encoder", build=_build, inputs=inputs, ports=ports, config=_Config, batches=True)
+    ]

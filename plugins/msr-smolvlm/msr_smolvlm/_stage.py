@@ -1,0 +1,116 @@
+"""The stage `smolvlm.encoder`: each step takes the oldest image a little further."""
+
+import itertools
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import attrs
+import torch
+
+import msr_framework as msr
+from msr_smolvlm._tiler import Tiler, Tiling, check_size
+from msr_smolvlm._tower import Tower, read_config
+
+GPU_TILES_PER_STEP = 6
+
+
+@attrs.define(eq=False)
+class _Work:
+    arrival: int
+    tiling: Future[Tiling]
+    steps: Generator[msr.Step, None, None]
+    tiles: int = 0
+    tokens: int = 0
+
+
+class Encoder(msr.IStage):
+    def __init__(self, ctx: msr.StageContext) -> None:
+        super().__init__(ctx)
+        self._on_cpu = ctx.device.type == "cpu"
+        folder = ctx.fetch("*config.json")
+        config = read_config(folder)
+        vision = config.vision_config
+        self._tile_size: int = vision.image_size
+        tokens_per_tile = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
+        # The model's own grid is up to 17 tiles, which keeps a small CPU busy for half a minute.
+        self._tiler = Tiler(
+            folder, tokens_per_tile, ctx.config.tiles_per_side or (1 if self._on_cpu else None)
+        )
+        dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16}
+        dtype = dtypes.get(ctx.config.precision, torch.float32 if self._on_cpu else torch.bfloat16)
+        ctx.fetch("model*.safetensors")
+        key = ("msr-smolvlm", str(folder.resolve()), str(dtype), str(ctx.device))
+        self._tower = ctx.shared.get(key, lambda: Tower(config, folder, ctx.device, dtype))
+        self._arrivals = itertools.count()
+        # Resizing a photograph takes far longer than a step should, so it happens off the lane.
+        self._cutters = ThreadPoolExecutor(min(ctx.threads, ctx.max_batch), thread_name_prefix="msr-smolvlm")
+
+    def preallocate(self) -> None:
+        if self._on_cpu:
+            return
+        # Each batch size once, so that no request waits for kernels to be chosen or memory to be claimed.
+        for count in range(GPU_TILES_PER_STEP, 0, -1):
+            hidden = self._tower.embed(torch.zeros(count, 3, self._tile_size, self._tile_size))
+            for index in range(self._tower.depth):
+                hidden = self._tower.layer(index, hidden)
+            self._tower.project(hidden)
+
+    def admit(self, seat: msr.Seat) -> None:
+        if (image := seat.inputs["image"].value) is not None:
+            check_size(image)
+
+    def prepare(self, seat: msr.Seat) -> None:
+        if (image := seat.inputs["image"].value) is not None:
+            check_size(image)
+            tiling = self._cutters.submit(self._tiler.cut, image)
+            seat.state = _Work(next(self._arrivals), tiling, self._encode(seat))
+
+    def step_cohort(self, seats: Sequence[msr.Seat]) -> list[msr.Step]:
+        # One image fills the device, so taking turns would only make every answer as late as the last.
+        ready = [seat for seat in seats if seat.state is not None and seat.state.tiling.done()]
+        oldest = min(ready, key=lambda seat: seat.state.arrival, default=None)
+        return [self._advance(seat) if seat is oldest else self._hold(seat) for seat in seats]
+
+    def finish(self, seat: msr.Seat, reason: msr.FinishReason) -> None:
+        if seat.state is not None:
+            seat.state.tiling.cancel()
+            seat.state.steps.close()
+
+    def diagnostics(self, seat: msr.Seat) -> dict[str, int]:
+        work: _Work | None = seat.state
+        return {} if work is None else {"tiles": work.tiles, "image_tokens": work.tokens}
+
+    def close(self) -> None:
+        self._cutters.shutdown(cancel_futures=True)
+
+    def _hold(self, seat: msr.Seat) -> msr.Step:
+        if seat.state is None:
+            # Its producer sent no image, and so the prompt has none.
+            return msr.Step.DONE
+        return msr.Step.MORE if seat.state.tiling.done() else seat.wait(seat.state.tiling)
+
+    def _advance(self, seat: msr.Seat) -> msr.Step:
+        work: _Work = seat.state
+        if error := work.tiling.exception():
+            return seat.fail(f"the image cannot be cut into tiles: {error!r}")
+        return next(work.steps)
+
+    def _encode(self, seat: msr.Seat) -> Generator[msr.Step, None, None]:
+        """Yields at the end of each step: a layer of one tile on a CPU, a few whole tiles on a GPU."""
+        work: _Work = seat.state
+        tiling = work.tiling.result()
+        total = len(tiling.tiles)
+        seat.emit("placeholder", tiling.placeholder)
+        for tiles in tiling.tiles.split(1 if self._on_cpu else GPU_TILES_PER_STEP):
+            hidden = self._tower.embed(tiles)
+            for index in range(self._tower.depth):
+                if self._on_cpu and index:
+                    seat.progress(work.tiles * self._tower.depth + index, total * self._tower.depth)
+                    yield msr.Step.MORE
+                hidden = self._tower.layer(index, hidden)
+            embeds = self._tower.project(hidden)
+            seat.emit("embeds", embeds)
+            work.tiles += len(tiles)
+            work.tokens += len(embeds)
+            seat.progress(work.tiles * self._tower.depth, total * self._tower.depth)
+            yield msr.Step.MORE if work.tiles < total else msr.Step.DONE

@@ -1,0 +1,82 @@
+"""The checkpoint's vision transformer and its connector, without the language model."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import Idefics3Config, Idefics3VisionConfig
+from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
+
+# The second is the first under the name that SmolVLM2 gave it.
+MODEL_TYPES = ("idefics3", "smolvlm")
+
+
+def read_config(folder: Path) -> Idefics3Config:
+    if not (folder / "config.json").is_file():
+        raise ValueError(f"{folder} has no config.json, so it is not a SmolVLM checkpoint")
+    raw = json.loads((folder / "config.json").read_bytes())
+    if (found := raw.get("model_type")) not in MODEL_TYPES:
+        raise ValueError(
+            f"the model type {found!r} is not supported; the choices are {', '.join(MODEL_TYPES)}"
+        )
+    if "quantization_config" in raw:
+        raise ValueError("quantised checkpoints are not supported; use the original weights")
+    return Idefics3Config(
+        vision_config=Idefics3VisionConfig(**raw["vision_config"]),
+        text_config=raw["text_config"],
+        scale_factor=raw.get("scale_factor", Idefics3Config.scale_factor),
+        # The default lies outside SmolVLM's vocabulary, which transformers would warn of.
+        pad_token_id=None,
+        attn_implementation="sdpa",
+    )
+
+
+class Tower(nn.Module):
+    """The forward pass in three parts, so that a step can end between layers. It keeps no state."""
+
+    def __init__(
+        self, config: Idefics3Config, folder: Path, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        with torch.device("meta"):
+            self.vision_model = Idefics3VisionTransformer(config.vision_config)
+            self.connector = Idefics3Connector(config)
+        self.load_state_dict(_read_weights(folder, set(self.state_dict()), device, dtype), assign=True)
+        self.eval().requires_grad_(False)
+        self.depth = len(self.vision_model.encoder.layers)
+        self._device, self._dtype = device, dtype
+
+    def embed(self, tiles: Tensor) -> Tensor:
+        embeddings = self.vision_model.embeddings
+        side = embeddings.num_patches_per_side
+        every_patch = torch.ones(len(tiles), side, side, dtype=torch.bool, device=self._device)
+        hidden: Tensor = embeddings(tiles.to(self._device).to(self._dtype), every_patch)
+        return hidden
+
+    def layer(self, index: int, hidden: Tensor) -> Tensor:
+        output: Tensor = self.vision_model.encoder.layers[index](hidden, attention_mask=None)
+        return output
+
+    def project(self, hidden: Tensor) -> Tensor:
+        """The tiles' tokens in order, at the language model's width."""
+        embeds: Tensor = self.connector(self.vision_model.post_layernorm(hidden))
+        return embeds.flatten(0, 1)
+
+
+def _read_weights(
+    folder: Path, names: set[str], device: torch.device, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    weights = {}
+    for path in sorted(folder.glob("model*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 (the file is not iterable)
+                if (name := key.removeprefix("model.")) in names:
+                    weights[name] = file.get_tensor(key).to(device, dtype, copy=True)
+    if missing := names - weights.keys():
+        raise ValueError(
+            f"the safetensors files in {folder} lack {len(missing)} of the encoder's {len(names)} tensors, "
+            f"such as model.{min(missing)}"
+        )
+    return weights

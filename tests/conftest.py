@@ -1,0 +1,61 @@
+import contextlib
+import os
+import sys
+import textwrap
+
+import pytest
+
+import msr_framework as msr
+
+
+@pytest.fixture(params=[1, 2], ids=["one lane", "two lanes"])
+def lanes(request):
+    return request.param
+
+
+@pytest.fixture
+def closing():
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def engine_of(closing):
+    from toys import chain
+
+    def load(*runners, max_pending=None, **shape):
+        return closing(msr.Engine.load(*chain(*runners, **shape), max_pending=max_pending))
+
+    return load
+
+
+@pytest.fixture
+def runtime_of(closing, lanes):
+    from toys import chain
+
+    return lambda *runners, **shape: closing(
+        msr.MultiStageRuntime.load(*chain(*runners, lanes=lanes, **shape))
+    )
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Lays a plugin out as pip would, for this process and its children."""
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+
+    def install(distribution, source):
+        module = distribution.replace("-", "_")
+        (site / f"{module}.py").write_text("import msr_framework as msr\n" + textwrap.dedent(source))
+        info = site / f"{module}-1.2.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.2\n")
+        (info / "entry_points.txt").write_text(f"[msr]\n{module} = {module}\n")
+        monkeypatch.syspath_prepend(site)  # for the import caches that it clears
+        return site
+
+    yield install
+    for file in site.glob("*.py"):
+        sys.modules.pop(file.stem, None)

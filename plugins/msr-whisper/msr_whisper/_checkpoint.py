@@ -26,8 +26,14 @@ class Shape:
     vocab_size: int
 
 
+def require(path: Path) -> Path:
+    if not path.exists():
+        raise ValueError(f"{path.parent} has no {path.name}")
+    return path
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    settings: dict[str, Any] = json.loads(path.read_bytes())
+    settings: dict[str, Any] = json.loads(require(path).read_bytes())
     return settings
 
 

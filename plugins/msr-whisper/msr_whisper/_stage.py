@@ -121,7 +121,7 @@ class Transcriber(msr.IStage):
         transcript: Transcript = seat.state
         for piece in transcript.pieces():
             seat.emit("text", piece)
-        seat.progress(int(transcript.seconds_done), int(transcript.seconds))
+        seat.progress(transcript.seconds_done, transcript.seconds)
         return msr.Step.DONE if transcript.done else msr.Step.MORE
 
     def finish(self, seat: msr.Seat, reason: msr.FinishReason) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from msr_whisper._checkpoint import read_json
+from msr_whisper._checkpoint import read_json, require
 
 _NAMES = """
 af:afrikaans am:amharic ar:arabic as:assamese az:azerbaijani ba:bashkir be:belarusian bg:bulgarian
@@ -32,11 +32,8 @@ UNSPACED = frozenset({"bo", "ja", "km", "lo", "my", "th", "yue", "zh"})
 
 class Vocabulary:
     def __init__(self, folder: Path) -> None:
-        for name in ("generation_config.json", "tokenizer.json"):
-            if not (folder / name).exists():
-                raise ValueError(f"{folder} has no {name}")
         settings = read_json(folder / "generation_config.json")
-        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer = Tokenizer.from_file(str(require(folder / "tokenizer.json")))
         self.start = self._id("<|startoftranscript|>")
         self.end = self._id("<|endoftext|>")
         self._transcribe = self._id("<|transcribe|>")

@@ -26,7 +26,7 @@ _INLINE = re.compile(
     | !?\[(?P<label>[^\[\]]*)\]\((?:[^\s()]|\([^\s()]*\))*(?:\ "[^"]*")?\)
     | <(?P<address>https?://[^\s<>]+)>
     | (?P<space><br\ ?/?>)
-    | (?P<arithmetic>(?<=\d)\*\*?(?=\d) | (?<!\S)\*(?=\ ))
+    | (?P<arithmetic>(?<=[a-zA-Z0-9])\*(?=[a-zA-Z0-9]) | (?<=\d)\*\*(?=\d) | (?<!\S)\*(?=\ ))
     | (?P<joint>(?<=[^\W_])_+(?=[a-zA-Z0-9]))
     | [*_`]+ | ~~+ | </?(?:b|i|u|em|strong|code|sub|sup)>
     """,
@@ -81,7 +81,13 @@ class MarkdownFilter:
 
     def _read(self, word: Word) -> Iterator[Word]:
         if not self._length:
-            if self._take_fence(word.text) or self._take_block_mark(word.text):
+            if self._take_fence(word.text):
+                yield _BREAK
+                # The word on a fence is a language's name, unless more follows: "```ls -l```".
+                if word.gap != "\n":
+                    yield from split_words(word.text.lstrip("`~") + word.gap)
+                return
+            if self._take_block_mark(word.text):
                 yield _BREAK
                 return
             if word.text.startswith("|"):
@@ -90,11 +96,17 @@ class MarkdownFilter:
                 yield _BREAK
         self._length += len(word.text) + len(word.gap)
         if self._fence:
-            yield Word(word.text, " " if word.gap else "")
+            yield from self._read_code(word)
             return
         self._held += word.text + (" " if word.gap else "")
         if not _is_unfinished(self._held):
             yield from self._release()
+
+    def _read_code(self, word: Word) -> list[Word]:
+        code, closed, rest = word.text.partition(self._fence)
+        if closed:
+            self._fence = ""
+        return split_words(code + rest + (" " if word.gap else ""))
 
     def _take_fence(self, text: str) -> bool:
         fence = _FENCE.fullmatch(text)

@@ -71,6 +71,8 @@ def test_later_pieces_are_sentences(pieces):
             ["Run f(*a) [b](c):", "x = a[i](y)", "Go"],
         ),
         ("2 * 3, 2*3, C#, #1, a_b, a[0], ~5 and \\*", ["2 * 3, 2*3, C#, #1, a_b, a[0], ~5 and *"]),
+        ("```ls -l``` is a*b **here**", ["ls -l is a*b here"]),
+        ("```\nf(x)```\n**Go**", ["f(x)", "Go"]),
         ("a<br>b <b>c</b> <https://d.e> 1 < 2", ["a b c https://d.e 1 < 2"]),
         ("**重要**：请看[链接](http://a.b/中文)。好", ["重要：请看链接。", "好"]),
         ("An [open bracket and a ` tick. Go", ["An [open bracket and a tick. Go"]),

@@ -1,0 +1,115 @@
+"""The application: every route, and how errors leave it."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+import msr_framework as msr
+from msr_server._chat import answer_chat
+from msr_server._errors import ApiError, quoted
+from msr_server._guard import Guard, KeyCheck
+from msr_server._metrics import Metrics
+from msr_server._models import CHAT, SPEECH, TRANSCRIPTIONS, Models
+from msr_server._schema import ChatBody, SpeechBody
+from msr_server._speech import answer_speech
+from msr_server._transcription import answer_transcription, read_form
+
+_PAGE = Path(__file__).with_name("page")
+_PAGE_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def build_app(
+    engines: Mapping[str, msr.Engine], *, api_key: str | None, loopback: bool, replica: str | None
+) -> FastAPI:
+    app = FastAPI(
+        # The generated docs pages load scripts from other hosts.
+        openapi_url=None,
+        # FastAPI would otherwise report requests to any OpenTelemetry exporter in the process.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        exception_handlers=dict.fromkeys([ApiError, HTTPException, ClientDisconnect, Exception], _explain),
+    )
+    app.add_middleware(Guard, keyless=api_key is None, loopback=loopback)
+    metrics = Metrics(engines, replica)
+    key_check = [] if api_key is None else [Depends(KeyCheck(api_key))]
+    app.include_router(_openai_routes(Models(engines, metrics)), dependencies=key_check)
+    app.include_router(_operator_routes(engines, metrics))
+    for file in _PAGE.iterdir():
+        app.add_route("/" if file.suffix == ".html" else f"/page/{file.name}", _page_file(file))
+    return app
+
+
+def _openai_routes(models: Models) -> APIRouter:
+    router = APIRouter()
+
+    @router.post(CHAT)
+    async def chat(request: Request) -> Response:
+        body = ChatBody.from_json(await request.body())
+        return answer_chat(models.serving(CHAT, body.model), body)
+
+    @router.post(SPEECH)
+    async def speech(request: Request) -> Response:
+        body = SpeechBody.from_json(await request.body())
+        return answer_speech(models.serving(SPEECH, body.model), body)
+
+    @router.post(TRANSCRIPTIONS)
+    async def transcription(request: Request) -> Response:
+        form, file = await read_form(request)
+        return answer_transcription(models.serving(TRANSCRIPTIONS, form.model), form, file)
+
+    @router.get("/v1/models")
+    async def all_models() -> Response:
+        return JSONResponse({"object": "list", "data": [model.describe() for model in models.all.values()]})
+
+    @router.get("/v1/models/{name}")
+    async def one_model(name: str) -> Response:
+        return JSONResponse(models.named(name).describe())
+
+    return router
+
+
+def _operator_routes(engines: Mapping[str, msr.Engine], metrics: Metrics) -> APIRouter:
+    router = APIRouter()
+
+    @router.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        errors = {name: error for name, engine in engines.items() if (error := engine.status().error)}
+        if errors:
+            return JSONResponse({"status": "failed", "errors": errors}, 503)
+        return JSONResponse({"status": "ok"})
+
+    @router.get("/metrics")
+    async def scrape() -> Response:
+        return Response(generate_latest(metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return router
+
+
+def _page_file(file: Path) -> Callable[[Request], Awaitable[Response]]:
+    content = file.read_bytes()
+
+    async def send(_: Request) -> Response:
+        return Response(content, headers=_PAGE_HEADERS, media_type=_PAGE_TYPES[file.suffix])
+
+    return send
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    match error:
+        case ApiError():
+            return error.response()
+        case HTTPException():
+            text = f"{request.method} {quoted(request.scope['path'])}: {error.detail}"
+            return ApiError(text, status=error.status_code, headers=error.headers).response()
+        case ClientDisconnect():
+            return ApiError("the client left before its request was whole").response()
+    return ApiError("the server failed; its log has the cause", status=500).response()

@@ -1,0 +1,40 @@
+"""Errors in OpenAI's shape."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int = 400,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code, self.headers = status, param, code, headers
+
+    def body(self) -> dict[str, Any]:
+        kind = "rate_limit_error" if self.status == 429 else "invalid_request_error"
+        return {
+            "error": {
+                "message": str(self),
+                "type": "server_error" if self.status >= 500 else kind,
+                "param": self.param,
+                "code": self.code,
+            }
+        }
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, self.headers)
+
+
+def quoted(text: object) -> str:
+    """A client's text inside a message, which must not echo megabytes."""
+    shown = repr(text)
+    return shown if len(shown) <= 80 else f"{shown[:77]}..."

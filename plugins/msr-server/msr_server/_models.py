@@ -1,0 +1,99 @@
+"""Engines under their model names, and what each can be asked for."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import msr_framework as msr
+from msr_server._errors import ApiError, quoted
+from msr_server._metrics import Metrics, ModelMetrics
+
+#: The names that the routes know, with the kind that each must have.
+_KINDS = {
+    "messages": "messages",
+    "prompt": "text",
+    "text": "text",
+    "transcript": "text",
+    "language": "text",
+    "audio": "audio",
+    "image": "image",
+    "sampling": "options",
+    "speech": "options",
+}
+
+CHAT, SPEECH, TRANSCRIPTIONS = "/v1/chat/completions", "/v1/audio/speech", "/v1/audio/transcriptions"
+#: For each route: the fields of which a model needs one, and its terminal.
+_NEEDS = {
+    CHAT: (("messages", "prompt", "audio", "image"), "text"),
+    SPEECH: (("text",), "audio"),
+    TRANSCRIPTIONS: (("audio",), "transcript"),
+}
+
+
+class Model:
+    def __init__(self, name: str, engine: msr.Engine, metrics: ModelMetrics) -> None:
+        self.name, self.engine, self.metrics = name, engine, metrics
+        self.fields, self.terminals = _known(engine.fields), _known(engine.terminals)
+        self.routes = [
+            route
+            for route, (fields, terminal) in _NEEDS.items()
+            if terminal in self.terminals and self.fields.intersection(fields)
+        ]
+        self._created = int(time.time())
+
+    def need_field(self, field: str, param: str) -> None:
+        if field not in self.fields:
+            text = f"the model '{self.name}' cannot take '{param}': it has no {field} input"
+            raise ApiError(text, param=param, code="unsupported_parameter")
+
+    def describe(self) -> dict[str, Any]:
+        config = self.engine.config
+        stages = {
+            stage_id: {
+                "runner": stage.runner,
+                "lane": config.lane_of(stage_id),
+                "inputs": {name: wire.source for name, wire in stage.inputs.items()},
+            }
+            for stage_id, stage in config.stages.items()
+        }
+        topology = {
+            "label": config.label,
+            "routes": self.routes,
+            "fields": self.engine.fields,
+            "terminals": dict(config.terminals),
+            "stages": stages,
+        }
+        return {
+            "id": self.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "msr",
+            "msr": topology,
+        }
+
+
+class Models:
+    def __init__(self, engines: Mapping[str, msr.Engine], metrics: Metrics) -> None:
+        self.all = {name: Model(name, engine, metrics.of(name)) for name, engine in engines.items()}
+
+    def named(self, name: str) -> Model:
+        if name not in self.all:
+            text = f"there is no model {quoted(name)}; the models are {', '.join(self.all)}"
+            raise ApiError(text, status=404, param="model", code="model_not_found")
+        return self.all[name]
+
+    def serving(self, route: str, name: str) -> Model:
+        model = self.named(name)
+        if route not in model.routes:
+            fields, terminal = _NEEDS[route]
+            able = ", ".join(other.name for other in self.all.values() if route in other.routes) or "none"
+            raise ApiError(
+                f"the model '{name}' cannot serve {route}, which needs the field {' or '.join(fields)} and "
+                f"the terminal {terminal}; of this server's models, {able} can",
+                param="model",
+            )
+        return model
+
+
+def _known(kinds: Mapping[str, str]) -> frozenset[str]:
+    return frozenset(name for name, kind in kinds.items() if _KINDS.get(name) == kind)

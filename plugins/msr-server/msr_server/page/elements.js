@@ -1,0 +1,9 @@
+export const byId = (id) => document.getElementById(id);
+
+/** Strings among the children become text nodes, so nothing a user or a model writes is ever markup. */
+export function element(tag, className, ...children) {
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children);
+  return node;
+}

@@ -1,0 +1,95 @@
+// The side panel: a model's stages, a request's route through them, and its timings.
+import { byId, element } from "./elements.js";
+
+const GUTTER = 40;
+const owner = (end) => end.split(":")[0];
+const duration = (s) => (s < 1 ? `${Math.round(s * 1000)} ms` : `${s.toFixed(2)} s`);
+let redraw = () => {};
+new ResizeObserver(() => redraw()).observe(byId("stages"));
+
+export function showTopology(topology, { route, timings } = {}) {
+  const state = (on) => (route ? (on ? "on" : "off") : "");
+  const cards = new Map();
+  for (const id of producersFirst(topology.stages)) {
+    cards.set(id, card(topology, id, state(route?.stages.includes(id)), timings?.busy[id]));
+  }
+  const edges = Object.entries(topology.stages).flatMap(([id, stage]) =>
+    Object.values(stage.inputs)
+      .filter((source) => cards.has(owner(source)))
+      .map((source) => {
+        const taken = route?.edges.some(([from, to]) => from === source && owner(to) === id);
+        return { from: owner(source), to: id, state: state(taken) };
+      }),
+  );
+  byId("label").textContent = topology.label;
+  byId("stages").replaceChildren(...cards.values());
+  byId("timings").replaceChildren(...(timings ? timingRows(timings) : []));
+  redraw = () => drawEdges(cards, edges);
+  redraw();
+}
+
+function producersFirst(stages) {
+  const order = new Set();
+  const visit = (id) => {
+    if (!Object.hasOwn(stages, id) || order.has(id)) return;
+    Object.values(stages[id].inputs).map(owner).forEach(visit);
+    order.add(id);
+  };
+  Object.keys(stages).forEach(visit);
+  return order;
+}
+
+function card(topology, id, state, busy) {
+  const stage = topology.stages[id];
+  const reads = Object.values(stage.inputs).map((source) => source.replace(/^request:/, ""));
+  const terminals = Object.keys(topology.terminals).filter((name) => owner(topology.terminals[name]) === id);
+  const note = state === "off" ? "not on the route" : busy === undefined ? "" : `busy ${duration(busy)}`;
+  const node = element(
+    "li",
+    state,
+    element("div", "", element("b", "", id), element("code", "", stage.runner), element("span", "busy", note)),
+    element("div", "", `reads ${reads.join(", ")}`),
+    element(
+      "div",
+      "",
+      `on lane ${stage.lane}`,
+      element("span", "lane"),
+      ...terminals.map((name) => element("span", "terminal", `→ ${name}`)),
+    ),
+  );
+  node.dataset.stage = id;
+  return node;
+}
+
+function drawEdges(cards, edges) {
+  const svg = byId("edges");
+  const list = byId("stages").getBoundingClientRect();
+  const ids = [...cards.keys()];
+  const x = GUTTER - 15;
+  const y = (id) => cards.get(id).getBoundingClientRect().top - list.top + 20;
+  const lines = edges.map(({ from, to, state }) => {
+    // An edge that passes other stages bows out around them.
+    const bow = x - Math.min(30, 18 * (ids.indexOf(to) - ids.indexOf(from) - 1));
+    const d = `M${x} ${y(from)} C${bow} ${y(from)} ${bow} ${y(to)} ${x} ${y(to)}`;
+    return shape("path", { d, class: state });
+  });
+  const dots = ids.map((id) => shape("circle", { cx: x, cy: y(id), r: 5, class: cards.get(id).className }));
+  svg.setAttribute("width", GUTTER);
+  svg.setAttribute("height", y(ids.at(-1)) + 10);
+  svg.replaceChildren(...lines, ...dots);
+}
+
+function shape(tag, attributes) {
+  const node = document.createElementNS(byId("edges").namespaceURI, tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  return node;
+}
+
+function timingRows({ queued, first_chunk, total }) {
+  const firsts = Object.entries(first_chunk).map(([terminal, seconds]) => [`First ${terminal}`, seconds]);
+  return [["Queued", queued], ...firsts, ["Done", total]].flatMap(([name, seconds]) => {
+    const bar = element("dd", "bar");
+    bar.style.width = `${(100 * seconds) / total}%`;
+    return [element("dt", "", name), bar, element("dd", "", duration(seconds))];
+  });
+}

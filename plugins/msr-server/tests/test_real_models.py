@@ -1,0 +1,65 @@
+import base64
+
+import pytest
+
+import msr_framework as msr
+import msr_server
+
+OVERRIDES = {
+    "stages.asr.artifact": "hf:openai/whisper-tiny",
+    "stages.llm.artifact": "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
+    "stages.llm.config.max_tokens": 16,
+    "stages.tts.config.noise_scale": 0.0,
+    "stages.tts.config.noise_w_scale": 0.0,
+}
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture(scope="module")
+def server(serving):
+    with serving(msr_server.load_engines(["voice-chat", "speak"], OVERRIDES)) as handle:
+        yield handle
+
+
+@pytest.fixture(scope="module")
+def question(server):
+    return server.client.audio.speech.create(model="speak", input=QUESTION, voice="alloy").content
+
+
+def words_in(server, sound):
+    return server.client.audio.transcriptions.create(model="voice-chat", file=sound, language="en").text
+
+
+def ask_aloud(server, question, **options):
+    part = {
+        "type": "input_audio",
+        "input_audio": {"data": base64.b64encode(question).decode(), "format": "mp3"},
+    }
+    voice = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "wav"}}
+    return server.chat([part], "voice-chat", **voice, **options)
+
+
+def test_what_the_speech_route_says_the_transcription_route_hears(server, question):
+    assert "capital of france" in words_in(server, question).lower()
+
+
+def test_a_spoken_question_gets_a_spoken_answer(server, question):
+    reply = ask_aloud(server, question)
+    audio = reply.choices[0].message.audio
+    assert "Paris" in audio.transcript
+    assert "paris" in words_in(server, base64.b64decode(audio.data)).lower()
+    assert reply.usage.prompt_tokens > reply.usage.completion_tokens > 0
+
+
+def test_a_spoken_question_gets_a_streamed_spoken_answer(server, question):
+    deltas = [chunk.choices[0].delta.audio for chunk in ask_aloud(server, question, stream=True)]
+    sound = b"".join(base64.b64decode(delta.data) for delta in deltas if delta and delta.data)
+    assert "Paris" in "".join(delta.transcript or "" for delta in deltas if delta)
+    assert msr.Audio.load(sound).sample_rate == 24000
+    assert "paris" in words_in(server, sound).lower()
+
+
+def test_a_reply_over_http_is_the_engines_own(server):
+    own = server.engines["voice-chat"].generate(prompt=QUESTION, sampling={"max_tokens": 4}, outputs=["text"])
+    [choice] = server.chat(QUESTION, "voice-chat", max_tokens=4).choices
+    assert (choice.message.content, choice.finish_reason) == (own.text, "length")

@@ -34,11 +34,11 @@ class Backend(Protocol):
     """What a later request may reuse without changing a bit of its result.
 
     1: any position, since a position's values do not depend on the pass that computed it.
-    Otherwise equal to `piece`: only whole pieces of prompts, which then all start at its multiples.
+    Otherwise a divisor of `piece`: only prompts' positions, in multiples of it.
     """
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
-        """A new tensor of the tokens' input embeddings, on the backend's device."""
+        """A new tensor of the tokens' input embeddings, on whichever device suits the backend."""
 
     def begin(self, row: int, prompt: Sequence[int], sampling: Sampling, eos: frozenset[int]) -> None:
         """Resets the row's sampler. `eos` may not be chosen before `sampling.min_tokens` tokens."""
@@ -47,6 +47,9 @@ class Backend(Protocol):
         """Copies the first `length` positions of one row to another."""
 
     def step(self, feeds: Sequence[Feed]) -> list[int]:
-        """Runs feeds of different rows, and gives a token for each that samples, in order."""
+        """Runs feeds of different rows, and gives a token for each that samples, in order.
+
+        Past its prompt, a row is fed only the token sampled last, so a backend may run ahead.
+        """
 
     def close(self) -> None: ...

@@ -56,12 +56,14 @@ def _read_part(part: object, where: str) -> str:
 class ChatTemplate:
     """Safe to use from several threads."""
 
-    def __init__(self, folder: Path, image_token: int | None = None) -> None:
-        if not (folder / "tokenizer.json").is_file():
+    def __init__(self, folder: Path, image_token: int | None = None, *, template: str | None = None) -> None:
+        if not any((folder / name).is_file() for name in ("tokenizer.json", "merges.txt")):
             raise ValueError(f"{folder} has no tokenizer.json")
         self._renderer: Any = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False, local_files_only=True
         )
+        if template is not None:
+            self._renderer.chat_template = template
         if not self._renderer.chat_template:
             raise ValueError(f"{folder} has no chat template; use the model's instruction-tuned checkpoint")
         self.tokenizer: Tokenizer = self._renderer.backend_tokenizer
@@ -102,6 +104,8 @@ class ChatTemplate:
                 turn["content"] = [{"type": "text", "text": turn["content"]}]
             if image_text:
                 turns[-1]["content"].insert(0, {"type": "image"})
+        elif image_text:
+            turns[-1]["content"] = image_text + turns[-1]["content"]
         try:
             text: str = self._renderer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
         except jinja2.TemplateError as error:

@@ -2,6 +2,8 @@ import pytest
 
 import msr_framework as msr
 from msr_framework import testing
+from msr_llm._cpu._native import NativeBackend
+from msr_llm._prompt import ChatTemplate
 
 STORY = "Once upon a time there was a prompt long enough to fill several pieces. " * 2
 
@@ -109,6 +111,18 @@ def test_a_seeded_request_depends_on_neither_neighbours_nor_the_cache(backbone, 
     assert texts[3] != alone
 
 
+def test_a_shared_start_is_read_once_and_long_prompts_hold_nobody_up(backbone, tiny, monkeypatch):
+    steps, step = [], NativeBackend.step
+    monkeypatch.setattr(NativeBackend, "step", lambda self, feeds: steps.append(feeds) or step(self, feeds))
+    with testing.Harness(backbone, config={"max_tokens": 1}, artifact=tiny, max_batch=4) as harness:
+        harness.run_many([{"prompt": f"{n} {STORY * 2}"} for n in range(3)] + [{"prompt": "Hi"}])
+        first_answered = next(feed for feeds in steps for feed in feeds if feed.sample)
+        assert first_answered.start + len(first_answered.tokens) == 21
+        steps.clear()
+        harness.run_many([{"prompt": f"0 {STORY * 2}{end}"} for end in "ab"])
+        assert [len(feed.tokens) for feeds in steps for feed in feeds] == [14, 14]
+
+
 @pytest.mark.parametrize(
     ("inputs", "cause"),
     [
@@ -137,3 +151,9 @@ def test_a_seeded_request_depends_on_neither_neighbours_nor_the_cache(backbone, 
 def test_bad_input_is_refused_with_its_cause(harness, inputs, cause):
     with pytest.raises(msr.Refused, match=cause):
         harness.run(inputs)
+
+
+def test_another_plugin_may_bring_its_own_template_and_media_placeholder(tiny):
+    template = ChatTemplate(tiny, template="[{{ messages[0].content }}]")
+    tokens = template.encode([user("Hi")], 64, image_text="<|endoftext|>")
+    assert [template.tokenizer.id_to_token(token) for token in tokens] == ["[", "<|endoftext|>", *"Hi]"]

@@ -87,6 +87,15 @@ def test_a_missing_file_is_named(backbone, tiny, tmp_path, file, cause):
         testing.run(backbone, {"prompt": "Hi"}, artifact=folder)
 
 
+def test_engines_with_the_same_resources_share_weights(tiny, monkeypatch):
+    shared, overrides = msr.SharedResources(), {"stages.llm.artifact": str(tiny), "lanes.main.device": "cpu"}
+    request = {"prompt": "Hi", "sampling": {"max_tokens": 8}, "outputs": ["text"]}
+    with msr.Engine.load("chat", shared, overrides=overrides) as first:
+        monkeypatch.setattr(Checkpoint, "layer", lambda *_: pytest.fail("the weights were read again"))
+        with msr.Engine.load("chat", shared, overrides=overrides) as second:
+            assert second.generate(**request).text == first.generate(**request).text
+
+
 def test_the_default_max_seq_stays_inside_a_sliding_window(make_checkpoint):
     window = {"sliding_window": 64, "max_window_layers": 1}
     assert Checkpoint(make_checkpoint("qwen2", use_sliding_window=True, **window)).max_seq(None) == 64

@@ -1,6 +1,11 @@
 """Chooses the backend for a device and a precision."""
 
+import importlib.util
 import logging
+import os
+import shutil
+
+import torch
 
 import msr_framework as msr
 from msr_llm._backend import Backend
@@ -22,6 +27,8 @@ def choose_backend(ctx: msr.StageContext, checkpoint: Checkpoint, max_seq: int) 
         and (native := _native(ctx, checkpoint, max_seq, key))
     ):
         return native
+    if precision == "bf16" and ctx.device.type == "cuda" and (fused := _fused(ctx, checkpoint, max_seq, key)):
+        return fused
     decoder = ctx.shared.get(key, lambda: Decoder(checkpoint, precision, ctx.device))
     return PortableBackend(decoder, checkpoint.rope(max_seq), ctx.max_batch)
 
@@ -46,3 +53,23 @@ def _native(
     threads = _native.useful_threads(weights, ctx.threads)
     _log.info("using the native step with %s on %d threads", instructions, threads)
     return _native.NativeBackend(weights, checkpoint.rope(max_seq), ctx.max_batch, threads)
+
+
+def _fused(
+    ctx: msr.StageContext, checkpoint: Checkpoint, max_seq: int, key: tuple[str, ...]
+) -> Backend | None:
+    needs = {
+        "an NVIDIA card of compute capability 8.0 or later": (
+            torch.version.cuda and torch.cuda.get_device_capability(ctx.device) >= (8, 0)
+        ),
+        "the triton package": importlib.util.find_spec("triton"),
+        "a C compiler for Triton": os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"),
+    }
+    if missing := [need for need, met in needs.items() if not met]:
+        _log.warning("without %s, msr-llm uses the slower portable path", " and ".join(missing))
+        return None
+    from msr_llm._cuda._backend import CudaBackend
+    from msr_llm._cuda._forward import Weights
+
+    weights = ctx.shared.get((*key, "fused"), lambda: Weights(checkpoint, torch.bfloat16, ctx.device))
+    return CudaBackend(weights, checkpoint.rope(max_seq), ctx.max_batch)

@@ -13,7 +13,6 @@ from msr_llm._cuda._forward import Forward, Weights
 from msr_llm._cuda._graphs import Graphs, sizes_up_to
 from msr_llm._cuda._mirror import Mirror
 from msr_llm._cuda._norm import GIVEN, SAMPLED, embed
-from msr_llm._cuda._sampling import DeviceSampler
 
 
 class CudaBackend:
@@ -33,7 +32,7 @@ class CudaBackend:
         most = max(min(self.budget + self.piece, max_batch * min(self.piece, self._max_seq)), max_batch)
         self._embedding, self._max_batch = weights.embedding, max_batch
         self._forward = Forward(weights, rope, max_batch, most)
-        self._sampler: DeviceSampler = self._forward.sampler
+        self._sampler = self._forward.sampler
         self._prompt_ends, self._reply_ends = [0] * max_batch, [0] * max_batch
         self._drawn = torch.cuda.Event()
 

@@ -63,12 +63,12 @@ def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated: 
         out.shape[-1],
         inputs,
         span,
+        min(tile.prefetch, span) if inputs == span * parts else 0,
         gated,
         even,
         tile.tokens,
         tile.outputs,
         tile.inputs,
-        tile.prefetch if even else 0,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **overlap(x.device),
@@ -103,12 +103,12 @@ def _multiply(
     width: tl.tensor,
     inputs: tl.tensor,
     span: tl.tensor,
+    prefetch: tl.tensor,
     GATED: tl.constexpr,
     EVEN: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     # Neighbouring programs share their weights, which then come from memory once.
@@ -119,8 +119,8 @@ def _multiply(
     # A gated tile alternates lines of the gate and of the values that it gates.
     lines = tl.minimum(lines // 2, width - 1) + lines % 2 * width if GATED else tl.minimum(lines, width - 1)
     weight += lines.to(tl.int64)[:, None] * inputs + part * span
-    if OVERLAP and PREFETCH:
-        _prefetch(weight, tl.minimum(span, PREFETCH))
+    if OVERLAP and prefetch > 0:
+        _prefetch(weight, prefetch)
     take_turn(OVERLAP)
 
     steps = tl.arange(0, INPUTS)

@@ -1,0 +1,138 @@
+"""Each GPU kernel against stock torch in higher precision."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+if not torch.cuda.is_available():
+    pytest.skip("needs a GPU", allow_module_level=True)
+
+from msr_llm._config import Sampling
+from msr_llm._cuda._attention import TokenAttention, attend_tiles, cut_tiles
+from msr_llm._cuda._product import multiply, multiply_gated
+from msr_llm._cuda._sampling import DeviceSampler
+
+DEVICE = torch.device("cuda", 0)
+VOCAB = 20011
+
+
+def noise(*size, seed=0):
+    return torch.randn(size, generator=torch.Generator().manual_seed(seed)).to(DEVICE, torch.bfloat16)
+
+
+def poisoned(*size, dtype=torch.float32):
+    return torch.full(size, torch.nan, dtype=dtype, device=DEVICE)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def error(result, expected):
+    return ((result.double() - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize(("outputs", "inputs", "parts"), [(4096, 2048, 1), (2048, 2048, 4), (259, 1000, 2)])
+def test_a_product_is_right_and_the_same_for_any_number_of_tokens(outputs, inputs, parts):
+    x, weight = noise(1000, inputs), noise(outputs, inputs, seed=1)
+    results = {count: poisoned(parts, count, outputs) for count in (1, 16, 23, 64, 128, 256, 1000)}
+    for count, out in results.items():
+        multiply(x[:count], weight, out)
+    assert error(results[1000].sum(0), x.double() @ weight.double().T) < 1e-5
+    assert all(torch.equal(out, results[1000][:, :count]) for count, out in results.items())
+
+
+def test_a_gated_product_is_right_and_the_same_for_any_number_of_tokens():
+    x, gate_up = noise(1000, 512), noise(2 * 3040, 512, seed=1) / 16
+    results = {count: poisoned(count, 3040, dtype=x.dtype) for count in (1, 23, 64, 128, 1000)}
+    for count, out in results.items():
+        multiply_gated(x[:count], gate_up, out)
+    gate, up = (x.double() @ gate_up.double().T).chunk(2, dim=1)
+    assert error(results[1000], F.silu(gate) * up) < 4e-3
+    assert all(torch.equal(out, results[1000][:count]) for count, out in results.items())
+
+
+def attention(queries, keys, values, row, start):
+    """For consecutive tokens of one row."""
+    end = start + len(queries)
+    mask = torch.ones(len(queries), end, dtype=torch.bool, device=DEVICE).tril(start)
+    q, k, v = queries.transpose(0, 1), keys[row, :, :end], values[row, :, :end]
+    return F.scaled_dot_product_attention(
+        q.double(), k.double(), v.double(), mask, enable_gqa=True
+    ).transpose(0, 1)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 2, 128), (7, 1, 64), (2, 2, 80)])
+def test_attention_reads_each_row_to_its_own_length_and_no_further(heads, kv_heads, head_dim):
+    positions = [0, 63, 255, 256, 1000, 2999]
+    keys, values = (noise(len(positions), kv_heads, 3000, head_dim, seed=seed) for seed in (1, 2))
+    for row, position in enumerate(positions):
+        keys[row, :, position + 1 :] = values[row, :, position + 1 :] = torch.nan
+    queries = noise(200, heads, head_dim) * 2
+
+    attend = TokenAttention(8, heads, head_dim, DEVICE)
+    for _ in range(2):
+        out = poisoned(8, heads, head_dim, dtype=queries.dtype)
+        attend(queries[:8], keys, values, ints([*range(6), -1, -1]), ints([*positions, 0, 0]), out)
+        for row, position in enumerate(positions):
+            assert error(out[row], attention(queries[row : row + 1], keys, values, row, position)[0]) < 5e-3
+
+    out = poisoned(*queries.shape, dtype=queries.dtype)
+    tiles = [*cut_tiles(0, 1, 0, 64), *cut_tiles(64, 4, 865, 136), (0, 0, 0, 0)]
+    attend_tiles(queries, keys, values, ints(tiles), out)
+    expected = attention(queries[:64], keys, values, 1, 0), attention(queries[64:], keys, values, 4, 865)
+    assert error(out, torch.cat(expected)) < 5e-3
+
+
+def draws(logits, steps, rows=1, prompt=(0,), eos=(), **options):
+    """`[steps, rows]` tokens, each row with its own number as its seed."""
+    sampler = DeviceSampler(rows, len(logits), DEVICE)
+    for row in range(rows):
+        sampler.begin(row, prompt, Sampling(seed=row, **options), eos)
+    lines, numbers, drawn = logits.to(DEVICE).repeat(rows, 1), ints(range(rows)), []
+    for _ in range(steps):
+        sampler(lines, numbers)
+        drawn.append(sampler.tokens.device.clone())
+    return torch.stack(drawn).cpu()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.4},
+        {"temperature": 1.0, "top_k": 7},
+        {"temperature": 0.5, "top_p": 0.6},
+        {"temperature": 2.0, "top_k": 40, "top_p": 0.3},
+        {"temperature": 0.05, "top_k": 5000},
+        {"temperature": 1.0, "top_p": 1e-9},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution_that_transformers_defines(options):
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    logits = 3 * torch.randn(VOCAB, generator=torch.Generator().manual_seed(0))
+    scores = TopKLogitsWarper(options.get("top_k", VOCAB))(None, logits[None] / options["temperature"])
+    expected = TopPLogitsWarper(options.get("top_p", 1.0))(None, scores)[0].softmax(0)
+    drawn = draws(logits, steps=250, rows=64, **options).flatten()
+    assert expected[drawn].min() > 0
+    spread = (expected * (1 - expected) / len(drawn)).sqrt()
+    assert ((drawn.bincount(minlength=VOCAB) / len(drawn) - expected).abs() < 5 * spread + 3e-4).all()
+
+
+def test_the_penalty_counts_prompt_and_reply_and_the_end_waits_for_min_tokens():
+    logits = torch.full((VOCAB,), -1.0)
+    logits[[20010, 5, 3000, 9000, 17]] = torch.tensor([9.0, 8.0, 7.0, 6.0, 5.0])
+    drawn = draws(logits, steps=5, prompt=[5], eos=[20010], min_tokens=2, repetition_penalty=2.5)
+    assert drawn.flatten().tolist() == [3000, 9000, 20010, 17, 20010]
+
+
+def test_tokens_that_tie_at_the_edge_of_top_k_all_stay():
+    logits = torch.zeros(VOCAB)
+    logits[[1, 4000, 20010]] = 1.0
+    assert set(draws(logits, steps=60, temperature=1.0, top_k=2).flatten().tolist()) == {1, 4000, 20010}
+
+
+def test_logits_that_are_not_numbers_still_give_a_token_of_the_vocabulary():
+    drawn = draws(torch.full((VOCAB,), torch.nan), steps=2, temperature=1.0, top_k=5, top_p=0.5)
+    assert 0 <= drawn.min() <= drawn.max() < VOCAB

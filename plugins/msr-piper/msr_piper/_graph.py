@@ -21,7 +21,8 @@ def with_planar_convolutions(file: Path) -> bytes:
     model = onnx.load(file, load_external_data=False)
     if any(not opset.domain and opset.version >= _OLDEST_OPSET for opset in model.opset_import):
         _Lifter(model.graph).rewrite()
-    return model.SerializeToString()
+    serialised: bytes = model.SerializeToString()
+    return serialised
 
 
 class _Lifter:

@@ -11,7 +11,7 @@ _SLOWEST, _FASTEST = 0.25, 4.0
 _NOISE = validators.optional([validators.ge(0), validators.le(2)])
 
 
-def _check_speaker(_config: object, _field: object, speaker: object) -> None:
+def _check_speaker(_config: object, _field: object, speaker: Any) -> None:
     if speaker is not None and type(speaker) not in (str, int):
         raise ValueError(f"'speaker' must be a name or a number, not {speaker!r}")
 

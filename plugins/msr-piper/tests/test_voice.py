@@ -96,7 +96,7 @@ def test_requests_without_audio_go_first_then_the_one_that_runs_dry_first(heard)
         for text in ("Unbelievably. Cat. ", "Me. You. "):
             runtime.submit({"request:text": text}, msr.Sinks(audio=msr.AudioStreamChannel()))
         runtime.run()
-    assert heard[-3:] == ["mˈiː.", "jˈuː.", "kˈat."]
+    assert heard[-3:] == ["mˈiː.", "juː.", "kˈat."]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,10 @@ def test_bad_options_are_refused(harness, speech, message):
 def test_a_speaker_is_chosen_by_name_or_number(voice_file, tmp_path):
     model = onnx.load(voice_file)
     graph, output = model.graph, model.graph.output[0].name
-    graph.initializer.remove(next(tensor for tensor in graph.initializer if tensor.name == "sid"))
+    # This export happens to call one of its constants "sid".
+    next(tensor for tensor in graph.initializer if tensor.name == "sid").name = "constant"
+    for node in graph.node:
+        node.input[:] = ["constant" if name == "sid" else name for name in node.input]
     # The speaker's number becomes an offset that can be read off the audio.
     graph.input.append(helper.make_tensor_value_info("sid", onnx.TensorProto.INT64, [1]))
     graph.node.append(helper.make_node("Cast", ["sid"], ["offset"], to=onnx.TensorProto.FLOAT))

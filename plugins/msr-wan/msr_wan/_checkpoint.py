@@ -52,7 +52,7 @@ def fetch_part(ctx: msr.StageContext, part: str) -> Path:
 def load_scheduler(ctx: msr.StageContext) -> Any:
     folder = fetch_part(ctx, "scheduler")
     _, name = json.loads((folder.parent / "model_index.json").read_bytes())["scheduler"]
-    classes = (diffusers.UniPCMultistepScheduler, diffusers.FlowMatchEulerDiscreteScheduler)
+    classes: list[Any] = [diffusers.UniPCMultistepScheduler, diffusers.FlowMatchEulerDiscreteScheduler]
     return {cls.__name__: cls for cls in classes}[name].from_pretrained(folder)
 
 

@@ -103,7 +103,7 @@ def with_noise(samples, snr_db, seed=0):
 
 
 def short_clips():
-    """(text, samples) for every sentence in every voice; a third are clean, a third noisy, a third very noisy."""
+    """(text, samples) for every sentence in every voice: a third each clean, noisy and very noisy."""
     clips = []
     for v, voice in enumerate(VOICES):
         for s, text in enumerate(SENTENCES):

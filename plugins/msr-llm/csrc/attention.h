@@ -9,12 +9,14 @@ INLINE void score(const Attention *a, const float *queries, int heads, int padde
             /* Blocks lie far apart, where the processor would not look ahead by itself. */
             __builtin_prefetch(keys + (first % BLOCK ? (size_t)width * BLOCK : a->block_stride), 0, 2);
             Floats low = load_halves(keys), high = load_halves(keys + LANES);
-            UNROLL for (int head = 0; head < heads; head++) {
+            UNROLL
+            for (int head = 0; head < heads; head++) {
                 sums[head][0] += queries[head * width + i] * low;
                 sums[head][1] += queries[head * width + i] * high;
             }
         }
-        UNROLL for (int head = 0; head < heads; head++) {
+        UNROLL
+        for (int head = 0; head < heads; head++) {
             store(a->scores + head * padded + first, sums[head][0]);
             store(a->scores + head * padded + first + LANES, sums[head][1]);
         }
@@ -22,7 +24,8 @@ INLINE void score(const Attention *a, const float *queries, int heads, int padde
 }
 
 /* Weighs `vectors` vectors of every value, from dimension `offset` on. */
-INLINE void mix(const Attention *a, int heads, int padded, int offset, int vectors, const float *gains, float *out) {
+INLINE void mix(const Attention *a, int heads, int padded, int offset, int vectors, const float *gains,
+                float *out) {
     int width = a->head_dim;
     Floats sums[HEADS_AT_ONCE][4] = {0};
     for (int first = 0; first < a->length; first += BLOCK) {
@@ -30,16 +33,21 @@ INLINE void mix(const Attention *a, int heads, int padded, int offset, int vecto
         int end = first + BLOCK < a->length ? first + BLOCK : a->length;
         for (int position = first; position < end; position++, values += width) {
             __builtin_prefetch(values + a->block_stride);
-            UNROLL for (int v = 0; v < vectors; v++) {
+            UNROLL
+            for (int v = 0; v < vectors; v++) {
                 Floats value = load_halves(values + v * LANES);
-                UNROLL for (int head = 0; head < heads; head++)
+                UNROLL
+                for (int head = 0; head < heads; head++)
                     sums[head][v] += a->scores[head * padded + position] * value;
             }
         }
     }
-    UNROLL for (int head = 0; head < heads; head++)
-        UNROLL for (int v = 0; v < vectors; v++)
+    UNROLL
+    for (int head = 0; head < heads; head++) {
+        UNROLL
+        for (int v = 0; v < vectors; v++)
             store(out + head * width + offset + v * LANES, sums[head][v] * gains[head]);
+    }
 }
 
 INLINE void attend_heads(const Attention *a, int first, int heads) {

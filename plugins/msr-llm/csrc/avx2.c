@@ -12,19 +12,24 @@ enum { ROWS = 6, LOOK_AHEAD = 2048 };
 /* Every processor with AVX2 and FMA has F16C, which not every compiler can ask about. */
 static bool supported(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
-INLINE Floats load_halves(const Half *from) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from)); }
+INLINE Floats load_halves(const Half *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
+}
 
 /* Sums a panel for `rows` tokens, while fetching `pace` bytes from `ahead` for each cache line it reads. */
 INLINE void sum_panel(const int8_t *w, const int16_t *x, size_t inputs, int rows, int32_t *sums,
                       const int8_t *ahead, size_t pace) {
     __m256i low[ROWS], high[ROWS];
-    UNROLL for (int row = 0; row < rows; row++) low[row] = high[row] = _mm256_setzero_si256();
+    UNROLL
+    for (int row = 0; row < rows; row++) low[row] = high[row] = _mm256_setzero_si256();
     for (const int16_t *end = x + inputs; x < end; ahead += pace) {
         __builtin_prefetch(ahead);
-        UNROLL for (int twice = 0; twice < 2; twice++, x += 2, w += 2 * PANEL) {
+        UNROLL
+        for (int twice = 0; twice < 2; twice++, x += 2, w += 2 * PANEL) {
             __m256i w_low = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)w));
             __m256i w_high = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)w + 1));
-            UNROLL for (int row = 0; row < rows; row++) {
+            UNROLL
+            for (int row = 0; row < rows; row++) {
                 int32_t bits;
                 memcpy(&bits, x + row * inputs, sizeof bits);
                 __m256i pair = _mm256_set1_epi32(bits);
@@ -35,7 +40,8 @@ INLINE void sum_panel(const int8_t *w, const int16_t *x, size_t inputs, int rows
             }
         }
     }
-    UNROLL for (int row = 0; row < rows; row++) {
+    UNROLL
+    for (int row = 0; row < rows; row++) {
         _mm256_storeu_si256((__m256i *)(sums + row * TILE), low[row]);
         _mm256_storeu_si256((__m256i *)(sums + row * TILE) + 1, high[row]);
     }
@@ -51,8 +57,16 @@ static TARGET __attribute__((noinline)) void sum_tile(const int8_t *weights, con
         const int8_t *ahead = w + (passes == 1 ? LOOK_AHEAD : PANEL * inputs);
         for (int pass = 0, first = 0; pass < passes; pass++, ahead += pace * inputs / 4) {
             int rows = (tokens - first) / (passes - pass);
-#define CASE(n) case n: sum_panel(w, x + first * inputs, inputs, n, sums[first] + panel, ahead, pace); break;
-            switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+#define CASE(n) \
+    case n: sum_panel(w, x + first * inputs, inputs, n, sums[first] + panel, ahead, pace); break;
+            switch (rows) {
+                CASE(1)
+                CASE(2)
+                CASE(3)
+                CASE(4)
+                CASE(5)
+                CASE(6)
+            }
             first += rows;
         }
     }

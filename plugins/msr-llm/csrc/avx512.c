@@ -22,12 +22,14 @@ INLINE Floats load_halves(const Half *from) {
 INLINE void sum_rows(const int8_t *w, const int16_t *x, size_t inputs, int rows, int32_t (*sums)[TILE],
                      const int8_t *ahead, size_t pace) {
     __m512i low[ROWS], high[ROWS];
-    UNROLL for (int row = 0; row < rows; row++) low[row] = high[row] = _mm512_setzero_si512();
+    UNROLL
+    for (int row = 0; row < rows; row++) low[row] = high[row] = _mm512_setzero_si512();
     for (const int16_t *end = x + inputs; x < end; x += 2, w += 2 * PANEL, ahead += pace) {
         __builtin_prefetch(ahead, 0, 2);
         __m512i w_low = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)w));
         __m512i w_high = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)(w + PANEL * inputs)));
-        UNROLL for (int row = 0; row < rows; row++) {
+        UNROLL
+        for (int row = 0; row < rows; row++) {
             int32_t bits;
             memcpy(&bits, x + row * inputs, sizeof bits);
             __m512i pair = _mm512_set1_epi32(bits);
@@ -37,22 +39,33 @@ INLINE void sum_rows(const int8_t *w, const int16_t *x, size_t inputs, int rows,
             __asm__("" : "+v"(low[row]), "+v"(high[row]));
         }
     }
-    UNROLL for (int row = 0; row < rows; row++) {
+    UNROLL
+    for (int row = 0; row < rows; row++) {
         _mm512_storeu_si512(sums[row], low[row]);
         _mm512_storeu_si512(sums[row] + PANEL, high[row]);
     }
 }
 
-static TARGET __attribute__((noinline)) void sum_tile(const int8_t *w, const int16_t *x, size_t inputs, int tokens,
-                                                      int32_t (*sums)[TILE]) {
+static TARGET __attribute__((noinline)) void sum_tile(const int8_t *w, const int16_t *x, size_t inputs,
+                                                      int tokens, int32_t (*sums)[TILE]) {
     int passes = (tokens + ROWS - 1) / ROWS;
     size_t pace = 64 / passes;
     /* The passes over one tile share the fetching of the next, so that memory is never idle. */
     const int8_t *ahead = w + TILE * inputs;
     for (int pass = 0, first = 0; pass < passes; pass++, ahead += pace * inputs / 2) {
         int rows = (tokens - first) / (passes - pass);
-#define CASE(n) case n: sum_rows(w, x + first * inputs, inputs, n, sums + first, ahead, pace); break;
-        switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) }
+#define CASE(n) \
+    case n: sum_rows(w, x + first * inputs, inputs, n, sums + first, ahead, pace); break;
+        switch (rows) {
+            CASE(1)
+            CASE(2)
+            CASE(3)
+            CASE(4)
+            CASE(5)
+            CASE(6)
+            CASE(7)
+            CASE(8)
+        }
         first += rows;
     }
 }

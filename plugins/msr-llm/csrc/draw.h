@@ -29,11 +29,16 @@ static TARGET void drop_below(Candidates *c, float least) {
 /* Keeps the fewest heaviest candidates whose measure reaches `goal`, and any that tie with them. */
 static TARGET void keep_heaviest(Candidates *c, float goal, bool by_weight) {
     /* Positive floats are ordered as their bits are. */
-    union { float value; uint32_t bits; } low = {0x1p-100f}, high = {2}, middle;
+    union {
+        float value;
+        uint32_t bits;
+    } low = {0x1p-100f}, high = {2}, middle;
     for (int round = 1; high.bits - low.bits > 1; round++) {
         middle.bits = low.bits + (high.bits - low.bits) / 2;
-        if (middle.value <= 1 && measure(c, middle.value, by_weight) >= goal) low = middle;
-        else high = middle;
+        if (middle.value <= 1 && measure(c, middle.value, by_weight) >= goal)
+            low = middle;
+        else
+            high = middle;
         if (round % 6 == 0) drop_below(c, low.value);
     }
     drop_below(c, low.value);

@@ -20,8 +20,10 @@ typedef struct {
 } Projection;
 
 static void each_token(Decoder *d, Task task, const void *job, int tokens) {
-    if (tokens >= TOKENS_WORTH_SHARING) pool_run(d->pool, task, job, tokens);
-    else for (int token = 0; token < tokens; token++) task(job, token, 0);
+    if (tokens >= TOKENS_WORTH_SHARING)
+        pool_run(d->pool, task, job, tokens);
+    else
+        for (int token = 0; token < tokens; token++) task(job, token, 0);
 }
 
 static void quantize_token(const void *job, int token, int thread) {
@@ -76,7 +78,8 @@ static void remember_token(const void *job, int token, int thread) {
     const Sizes *s = &d->sizes;
     const Layer *layer = &d->layers[pass->layer];
     int width = s->head_dim, position = pass->entries[token].position;
-    float *queries = heads_of(pass, token), *keys = queries + s->heads * width, *values = keys + s->kv_heads * width;
+    float *queries = heads_of(pass, token), *keys = queries + s->heads * width,
+          *values = keys + s->kv_heads * width;
     for (int head = 0; head < s->heads; head++)
         rotate(d, queries + head * width, layer->q_norm, position, 1 / sqrtf(width));
     for (int head = 0; head < s->kv_heads; head++) {
@@ -113,7 +116,8 @@ static void embed(const Pass *pass, const float *embeds) {
     for (int token = 0; token < pass->tokens; token++) {
         float *row = d->residual + token * width;
         if (pass->entries[token].token >= 0) {
-            d->kernels->widen(d->embedding + pass->entries[token].token * row_bytes, d->embedding_format, width, row);
+            d->kernels->widen(d->embedding + pass->entries[token].token * row_bytes, d->embedding_format,
+                              width, row);
         } else {
             memcpy(row, embeds, width * sizeof(float));
             embeds += width;
@@ -125,7 +129,8 @@ static void embed(const Pass *pass, const float *embeds) {
 static int keep_wanted(const Pass *pass, float *rows, size_t width) {
     int kept = 0;
     for (int token = 0; token < pass->tokens; token++)
-        if (pass->entries[token].wanted) memmove(rows + kept++ * width, rows + token * width, width * sizeof(float));
+        if (pass->entries[token].wanted)
+            memmove(rows + kept++ * width, rows + token * width, width * sizeof(float));
     return kept;
 }
 

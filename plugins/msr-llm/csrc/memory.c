@@ -9,7 +9,9 @@ static const void *take(const char **cursor, size_t bytes) {
     return start;
 }
 
-static const float *take_floats(const char **cursor, int count) { return take(cursor, count * sizeof(float)); }
+static const float *take_floats(const char **cursor, int count) {
+    return take(cursor, count * sizeof(float));
+}
 
 static Matrix take_matrix(const char **cursor, int outputs, int inputs) {
     int padded = round_up(outputs, TILE);
@@ -55,7 +57,8 @@ bool decoder_allocate(Decoder *d) {
     d->block_stride = (size_t)(s->layers * s->kv_heads | 1) * 2 * BLOCK * s->head_dim;
     d->row_stride = d->block_stride * (round_up(s->max_seq, BLOCK) / BLOCK);
     d->logits_stride = round_up(s->vocab, TILE);
-    d->scratch_size = 4 * larger(larger(s->hidden, d->logits_stride), HEADS_AT_ONCE * round_up(s->max_seq, BLOCK));
+    d->scratch_size =
+        4 * larger(larger(s->hidden, d->logits_stride), HEADS_AT_ONCE * round_up(s->max_seq, BLOCK));
     d->scratch = allocate(s->threads * d->scratch_size, &ok);
     d->layers = allocate(s->layers * sizeof(Layer), &ok);
     d->residual = allocate(tokens * s->hidden * sizeof(float), &ok);

@@ -8,9 +8,11 @@
 
 static const Kernels *const ALL_KERNELS[] = {
 #if defined(__x86_64__)
-    &avx512_kernels, &avx2_kernels,
+    &avx512_kernels,
+    &avx2_kernels,
 #endif
-    &plain_kernels, NULL,
+    &plain_kernels,
+    NULL,
 };
 
 enum { WEIGHTS, EMBEDDING, ROPE, CACHE, VIEWS };
@@ -58,8 +60,8 @@ static PyObject *pack(PyObject *module, PyObject *args) {
     const Kernels *kernels;
     Py_buffer rows, weights, scale;
     int format, outputs, inputs;
-    if (!PyArg_ParseTuple(args, "O&y*iiiw*w*", find_kernels, &kernels, &rows, &format, &outputs, &inputs, &weights,
-                          &scale))
+    if (!PyArg_ParseTuple(args, "O&y*iiiw*w*", find_kernels, &kernels, &rows, &format, &outputs, &inputs,
+                          &weights, &scale))
         return NULL;
     Py_ssize_t padded = round_up(outputs, TILE);
     bool ok = require(outputs > 0 && whole_panels(inputs) && rows.len == size_of(format) * outputs * inputs &&
@@ -84,7 +86,9 @@ static void free_session(Session *session) {
     free(session);
 }
 
-static void drop_capsule(PyObject *capsule) { free_session(PyCapsule_GetPointer(capsule, "msr_llm.Session")); }
+static void drop_capsule(PyObject *capsule) {
+    free_session(PyCapsule_GetPointer(capsule, "msr_llm.Session"));
+}
 
 static bool set_up(Session *session) {
     Decoder *d = &session->decoder;
@@ -119,10 +123,11 @@ static PyObject *open_session(PyObject *module, PyObject *args) {
     Sizes *s = &d->sizes;
     Py_buffer *views = session->views;
     PyObject *capsule = NULL;
-    if (PyArg_ParseTuple(args, "O&(iiiiiiif)p(iiii)y*y*iy*w*", find_kernels, &d->kernels, &s->vocab, &s->hidden,
-                         &s->intermediate, &s->layers, &s->heads, &s->kv_heads, &s->head_dim, &s->eps,
-                         &s->head_norms, &s->rows, &s->max_seq, &s->max_tokens, &s->threads, &views[WEIGHTS],
-                         &views[EMBEDDING], &d->embedding_format, &views[ROPE], &views[CACHE]) &&
+    if (PyArg_ParseTuple(args, "O&(iiiiiiif)p(iiii)y*y*iy*w*", find_kernels, &d->kernels, &s->vocab,
+                         &s->hidden, &s->intermediate, &s->layers, &s->heads, &s->kv_heads, &s->head_dim,
+                         &s->eps, &s->head_norms, &s->rows, &s->max_seq, &s->max_tokens, &s->threads,
+                         &views[WEIGHTS], &views[EMBEDDING], &d->embedding_format, &views[ROPE],
+                         &views[CACHE]) &&
         set_up(session))
         capsule = PyCapsule_New(session, "msr_llm.Session", drop_capsule);
     if (!capsule) free_session(session);
@@ -153,7 +158,8 @@ static PyObject *begin(PyObject *module, PyObject *args) {
     if (!require(below(row, d->sizes.rows), "the row is outside the cache")) return NULL;
     sampler.marks = memset(d->samplers[row].marks, 0, vocab);
     d->samplers[row] = sampler;
-    bool ok = mark(&sampler, vocab, prompt, prompt_bytes, SEEN) && mark(&sampler, vocab, eos, eos_bytes, ENDS);
+    bool ok =
+        mark(&sampler, vocab, prompt, prompt_bytes, SEEN) && mark(&sampler, vocab, eos, eos_bytes, ENDS);
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -179,8 +185,8 @@ static PyObject *step(PyObject *module, PyObject *args) {
     const char *entries, *embeds;
     Py_ssize_t entries_bytes, embeds_bytes;
     int sample;
-    if (!PyArg_ParseTuple(args, "O&y#y#p", find_session, &session, &entries, &entries_bytes, &embeds, &embeds_bytes,
-                          &sample))
+    if (!PyArg_ParseTuple(args, "O&y#y#p", find_session, &session, &entries, &entries_bytes, &embeds,
+                          &embeds_bytes, &sample))
         return NULL;
     Decoder *d = &session->decoder;
     Py_ssize_t count = entries_bytes / sizeof(Entry);

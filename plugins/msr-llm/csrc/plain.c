@@ -12,7 +12,8 @@ INLINE Floats load_halves(const Half *from) {
     return (Floats)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
 }
 
-static void sum_tile(const int8_t *weights, const int16_t *x, size_t inputs, int tokens, int32_t (*sums)[TILE]) {
+static void sum_tile(const int8_t *weights, const int16_t *x, size_t inputs, int tokens,
+                     int32_t (*sums)[TILE]) {
     for (int panel = 0; panel < TILE; panel += PANEL) {
         for (int token = 0; token < tokens; token++) {
             const int8_t *w = weights + panel * inputs;

@@ -91,7 +91,8 @@ static void work(Pool *pool, int thread) {
     unsigned done = 0;
     for (int offset = 0; offset < pool->threads; offset++) {
         Share *share = &pool->shares[(thread + offset) % pool->threads];
-        /* The job is read after the claim: it cannot end, and so cannot change, until this task is counted. */
+        /* The job is read after the claim: it cannot end, and so cannot change, until this task is counted.
+         */
         for (int index; (index = claim(share)) >= 0; done++) pool->task(pool->job, index, thread);
     }
     if (done) advance(&pool->finished, done);

@@ -43,7 +43,8 @@ static TARGET float quantize(const float *x, int count, int16_t *out) {
     return scale;
 }
 
-static TARGET void pack(const void *rows, Format format, int outputs, int inputs, int8_t *weights, float *scale) {
+static TARGET void pack(const void *rows, Format format, int outputs, int inputs, int8_t *weights,
+                        float *scale) {
     for (size_t output = 0; output < (size_t)outputs; output++) {
         Floats top = {0};
         for (int i = 0; i < inputs; i += LANES)
@@ -52,7 +53,8 @@ static TARGET void pack(const void *rows, Format format, int outputs, int inputs
         int8_t *column = weights + output / PANEL * PANEL * inputs + output % PANEL * 2;
         for (int i = 0; i < inputs; i += LANES) {
             Ints values = nearest(load_as(rows, format, output * inputs + i) / step);
-            UNROLL for (int lane = 0; lane < LANES; lane++)
+            UNROLL
+            for (int lane = 0; lane < LANES; lane++)
                 column[(i + lane) / 2 * 2 * PANEL + lane % 2] = (int8_t)values[lane];
         }
     }

@@ -25,11 +25,14 @@ static void sample_row(const void *argument, int index, int thread) {
     Decoder *d = job->decoder;
     Sampler *sampler = &d->samplers[job->rows[index]];
     float *logits = d->logits + (size_t)index * d->logits_stride, penalty = sampler->penalty;
-    int vocab = d->sizes.vocab, rules = (penalty != 1 ? SEEN : 0) | (sampler->count < sampler->min_tokens ? ENDS : 0);
+    int vocab = d->sizes.vocab,
+        rules = (penalty != 1 ? SEEN : 0) | (sampler->count < sampler->min_tokens ? ENDS : 0);
     for (int token = 0; rules && token < vocab; token++) {
         int marks = sampler->marks[token] & rules;
         if (!marks) continue;
-        logits[token] = marks & ENDS ? -INFINITY : logits[token] < 0 ? logits[token] * penalty : logits[token] / penalty;
+        logits[token] = marks & ENDS        ? -INFINITY
+                        : logits[token] < 0 ? logits[token] * penalty
+                                            : logits[token] / penalty;
     }
     for (int token = vocab; token < d->logits_stride; token++) logits[token] = -INFINITY;
     Draw draw = {sampler->temperature, sampler->top_p, sampler->top_k, uniform(sampler)};

@@ -18,20 +18,24 @@ typedef uint16_t Shorts __attribute__((vector_size(2 * LANES), aligned(2), may_a
 INLINE Floats load(const float *from) { return *(const Floats *)from; }
 INLINE void store(float *to, Floats value) { *(Floats *)to = value; }
 INLINE Floats splat(float value) { return value - (Floats){0}; }
-INLINE Floats where(Ints mask, Floats yes, Floats no) { return (Floats)(((Ints)yes & mask) | ((Ints)no & ~mask)); }
+INLINE Floats where(Ints mask, Floats yes, Floats no) {
+    return (Floats)(((Ints)yes & mask) | ((Ints)no & ~mask));
+}
 INLINE Floats larger(Floats a, Floats b) { return where(a > b, a, b); }
 INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
 INLINE Ints nearest(Floats x) { return (Ints)((Bits)(x + ROUNDER) - (Bits)splat(ROUNDER)); }
 
 INLINE float lane_sum(Floats x) {
     float sum = 0;
-    UNROLL for (int lane = 0; lane < LANES; lane++) sum += x[lane];
+    UNROLL
+    for (int lane = 0; lane < LANES; lane++) sum += x[lane];
     return sum;
 }
 
 INLINE float lane_max(Floats x) {
     float best = x[0];
-    UNROLL for (int lane = 1; lane < LANES; lane++) best = x[lane] > best ? x[lane] : best;
+    UNROLL
+    for (int lane = 1; lane < LANES; lane++) best = x[lane] > best ? x[lane] : best;
     return best;
 }
 
@@ -42,7 +46,8 @@ INLINE Floats exponential(Floats x) {
     Ints n = nearest(x * 1.44269504f);
     Floats whole = __builtin_convertvector(n, Floats);
     Floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
-    Floats series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
+    Floats series =
+        1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
     return where(vanishes, splat(0), series * (Floats)((Bits)(n + 127) << 23));
 }
 

@@ -1,0 +1,20 @@
+"""The MSR server as Ray Serve replicas. Importing this does not import Ray."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from msr_ray._local import serve_replicas
+
+if TYPE_CHECKING:
+    from ray.serve import Application
+
+__all__ = ["app", "serve_replicas"]
+
+
+def app(args: Mapping[str, Any]) -> Application:
+    """The `import_path` of a Serve config. Its `args` are `topologies`, `overrides` and `max_pending`."""
+    from msr_ray._deployment import Arguments, bind
+
+    return bind(Arguments.model_validate(args))

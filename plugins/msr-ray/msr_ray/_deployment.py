@@ -1,0 +1,57 @@
+"""The Serve deployment: the server's application, with engines of its own in each replica."""
+
+import os
+from typing import Any
+
+import pydantic
+from ray import serve
+
+import msr_server
+from msr_ray._loopback import confine_replica
+
+
+class Arguments(pydantic.BaseModel, extra="forbid"):
+    topologies: list[str] = pydantic.Field(min_length=1)
+    overrides: dict[str, Any] = {}
+    max_pending: int | None = pydantic.Field(None, ge=0)
+
+
+class _Replica:
+    def __init__(self, arguments: dict[str, Any], local_ray: bool, loopback: bool) -> None:
+        self._engines = {}
+        if local_ray:
+            confine_replica()
+        self._loopback = loopback
+        self._engines = msr_server.load_engines(**arguments)
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return msr_server.create_app(
+            self._engines,
+            # From the environment, since Ray logs and stores a deployment's arguments.
+            api_key=os.environ.get("MSR_API_KEY"),
+            loopback=self._loopback,
+            replica=serve.get_replica_context().replica_id.unique_id,
+        )
+
+    def check_health(self) -> None:
+        for name, engine in self._engines.items():
+            if error := engine.status().error:
+                raise RuntimeError(f"{name}: {error}")
+
+    def __del__(self) -> None:
+        for engine in self._engines.values():
+            engine.close()
+
+
+def bind(
+    arguments: Arguments, *, local_ray: bool = False, loopback: bool = False, **options: Any
+) -> serve.Application:
+    deployment = serve.deployment(
+        name="msr",
+        # Ray's default of 5 would starve a batch. The engine's own queue refuses long before this.
+        max_ongoing_requests=10_000,
+        health_check_period_s=2,
+        graceful_shutdown_timeout_s=30,
+        **options,
+    )(serve.ingress()(_Replica))
+    return deployment.bind(arguments.model_dump(exclude_none=True), local_ray, loopback)

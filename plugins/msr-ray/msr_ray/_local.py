@@ -1,0 +1,88 @@
+"""`msr serve --replicas`: replicas on a Ray that lives as long as the command."""
+
+import ipaddress
+import logging
+import math
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msr_framework as msr
+from msr_ray._loopback import local_ray
+
+_APPLICATION = "msr"
+
+
+def serve_replicas(
+    arguments: Mapping[str, Any],
+    *,
+    host: str,
+    port: int,
+    api_key: str | None,
+    replicas: int,
+    cpus: float | None,
+    gpus: float | None,
+    on_ready: Callable[[], None],
+) -> None:
+    """Serve until Ctrl-C or SIGTERM, then drain. `arguments` are those of `msr_server.load_engines`."""
+    if api_key is not None:
+        os.environ["MSR_API_KEY"] = api_key
+    with local_ray():
+        import ray
+        from ray import serve
+
+        from msr_ray._deployment import Arguments, bind
+
+        # Ray's own handler would exit without draining.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        resources = ray.cluster_resources()
+        application = bind(
+            Arguments.model_validate(arguments),
+            local_ray=True,
+            loopback=ipaddress.ip_address(host).is_loopback,
+            num_replicas=replicas,
+            ray_actor_options={
+                "num_cpus": share("CPU", cpus, resources.get("CPU", 0), replicas),
+                "num_gpus": share("GPU", gpus, resources.get("GPU", 0), replicas),
+            },
+            max_constructor_retry_count=1,
+        )
+        _deploy(application, host, port)
+        try:
+            on_ready()
+            while True:
+                time.sleep(3600)
+        finally:
+            # This waits for the replicas' requests, while the proxy still carries their answers.
+            serve.delete(_APPLICATION)
+
+
+def _deploy(application: Any, host: str, port: int) -> None:
+    from ray import serve
+
+    quiet = {"log_level": "WARNING"}
+    # Serve sets this logger's level anew on each call.
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+    try:
+        serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+        serve.run(application, name=_APPLICATION, logging_config=quiet)
+    except RuntimeError as error:
+        # Ray's message holds a replica's whole traceback, whose last line is the cause.
+        raise msr.LoadError(f"the replicas did not start: {str(error).strip().splitlines()[-1]}") from error
+
+
+def share(name: str, asked: float | None, total: float, replicas: int) -> float:
+    """What each replica gets. Ray would wait for ever for more than there is."""
+    if asked is None:
+        if not total or total >= replicas:
+            return total // replicas
+        return math.floor(10_000 / math.ceil(replicas / total)) / 10_000
+    if asked > 1 and asked % 1:
+        raise msr.LoadError(f"a replica takes a fraction of one {name} or a whole number, not {asked:g}")
+    # A fraction of a device cannot span two.
+    room = math.inf if not asked else total // asked if asked >= 1 else total * math.floor(1 / asked)
+    if room < replicas:
+        raise msr.LoadError(f"{replicas} replicas of {asked:g} {name}s do not fit this machine's {total:g}")
+    return asked

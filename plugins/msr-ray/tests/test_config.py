@@ -1,0 +1,52 @@
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import msr_framework as msr
+
+msr_ray = pytest.importorskip("msr_ray")
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
+MANUAL = Path(__file__).parents[3] / "docs" / "serving.md"
+
+
+@pytest.mark.parametrize(
+    ("asked", "total", "replicas", "each"),
+    [
+        (None, 8, 3, 2),
+        (None, 0, 2, 0),
+        (None, 2, 3, 0.5),
+        (None, 1, 3, 0.3333),
+        (0, 0, 2, 0),
+        (0.5, 1, 2, 0.5),
+    ],
+)
+def test_replicas_share_a_resource_evenly_unless_told(asked, total, replicas, each):
+    assert msr_ray._local.share("GPU", asked, total, replicas) == each
+
+
+@pytest.mark.parametrize(("asked", "total", "replicas"), [(1, 0, 1), (2, 3, 2), (0.6, 2, 3), (1.5, 8, 2)])
+def test_a_share_that_ray_could_never_give_is_an_error_and_not_a_wait(asked, total, replicas):
+    with pytest.raises(msr.LoadError, match="GPU"):
+        msr_ray._local.share("GPU", asked, total, replicas)
+
+
+def test_the_entry_module_does_not_import_ray():
+    check = "import sys, msr_ray; print('ray' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
+
+
+@pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")
+def test_the_manuals_serve_config_is_valid_and_a_misspelt_argument_is_not():
+    import yaml
+    from ray.serve.schema import ServeDeploySchema
+
+    text = re.search(r"```yaml\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+    [application] = ServeDeploySchema.model_validate(yaml.safe_load(text)).applications
+    assert application.import_path == "msr_ray:app"
+    assert msr_ray.app(application.args)._bound_deployment.name == application.deployments[0].name
+    with pytest.raises(ValueError, match="overides"):
+        msr_ray.app({"topologies": ["chat"], "overides": {}})

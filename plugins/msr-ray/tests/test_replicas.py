@@ -1,0 +1,152 @@
+"""One local Ray with two replicas serves all of these, and the last one stops it."""
+
+import contextlib
+import importlib.util
+import ipaddress
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+import types
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+pytestmark = pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ["ray", "msr_ray"])), reason="needs Ray and msr-ray"
+)
+HERE = Path(__file__).parent
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.1)
+    return value
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ray")
+    (record := folder / "msr_ray_toy-0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: msr-ray-toy\nVersion: 0\n")
+    (record / "entry_points.txt").write_text("[msr]\ntoy = msr_ray_toy\n")
+    command = [Path(sys.executable).with_name("msr"), "serve", HERE / "whoami.toml"]
+    command += ["--replicas", "2", "--port", "0", "--api-key", "secret"]
+    environment = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{HERE}"}
+    log = folder / "log"
+    with log.open("w") as file:
+        process = psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT, env=environment)
+    try:
+        eventually(lambda: "Serving" in log.read_text() or process.poll() is not None, 300)
+        ready = re.search(r"Serving whoami at (\S+)", log.read_text())
+        assert ready, log.read_text()
+        with openai.OpenAI(base_url=f"{ready[1]}/v1", api_key="secret", max_retries=0, timeout=60) as client:
+            yield types.SimpleNamespace(process=process, url=ready[1], client=client)
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for member in [*process.children(recursive=True), process]:
+                member.kill()
+        process.wait()
+
+
+def ask(served, prompt, **options):
+    messages = [{"role": "user", "content": str(prompt)}]
+    return served.client.chat.completions.create(model="whoami", messages=messages, **options)
+
+
+def begin(served, chunks):
+    """A stream that has begun, and the process that serves it."""
+    stream = ask(served, chunks, stream=True)
+    return stream, next(int(text) for chunk in stream if (text := chunk.choices[0].delta.content))
+
+
+def rest(stream):
+    return sum(bool(chunk.choices[0].delta.content) for chunk in stream)
+
+
+def serving(served):
+    with ThreadPoolExecutor(8) as pool:
+        replies = pool.map(lambda _: ask(served, 3).choices[0].message.content, range(8))
+        return {int(reply.split()[0]) for reply in replies}
+
+
+def two_replicas(served):
+    return eventually(lambda: len(pids := serving(served)) == 2 and pids)
+
+
+def test_both_replicas_serve_and_check_the_key(served):
+    assert two_replicas(served) < {child.pid for child in served.process.children(recursive=True)}
+    with pytest.raises(openai.AuthenticationError):
+        served.client.with_options(api_key="other").models.list()
+
+
+def test_ray_stays_on_loopback_and_runs_no_process_for_usage_statistics(served):
+    family = [served.process, *served.process.children(recursive=True)]
+    addresses, commands = [], []
+    for member in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            commands += member.cmdline()
+            addresses += [
+                end.ip for link in member.net_connections() for end in (link.laddr, link.raddr) if end
+            ]
+    assert len(addresses) > 10
+    assert [ip for ip in addresses if not ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback] == []
+    assert [word for word in commands if word.endswith("dashboard.py") or "UsageStats" in word] == []
+
+
+def test_a_disconnect_cancels_the_request_in_its_replica(served):
+    stream, _ = begin(served, 100_000)
+    stream.close()
+
+    def cancelled_and_free():
+        with urllib.request.urlopen(f"{served.url}/metrics") as answer:
+            text = answer.read().decode()
+        cancelled = re.search(r'msr_requests_total\{.*outcome="cancelled",replica="\w+"\} 1\.0', text)
+        return cancelled and re.search(r"msr_slots_held\{.*\} 0\.0", text)
+
+    assert eventually(cancelled_and_free, 30)
+
+
+def test_when_a_replica_is_ended_only_its_requests_fail_and_it_comes_back(served):
+    victim, survivor = two_replicas(served)
+    streams = [begin(served, 200) for _ in range(8)]
+    assert {pid for _, pid in streams} == {victim, survivor}
+    os.kill(victim, signal.SIGKILL)
+    assert serving(served) == {survivor}
+    for stream, pid in streams:
+        if pid == survivor:
+            assert rest(stream) == 199
+        else:
+            with pytest.raises(Exception, match=r"incomplete chunked read|Connection error"):
+                rest(stream)
+    assert two_replicas(served) & {victim, survivor} == {survivor}
+
+
+def test_a_replica_whose_lane_has_died_is_replaced(served):
+    before = two_replicas(served)
+    with pytest.raises(openai.InternalServerError, match="lane 'main' died"):
+        ask(served, "fault")
+    eventually(lambda: not all(map(psutil.pid_exists, before)))
+    assert len(two_replicas(served) & before) == 1
+
+
+def test_sigterm_drains_and_leaves_no_process_behind(served):
+    family = served.process.children(recursive=True)
+    stream, _ = begin(served, 250)
+    served.process.terminate()
+    assert rest(stream) == 249
+    assert served.process.wait(90) == 0
+
+    def alive(member):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return member.status() != psutil.STATUS_ZOMBIE
+
+    eventually(lambda: not any(map(alive, family)), 30)

@@ -72,7 +72,7 @@ class IStage:
         raise NotImplementedError
 
     @_hookspec
-    def step_cohort(self, seats: Sequence[Seat]) -> Sequence[Step]:
+    def step_cohort(self, seats: list[Seat]) -> Sequence[Step]:
         """Instead of `step`, where defined: step all ready seats at once and answer for each, in order."""
         raise NotImplementedError
 

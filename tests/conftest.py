@@ -1,11 +1,18 @@
 import contextlib
+import logging
 import os
+import shlex
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
+import toy_plugin
+from toys import chain
 
 import msr_framework as msr
+from msr_framework._cli import main
+from msr_framework._execution import artifacts
 
 
 @pytest.fixture(params=[1, 2], ids=["one lane", "two lanes"])
@@ -21,8 +28,6 @@ def closing():
 
 @pytest.fixture
 def engine_of(closing):
-    from toys import chain
-
     def load(*runners, max_pending=None, **shape):
         return closing(msr.Engine.load(*chain(*runners, **shape), max_pending=max_pending))
 
@@ -31,8 +36,6 @@ def engine_of(closing):
 
 @pytest.fixture
 def runtime_of(closing, lanes):
-    from toys import chain
-
     return lambda *runners, **shape: closing(
         msr.MultiStageRuntime.load(*chain(*runners, lanes=lanes, **shape))
     )
@@ -59,3 +62,15 @@ def install(tmp_path, monkeypatch):
     yield install
     for file in site.glob("*.py"):
         sys.modules.pop(file.stem, None)
+
+
+@pytest.fixture
+def command(install, tmp_path, monkeypatch, capsys):
+    """Runs `msr` in an empty folder, with the topology `toy` installed. Gives status, stdout and stderr."""
+    (install("msr-toy", Path(toy_plugin.__file__).read_text()) / "toy.toml").write_text(toy_plugin.TOPOLOGY)
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    # The command sets these up for its process.
+    monkeypatch.setattr(artifacts, "show_progress", False)
+    yield lambda line: (main(shlex.split(line)), *capsys.readouterr())
+    logging.getLogger("msr_framework").setLevel(logging.NOTSET)

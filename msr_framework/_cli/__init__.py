@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -13,7 +14,7 @@ from .._plugins.registry import broken_plugins
 from . import check, graph, new_plugin, plugins, run
 from .console import UsageError, complain
 
-_BUILT_IN = {
+_BUILT_IN: dict[str, Callable[..., None]] = {
     "run": run.command,
     "check": check.command,
     "graph": graph.command,

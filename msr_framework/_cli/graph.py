@@ -115,7 +115,8 @@ def _mermaid(blueprint: Blueprint, view: _View) -> Iterator[str]:
             if wire.producer == REQUEST
             else nodes[wire.producer]
         )
-        yield f"  {source} {'-->' if wire in view.wires else '-.->'}|{_label(wire.kind)}| {nodes[wire.consumer]}"
+        arrow = "-->" if wire in view.wires else "-.->"
+        yield f"  {source} {arrow}|{_label(wire.kind)}| {nodes[wire.consumer]}"
     for index, (name, (stage_id, _)) in enumerate(graph.terminals.items()):
         yield f"  {nodes[stage_id]} {'==>' if name in view.terminals else '-.->'} t{index}[[{_label(name)}]]"
 

@@ -34,7 +34,7 @@ class Request(RequestSlot):
         return self._job.outcome.done()
 
     def result(self, timeout: float | None = None) -> Response:
-        """Wait for the response, also that of a failed request. A `TimeoutError` leaves the request running."""
+        """Wait for the response, failed or not. A `TimeoutError` leaves the request running."""
         return self._job.outcome.result(timeout)
 
     def cancel(self) -> None:

@@ -42,8 +42,8 @@ class Seat:
     # With slots, `seat.stat = ...` is an error and not a silent second state.
     __slots__ = (
         "__weakref__", "_brakes", "_busy", "_changed", "_failure", "_future", "_in_call", "_inputs", "_job",
-        "_lane", "_muted", "_outlets", "_phase", "_poked", "_prepared", "_sealed", "_slot", "_station", "_waits",
-        "inputs", "state",
+        "_lane", "_muted", "_outlets", "_phase", "_poked", "_prepared", "_sealed", "_slot", "_station",
+        "_waits", "inputs", "state",
     )  # fmt: skip
 
     def __init__(self, job: Job, station: Station) -> None:

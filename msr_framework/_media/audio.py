@@ -139,7 +139,8 @@ def _decode(container: av.container.InputContainer, max_seconds: float) -> Audio
     if (container.duration or 0) / av.time_base > 1.1 * max_seconds + 1:
         raise too_long
     resampler = av.AudioResampler("flt")
-    parts, count, rate, channels = [], 0, 0, 1
+    parts: list[Any] = []
+    count, rate, channels = 0, 0, 1
     for frame in container.decode(stream):
         if parts and (frame.sample_rate, frame.layout.nb_channels) != (rate, channels):
             raise MediaError("its sample rate or channel count changes midway")

@@ -27,7 +27,7 @@ def load_image(source: Source) -> torch.Tensor:
     Transparent parts lie on white. Of an animation, the first frame is taken.
     """
     import numpy as np
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     limit = f"the limit is {MAX_PIXELS // 1_000_000} megapixels"
     with reading(source, "image") as file:
@@ -40,7 +40,7 @@ def load_image(source: Source) -> torch.Tensor:
                 # Pillow's conversion clips 16-bit grey where it should scale it.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        except Image.UnidentifiedImageError as error:
+        except UnidentifiedImageError as error:
             raise MediaError(f"it is not an image in a known format ({', '.join(_FORMATS)})") from error
         except Image.DecompressionBombError as error:
             raise MediaError(f"it is too large: {limit}") from error

@@ -25,12 +25,18 @@ def _as_frames(value: Any) -> torch.Tensor:
     return as_pixels(value, ("t", "h", "w"))
 
 
+def _as_fps(value: float) -> float:
+    if not 0 < value < math.inf:
+        raise ValueError(f"a frame rate is positive, not {value}")
+    return value
+
+
 @attrs.frozen(eq=False)
 class Video:
     """uint8 RGB frames on the CPU, `[t, h, w, 3]`."""
 
     frames: torch.Tensor = attrs.field(converter=_as_frames)
-    fps: float = attrs.field(validator=[attrs.validators.gt(0), attrs.validators.lt(math.inf)])
+    fps: float = attrs.field(converter=_as_fps)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write H.264, as browsers play it, in the container that the suffix names: .mp4, .mov or .mkv."""

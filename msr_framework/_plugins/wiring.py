@@ -129,5 +129,5 @@ def _field_problems(wires: list[Wire]) -> Iterator[Problem]:
     first: dict[str, Wire] = {}
     for wire in wires:
         if wire.producer == REQUEST and (other := first.setdefault(wire.port, wire)).kind != wire.kind:
-            clash = f"as '{wire.kind}' here, but as '{other.kind}' by stages.{other.consumer}.inputs.{other.input}"
+            clash = f"as '{wire.kind}' here, but as '{other.kind}' by stage '{other.consumer}'"
             yield f"stages.{wire.consumer}.inputs.{wire.input}", f"{wire.source} is read {clash}"

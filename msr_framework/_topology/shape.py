@@ -31,17 +31,18 @@ def tables(value: object) -> dict[str, dict[str, Any]]:
 
 def shape_problems(raw: dict[str, Any]) -> list[Problem]:
     stages, lanes = tables(raw.get("stages")), tables(raw.get("lanes"))
+    declared = list(raw["stages"]) if isinstance(raw.get("stages"), dict) else []
     problems = list(_name_problems(raw))
     for name, lane in lanes.items():
         problems += _lane_problems(f"lanes.{name}", lane)
     for name, stage in stages.items():
         problems += _stage_problems(f"stages.{name}", stage, lanes)
         for key, source in _sources(stage).items():
-            problems += _source_problems(f"stages.{name}.inputs.{key}", source, [*stages, REQUEST])
+            problems += _source_problems(f"stages.{name}.inputs.{key}", source, [*declared, REQUEST])
     terminals = raw.get("terminals")
     for name, source in terminals.items() if isinstance(terminals, dict) else ():
         if isinstance(source, str):
-            problems += _source_problems(f"terminals.{name}", source, list(stages))
+            problems += _source_problems(f"terminals.{name}", source, declared)
     return problems + list(_cycles(stages))
 
 

@@ -75,7 +75,7 @@ def _wrong(value: object, wanted: str) -> TypeError:
     return TypeError(f"expected {wanted}, got {reprlib.repr(value)}")
 
 
-def _scalar(value: Any, cls: type) -> Any:
+def _scalar(value: Any, cls: Any) -> Any:
     if type(value) is cls or (cls is float and type(value) is int):
         return cls(value)
     raise _wrong(value, _SCALARS[cls])

@@ -84,7 +84,7 @@ class _Check:
                 self._repeat(rule, steps % len(self._examples), f"after a cancel in step {steps}")
 
     def empty_input(self) -> None:
-        rule, tried = "empty input", set()
+        rule, tried = "empty input", set[str]()
         for index, example in enumerate(self._examples):
             for name in example.keys() - tried:
                 tried.add(name)

@@ -133,7 +133,7 @@ class Observer(IStage):
 
 
 class _CohortObserver(Observer):
-    def step_cohort(self, seats: Sequence[Seat]) -> Sequence[Step]:
+    def step_cohort(self, seats: list[Seat]) -> Sequence[Step]:
         return self._watched(seats, lambda: self.stage.step_cohort(seats), stepping=True)
 
 

@@ -1,0 +1,103 @@
+"""What the executor costs for one seat's step, beside an empty Python call, as the load grows."""
+
+import time
+
+from measure import in_turns, report
+
+import msr_framework as msr
+from msr_framework._topology.config import parse
+
+STEPS = 200_000
+MORE, BLOCKED, DONE = msr.Step.MORE, msr.Step.BLOCKED, msr.Step.DONE
+
+
+class Source(msr.IStage):
+    """Emits a chunk a step, and times its steps from the moment when every request is seated or queued."""
+
+    go, start, end, left = False, 0.0, 0.0, 0
+
+    def step(self, seat):
+        if not self.go:
+            return MORE
+        self.start = self.start or time.perf_counter()
+        self.left -= 1
+        if self.left < 0:
+            self.end = self.end or time.perf_counter()
+            return DONE
+        seat.emit("text", "x")
+        return MORE
+
+
+class CohortSource(Source):
+    def step_cohort(self, seats):
+        return [self.step(seat) for seat in seats]
+
+
+class Relay(msr.IStage):
+    def step(self, seat):
+        text = seat.inputs["text"]
+        for chunk in text.read():
+            seat.emit("text", chunk)
+        return DONE if text.ended else BLOCKED
+
+
+def microseconds(seats, waiting=0, steps=STEPS, source=Source, relay=False):
+    ports = {"text": msr.Port("text")}
+    runners = msr.StageRegistry(
+        [
+            msr.Runner("source", build=source, ports=ports, batches=True),
+            msr.Runner(
+                "relay", build=Relay, inputs={"text": msr.Input("text", True)}, ports=ports, batches=True
+            ),
+        ]
+    )
+    stages = {
+        "source": {"runner": "source", "max_batch": seats},
+        "relay": {"runner": "relay", "max_batch": seats, "inputs": {"text": "source:text"}},
+    }
+    terminals = {"text": "relay:text" if relay else "source:text"}
+    config = parse(
+        {"schema_version": 1, "stages": stages, "terminals": terminals, "lanes": {"a": {"device": "cpu"}}}
+    )
+    with msr.Engine.load(config, runners=runners) as engine:
+        # Nobody reads the sinks, so a seat's chunks pile up: its cost must not grow with them.
+        requests = [engine.submit({}, msr.Sinks(text=msr.StreamChannel())) for _ in range(seats + waiting)]
+        stage = engine.stage("source")
+        while engine.status().slots_held["source"] < seats or engine._executor.lanes["a"].inbox.qsize():
+            time.sleep(0.01)
+        stage.left, stage.go = steps, True
+        requests[0].result()
+    return (stage.end - stage.start) / (steps * (1 + relay)) * 1e6
+
+
+def empty_call():
+    def nothing():
+        pass
+
+    start = time.perf_counter()
+    for _ in range(1_000_000):
+        nothing()
+    return time.perf_counter() - start
+
+
+CASES = {
+    "8 seats": lambda: microseconds(8),
+    "64 seats": lambda: microseconds(64),
+    "256 seats": lambda: microseconds(256),
+    "8 seats, step_cohort": lambda: microseconds(8, source=CohortSource),
+    "256 seats, step_cohort": lambda: microseconds(256, source=CohortSource),
+    "8 seats, two stages, BLOCKED between chunks": lambda: microseconds(8, steps=STEPS // 4, relay=True),
+    "256 seats, two stages": lambda: microseconds(256, steps=STEPS // 4, relay=True),
+    "8 seats, 100 waiting": lambda: microseconds(8, waiting=100),
+    "8 seats, 10,000 waiting": lambda: microseconds(8, waiting=10_000),
+    "1 seat, 1,000 chunks": lambda: microseconds(1, steps=1_000),
+    "1 seat, 100,000 chunks": lambda: microseconds(1, steps=100_000),
+}
+
+if __name__ == "__main__":
+    figures = in_turns({"an empty Python call": empty_call, **CASES}, rounds=3, warmups=0)
+    call = figures["an empty Python call"]
+    report(
+        "executor",
+        [{"case": name, "us a step": us, "empty calls": us / call} for name, us in figures.items()],
+    )

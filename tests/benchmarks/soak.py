@@ -1,0 +1,104 @@
+"""Resident memory over many requests, a third of them cancelled or failing: `toys`, `voice`, or both."""
+
+import collections
+import contextlib
+import logging
+import random
+import sys
+
+import clips
+import psutil
+from measure import report
+from voice_stacks import SMALL
+
+import msr_framework as msr
+from msr_framework._topology.config import parse
+
+
+class Toy(msr.IStage):
+    def prepare(self, seat):
+        seat.state = bytearray(10_000)
+
+    def step(self, seat):
+        text = seat.inputs["text"]
+        for piece in text.read():
+            for word in piece.split():
+                if word == self.ctx.stage_id:
+                    raise OSError("asked to fail")
+                seat.emit("text", word)
+        return msr.Step.DONE if text.ended else msr.Step.BLOCKED
+
+
+def soak(name, engine, count, at_once, submit):
+    live, outcomes, rows = collections.deque(), collections.Counter(), []
+    for number in range(1, count + 1):
+        live.append(submit())
+        checkpoint = number % (count // 10) == 0
+        while live and (checkpoint or len(live) >= at_once):
+            outcomes.update(set(live.popleft()().terminal_reasons.values()) - {"completed"} or ["completed"])
+        if checkpoint:
+            memory = psutil.Process().memory_info().rss / 2**20
+            held = sum(engine.status().slots_held.values())
+            rows.append({"requests": number, "resident MiB": memory, "slots held": held, **outcomes})
+    report(f"soak_{name}", rows)
+
+
+def toys():
+    logging.disable(logging.WARNING)
+    inputs, ports = {"text": msr.Input("text", streaming=True)}, {"text": msr.Port("text")}
+    runners = msr.StageRegistry([msr.Runner("toy", build=Toy, inputs=inputs, ports=ports, batches=True)])
+    stages = {
+        name: {"runner": "toy", "lane": name, "max_batch": 8, "inputs": {"text": source}}
+        for name, source in {"first": "request:text", "second": "first:text"}.items()
+    }
+    lanes = {name: {"device": "cpu"} for name in stages}
+    config = parse(
+        {"schema_version": 1, "stages": stages, "terminals": {"text": "second:text"}, "lanes": lanes}
+    )
+    chance = random.Random(0)
+
+    def submit():
+        fate, feed = (
+            chance.choice(["fine"] * 8 + ["first", "second", "cancel", "cancel"]),
+            msr.StreamChannel(),
+        )
+        request = engine.submit({"request:text": feed}, msr.Sinks(text=msr.StreamChannel()), timeout=3600)
+        feed.push(f"a few words and then {fate}")
+        if fate != "cancel":
+            feed.close()
+
+        def conclude():
+            if fate == "cancel":
+                request.cancel()
+            return request.result()
+
+        return conclude
+
+    with msr.Engine.load(config, runners=runners) as engine:
+        soak("toys", engine, 100_000, 6, submit)
+
+
+def voice():
+    chance = random.Random(0)
+    questions = [msr.Audio(clips.speak(text), clips.RATE) for text in clips.SENTENCES[:12]]
+
+    def submit():
+        sinks = msr.Sinks(transcript=msr.StreamChannel(), text=msr.StreamChannel(), audio=msr.StreamChannel())
+        sampling = {"max_tokens": 16, "temperature": 0.7, "seed": chance.randrange(1000)}
+        request = engine.submit(
+            {"request:audio": chance.choice(questions), "request:sampling": sampling}, sinks
+        )
+        watched = chance.choice([None] * 6 + [sinks.transcript, sinks.text, sinks.audio])
+        if watched is not None:
+            with contextlib.suppress(StopIteration):
+                next(watched)
+            request.cancel()
+        return request.result
+
+    with msr.Engine.load("voice-chat", overrides=SMALL) as engine:
+        soak("voice", engine, 300, 4, submit)
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ["toys", "voice"]:
+        {"toys": toys, "voice": voice}[part]()

@@ -150,7 +150,7 @@ def test_a_saved_video_is_h264_with_every_frame(tmp_path):
     msr.Video(frames, 12.5).save(tmp_path / "v.mp4")
     with av.open(tmp_path / "v.mp4") as container:
         stream = container.streams.video[0]
-        assert (stream.codec_context.name, stream.pix_fmt, stream.average_rate) == ("h264", "yuv420p", 12.5)
+        assert (stream.codec_context.name, stream.codec_context.pix_fmt, stream.average_rate) == ("h264", "yuv420p", 12.5)
         decoded = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(stream)])
     assert np.allclose(decoded.astype(int), frames, atol=3)
     with pytest.raises(msr.MediaError, match="even width and height"):

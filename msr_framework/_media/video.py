@@ -52,7 +52,8 @@ class Video:
             with av.open(file, "w", format=container_name) as container:
                 rate = Fraction(self.fps).limit_denominator(1001)
                 stream = container.add_stream("libx264", rate=rate, options={"crf": "18"})
-                stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
+                codec = stream.codec_context
+                codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"
                 for frame in self.frames:
                     container.mux(stream.encode(av.VideoFrame.from_ndarray(frame.contiguous().numpy())))
                 container.mux(stream.encode(None))

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+# Installed first, so that pip keeps it. For another build: make install TORCH="torch --index-url ..."
+TORCH ?= torch==2.13.0
+
+BIN := .venv/bin
+# Ray is large, and only replicas need it.
+PLUGINS := $(filter-out plugins/msr-ray,$(wildcard plugins/msr-*))
+PACKAGES := msr_framework $(subst -,_,$(notdir $(wildcard plugins/msr-*)))
+BENCHMARKS := executor llm_cpu llm_quality transcribe voice_chat server_load soak plot
+
+# Tests and benchmarks call these libraries directly too, not only through MSR.
+export HF_HUB_DISABLE_TELEMETRY := 1
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: install demo test lint bench dist
+install: .venv/.installed
+
+demo: install
+	$(BIN)/msr run voice-chat --audio docs/examples/question.ogg --out-audio reply.wav
+
+test: .venv/.test
+	$(BIN)/python -m pytest
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy $(addprefix -p ,$(PACKAGES))
+
+bench: .venv/.bench
+	set -e; for name in $(BENCHMARKS); do $(BIN)/python tests/benchmarks/$$name.py; done
+
+dist: .venv/.test
+	set -e; for folder in . plugins/msr-*; do $(BIN)/python -m build --outdir dist $$folder; done
+
+.venv/.installed: pyproject.toml $(wildcard plugins/*/pyproject.toml plugins/msr-llm/msr_llm/_native/*.[ch])
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("MSR needs Python 3.11 or later: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install $(TORCH)
+	$(BIN)/python -m pip install -e . $(addprefix -e ,$(PLUGINS))
+	touch $@
+
+.venv/.test: .venv/.installed
+	$(BIN)/python -m pip install --group test -e plugins/msr-ray
+	touch $@
+
+.venv/.bench: .venv/.installed
+	$(BIN)/python -m pip install --group bench --no-binary llama-cpp-python
+	touch $@

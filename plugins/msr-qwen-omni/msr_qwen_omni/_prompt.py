@@ -1,0 +1,99 @@
+"""A request's conversation as the thinker reads it: tokens, with media in place of their placeholders."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from msr_llm.parts import ChatTemplate, read_messages
+from msr_qwen_omni._checkpoint import Checkpoint, no_false_warning
+from msr_qwen_omni._config import ThinkerConfig
+
+_TURN_INPUTS = ("image", "audio", "prompt")
+
+
+@attrs.frozen
+class Prompt:
+    tokens: list[int]
+    image: Tensor | None = None
+    """`[squares, levels, hidden]`"""
+    image_at: int = 0
+    grid: tuple[int, int] = (0, 0)
+    audio: Tensor | None = None
+    audio_at: int = 0
+
+    def embed(self, embedding: Tensor) -> Tensor:
+        embeds = embedding[torch.tensor(self.tokens, device=embedding.device)]
+        if self.image is not None:
+            embeds[self.image_at : self.image_at + len(self.image)] = self.image[:, 0]
+        if self.audio is not None:
+            embeds[self.audio_at : self.audio_at + len(self.audio)] = self.audio
+        return embeds
+
+    def deepen(self, x: Tensor, start: int, layer: int) -> None:
+        """Adds the image's features for after this layer to the states of the tokens from `start` on."""
+        if self.image is not None and layer + 1 < self.image.shape[1]:
+            features = self.image[max(start - self.image_at, 0) :, layer + 1]
+            states = x[max(self.image_at - start, 0) :][: len(features)]
+            states += features[: len(states)].to(x)
+
+
+class PromptWriter:
+    """Safe to use from several threads."""
+
+    def __init__(self, checkpoint: Checkpoint, config: ThinkerConfig) -> None:
+        self._config, self._model = config, checkpoint.config.thinker_config
+        # The published checkpoint keeps its template where only transformers' processor looks.
+        apart = (checkpoint.folder / "chat_template.json").is_file()
+        template = checkpoint.json("chat_template.json")["chat_template"] if apart else None
+        with no_false_warning():
+            self._template = ChatTemplate(checkpoint.folder, template=template)
+        self.tokenizer = self._template.tokenizer
+
+    def check(self, given: Mapping[str, Any]) -> None:
+        """Refuses what is known to be wrong before the encoders have run."""
+        if not any(name in given for name in _TURN_INPUTS) and given.get("messages", []) == []:
+            raise ValueError("there is nothing to answer: give a prompt, messages, audio or an image")
+        self.write(given)
+
+    def write(self, given: Mapping[str, Any]) -> Prompt:
+        """`messages`, then a user's turn of image, audio and prompt. No tokens if there is no question."""
+        messages = read_messages(given.get("messages"), self._config.max_seq)
+        image, audio, text = given.get("image"), given.get("audio"), given.get("prompt", "")
+        opening = self._placeholders(image, audio)
+        if opening or text.strip():
+            messages.append({"role": "user", "content": text})
+        elif not messages or (any(name in given for name in _TURN_INPUTS) and messages[-1]["role"] != "user"):
+            return Prompt([])
+        system = self._config.system_prompt
+        if system is not None and all(message["role"] != "system" for message in messages):
+            messages.insert(0, {"role": "system", "content": system})
+        tokens = self._template.encode(messages, self._config.max_seq, opening)
+        prompt = Prompt(tokens)
+        if image is not None:
+            at, grid = tokens.index(self._model.image_token_id), (image.shape[0], image.shape[1])
+            prompt = attrs.evolve(prompt, image=image.flatten(0, 1), image_at=at, grid=grid)
+        if audio is not None:
+            prompt = attrs.evolve(prompt, audio=audio, audio_at=tokens.index(self._model.audio_token_id))
+        return prompt
+
+    def _placeholders(self, image: Tensor | None, audio: Tensor | None) -> str:
+        """What the chat template and transformers' processor together make of an image and of audio."""
+        text, width = "", self._model.text_config.hidden_size
+        if image is not None:
+            _check_shape("image", image, 4, width)
+            text += f"<|vision_start|>{'<|image_pad|>' * image.shape[0] * image.shape[1]}<|vision_end|>"
+        if audio is not None:
+            _check_shape("audio", audio, 2, width)
+            text += f"<|audio_start|>{'<|audio_pad|>' * len(audio)}<|audio_end|>"
+        return text
+
+
+def _check_shape(name: str, features: Tensor, axes: int, width: int) -> None:
+    if features.ndim != axes or features.shape[-1] != width or not features.numel():
+        raise ValueError(
+            f"{name} has the shape {tuple(features.shape)}, but this model's encoder gives {axes} axes, "
+            f"none empty and the last of {width}"
+        )

@@ -1,0 +1,158 @@
+"""The thinker: each step reads a piece of the oldest new prompt, and writes a token for every other seat."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import msr_framework as msr
+from msr_llm.parts import Sampler, seed_of
+from msr_qwen_omni._checkpoint import Checkpoint, Weights
+from msr_qwen_omni._config import ThinkerConfig
+from msr_qwen_omni._context import describe
+from msr_qwen_omni._decoder import Cursors, open_decoder
+from msr_qwen_omni._positions import positions_of
+from msr_qwen_omni._prompt import Prompt, PromptWriter
+from msr_qwen_omni._reply import Reply
+from msr_qwen_omni._stack import Stack, read_stack
+
+
+@attrs.define
+class _Thought:
+    slot: int
+    prompt: Prompt
+    reply: Reply
+    sampler: Sampler
+    seed: int
+    embeds: Tensor
+    positions: Tensor
+    middle: Tensor
+    """The prompt's states at the layer that the talker takes."""
+    token: int
+    """What the next step is fed. The prompt's last token is the first."""
+    position: int
+    place: int = 0
+
+    @property
+    def reading(self) -> bool:
+        return self.place < len(self.prompt.tokens) - 1
+
+
+class Thinker(msr.IStage):
+    def __init__(self, ctx: msr.StageContext) -> None:
+        super().__init__(ctx)
+        self._config: ThinkerConfig = ctx.config
+        checkpoint = Checkpoint(ctx)
+        self._model = checkpoint.config
+        limit = self._model.thinker_config.text_config.max_position_embeddings
+        if self._config.max_seq > limit:
+            raise ValueError(f"max_seq is {self._config.max_seq}, but this model's limit is {limit}")
+        self._writer = PromptWriter(checkpoint, self._config)
+        self._eos = {self._model.im_end_token_id}
+        stack, self._embedding, self._head = checkpoint.load(self._read, "thinker.model.", "thinker.lm_head.")
+        self._decoder = open_decoder(stack, ctx.max_batch, self._config.max_seq)
+        self._cursors = Cursors(self._decoder)
+
+    def preallocate(self) -> None:
+        self._logits = self._decoder.repeatable(self._forward)
+
+    def admit(self, seat: msr.Seat) -> None:
+        given = _values(seat)
+        self._config.with_options(given.get("sampling"))
+        self._writer.check(given)
+
+    def prepare(self, seat: msr.Seat) -> msr.Step | None:
+        given = _values(seat)
+        try:
+            sampling, prompt = self._config.with_options(given.get("sampling")), self._writer.write(given)
+        except ValueError as error:
+            return seat.fail(str(error))
+        if not prompt.tokens or seat.slot is None:
+            return None
+        sampling = attrs.evolve(sampling, seed=(seed := seed_of(sampling)))
+        embeds = prompt.embed(self._embedding)
+        positions = positions_of(len(embeds), prompt.image_at, prompt.grid)
+        seat.state = _Thought(
+            slot=seat.slot,
+            prompt=prompt,
+            reply=Reply(self._writer.tokenizer, sampling, self._eos, self._config.max_seq - len(embeds)),
+            sampler=Sampler(sampling, prompt.tokens, self._eos, len(self._head), self.ctx.device),
+            seed=seed,
+            embeds=embeds,
+            positions=positions,
+            middle=torch.zeros_like(embeds),
+            token=prompt.tokens[-1],
+            position=int(positions[-1, 0]),
+        )
+        return None
+
+    def step_cohort(self, seats: Sequence[msr.Seat]) -> list[msr.Step]:
+        live = [seat for seat in seats if seat.state is not None]
+        if readers := [seat for seat in live if seat.state.reading]:
+            self._read_piece(min(readers, key=lambda seat: seat.request_id))
+        if writers := [seat for seat in live if not seat.state.reading]:
+            self._write(writers)
+        return [
+            msr.Step.DONE if seat.state is None or seat.state.reply.stop_reason else msr.Step.MORE
+            for seat in seats
+        ]
+
+    def diagnostics(self, seat: msr.Seat) -> dict[str, Any]:
+        thought: _Thought | None = seat.state
+        if thought is None:
+            empty = {"prompt_tokens": 0, "completion_tokens": 0, "stop_reason": "empty_input"}
+            return empty if seat.prepared else {}
+        return {
+            "prompt_tokens": len(thought.prompt.tokens),
+            "completion_tokens": thought.reply.count,
+            "stop_reason": thought.reply.stop_reason,
+        }
+
+    def _read(self, weights: Weights) -> tuple[Stack, Tensor, Tensor]:
+        config = self._model.thinker_config.text_config
+        stack, size = read_stack(weights, config, "thinker.model."), (config.vocab_size, config.hidden_size)
+        embedding = weights.read("thinker.model.embed_tokens.weight", *size)
+        return stack, embedding, weights.read("thinker.lm_head.weight", *size)
+
+    def _read_piece(self, seat: msr.Seat) -> None:
+        thought: _Thought = seat.state
+        piece = slice(thought.place, min(thought.place + self._decoder.piece, len(thought.embeds) - 1))
+
+        def between(layer: int, x: Tensor) -> None:
+            if layer + 1 == self._model.talker_config.accept_hidden_layer:
+                thought.middle[piece] = x
+            thought.prompt.deepen(x, piece.start, layer)
+
+        self._decoder.read(
+            thought.slot, piece.start, thought.embeds[piece], thought.positions[piece], between
+        )
+        thought.place = piece.stop
+        if not thought.reading and seat.wants("context"):
+            context = describe(thought.prompt, thought.embeds, thought.middle, self._embedding, self._model)
+            seat.emit("context", context._replace(seed=thought.seed))
+
+    def _write(self, seats: Sequence[msr.Seat]) -> None:
+        thoughts: list[_Thought] = [seat.state for seat in seats]
+        self._cursors.set({it.slot: (it.place, it.position, it.token) for it in thoughts})
+        logits = self._logits()
+        tokens = torch.cat([it.sampler(logits[it.slot]) for it in thoughts]).tolist()
+        for seat, thought, token in zip(seats, thoughts, tokens, strict=True):
+            thought.token, thought.place, thought.position = token, thought.place + 1, thought.position + 1
+            text, spoken = thought.reply.take(token)
+            if spoken and seat.wants("embeds"):
+                seat.emit("embeds", torch.stack([self._embedding[token] for token in spoken]))
+            if text:
+                seat.emit("text", text)
+
+    def _forward(self) -> Tensor:
+        cursors = self._cursors
+        x = F.embedding(cursors.tokens, self._embedding)
+        hidden = self._decoder.step(x, cursors.rows, cursors.places, cursors.positions)
+        return F.linear(hidden, self._head).float()
+
+
+def _values(seat: msr.Seat) -> dict[str, Any]:
+    return {name: source.value for name, source in seat.inputs.items()}

@@ -1,0 +1,106 @@
+"""The GPU path, on seeded random weights."""
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    pytest.skip("needs a GPU", allow_module_level=True)
+
+from msr_framework import testing
+from msr_llm.parts import Tensors
+from msr_qwen_omni import _fused, _vocoder
+from msr_qwen_omni._checkpoint import Weights
+from msr_qwen_omni._decoder import open_decoder
+from msr_qwen_omni._experts import Mixture
+from msr_qwen_omni._kernels import mix
+from msr_qwen_omni._positions import positions_of
+from msr_qwen_omni._stack import read_stack
+
+DEVICE = torch.device("cuda", 0)
+SAMPLED = {"stages.talker.config.temperature": 0.9, "stages.thinker.config.temperature": 1.0}
+
+
+def error(result, expected):
+    return ((result.float() - expected).norm() / expected.norm()).item()
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def seeded_requests(requests):
+    return [request | {"sampling": {"seed": seed}} for seed, request in enumerate(requests.values())]
+
+
+@pytest.mark.parametrize(("hidden", "inner", "chosen"), [(2048, 768, 8), (1024, 384, 6)])
+def test_the_static_mixture_equals_the_grouped_one_at_the_published_widths(hidden, inner, chosen):
+    torch.manual_seed(0)
+    gate_up = torch.randn(128, 2 * inner, hidden, device=DEVICE, dtype=torch.bfloat16) * hidden**-0.5
+    down = torch.randn(128, hidden, inner, device=DEVICE, dtype=torch.bfloat16) * inner**-0.5
+    x = torch.randn(8, hidden, device=DEVICE, dtype=torch.bfloat16)
+    # No two experts tie, so both must choose the same ones.
+    x[:, :128] = torch.rand(8, 128, device=DEVICE).argsort() / 32
+    mixture = Mixture(torch.eye(128, hidden).to(x), gate_up, down, chosen, normalise=True, shared=None)
+    rows = ints([0, 1, -1, 3, 4, -1, 6, 7])
+    result = mix(mixture, x, rows).sum(0)
+    assert error(result[rows >= 0], mixture(x)[rows >= 0].float()) < 0.01
+    assert not result[rows < 0].any()
+
+
+@pytest.mark.parametrize("part", ["thinker", "talker"])
+def test_the_fused_decoder_follows_the_portable_one(part, seeded, folder):
+    config = vars(seeded.make_config())[f"{part}_config"].text_config
+    x = torch.randn(340, config.hidden_size, generator=torch.Generator().manual_seed(0))
+    positions, states = positions_of(340, 5, (7, 10)), []
+    for device, dtype in ((DEVICE, torch.bfloat16), (torch.device("cpu"), torch.float32)):
+        decoder = open_decoder(
+            read_stack(Weights(Tensors(folder), device, dtype), config, f"{part}.model."), 8, 512
+        )
+        given = x.to(device, dtype)
+        for piece in (slice(0, 100), slice(100, 300)):
+            decoder.read(2, piece.start, given[piece], positions[piece])
+        rows, steps = ints([-1, -1, 2, -1, -1, -1, -1, -1]).to(device), []
+        for place in range(300, 340):
+            at = [((rows >= 0) * n).int() for n in (place, int(positions[place, 0]))]
+            steps.append(decoder.step(given[place].repeat(8, 1), rows, *at)[2].cpu())
+        states.append(steps)
+    # The median, because rounding now and then tips a token to another expert.
+    assert torch.tensor([error(*pair) for pair in zip(*states, strict=True)]).median() < 0.03
+
+
+def test_in_fp32_greedy_text_and_codes_equal_generate(seeded, folder, load, together, requests):
+    reference = seeded.Reference(seeded.make_model(seeded.make_config()).to(DEVICE), folder)
+    stages = ("hearing", "vision", "thinker", "talker", "vocoder")
+    with load({f"stages.{stage}.config.precision": "fp32" for stage in stages}, device="cuda") as engine:
+        replies = together(engine, requests.values())
+    for request, reply in zip(requests.values(), replies, strict=True):
+        tokens, codes, waveform = reference.generate(
+            reference.inputs(**request), 10, 14, talker_do_sample=False
+        )
+        assert reply.text == reference.tokenizer.decode(tokens)
+        assert reply.codes == codes.tolist()
+        # cuDNN's convolutions round to TF32.
+        assert error(reply.samples, waveform) < 0.01
+
+
+def test_graphs_in_a_batch_equal_eager_steps_alone(load, together, requests, monkeypatch):
+    with load(SAMPLED, device="cuda") as engine:
+        replayed = together(engine, seeded_requests(requests) * 3)
+    for module in (_fused, _vocoder):
+        monkeypatch.setattr(module, "replayed", lambda step, device: step)
+    with load(SAMPLED, device="cuda") as engine:
+        eager = [together(engine, [request])[0] for request in seeded_requests(requests)]
+    assert len({str(reply.codes) for reply in eager}) == len(eager)
+    for got, expected in zip(replayed, eager * 3, strict=True):
+        assert (got.text, got.codes) == (expected.text, expected.codes)
+        assert len(got.codes) == 14
+        torch.testing.assert_close(got.samples, expected.samples, rtol=0, atol=1e-3)
+
+
+def test_in_bf16_streaming_is_as_near_the_true_waveform_as_one_whole_pass(seeded, runners, folder):
+    vocoder = seeded.make_model(seeded.make_config()).code2wav
+    codes = torch.randint(64, (100, 4), generator=torch.Generator().manual_seed(0))
+    exact = vocoder(codes.T[None]).flatten()
+    whole = vocoder.to(DEVICE, torch.bfloat16)(codes.T[None].to(DEVICE)).flatten().cpu()
+    outcome = testing.run(runners["vocoder"], {"codes": codes}, artifact=folder, device="cuda")
+    assert error(outcome.values["audio"].samples, exact) < 1.5 * error(whole, exact)

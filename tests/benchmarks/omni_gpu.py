@@ -1,0 +1,126 @@
+"""Qwen3-Omni beside transformers' generate: the wait for first audio, and for a whole spoken reply.
+
+Both run on the same seeded random bf16 weights of the published shapes, made on the device (66 GiB), and
+write the same numbers of tokens and frames. transformers gives no audio until it has all of it.
+
+    python tests/benchmarks/omni_gpu.py          # needs a GPU with 80 GB
+    python tests/benchmarks/omni_gpu.py --tiny   # only tries the script, on any device
+"""
+
+import argparse
+import runpy
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import transformers
+from measure import in_turns, report
+
+import msr_framework as msr
+
+PLUGIN = Path(__file__).resolve().parents[2] / "plugins" / "msr-qwen-omni"
+seeded = SimpleNamespace(**runpy.run_path(str(PLUGIN / "tests" / "seeded.py")))
+
+
+class InMemory(dict):
+    """Stands for the checkpoint's shards, so that the engine takes the peer's very tensors."""
+
+    def read(self, name, *shape):
+        return self[name].view(shape)
+
+
+def load_engine(model, folder, frames):
+    shared = msr.SharedResources()
+    shared.get(("qwen-omni", folder), lambda: InMemory(seeded.published_names(model)))
+    stages = ("hearing", "vision", "thinker", "talker", "vocoder")
+    overrides = {f"stages.{stage}.artifact": str(folder) for stage in stages}
+    overrides["stages.talker.config.max_frames"] = frames
+    return msr.Engine.load("qwen3-omni", shared, overrides=overrides)
+
+
+def ours(engine, requests, tokens, frames):
+    start, running = time.perf_counter(), []
+    for fields in requests:
+        payload = {f"request:{name}": value for name, value in fields.items()}
+        payload["request:sampling"] = {"max_tokens": tokens}
+        sinks = {"text": msr.StreamChannel(), "audio": msr.AudioStreamChannel()}
+        running.append((engine.submit(payload, msr.Sinks(**sinks)), iter(sinks["audio"])))
+    for _, audio in running:
+        next(audio)
+    first = time.perf_counter() - start
+    responses = [request.result() for request, _ in running]
+    whole = time.perf_counter() - start
+    for response in responses:
+        assert response.ok, response.error
+        counts = response.stage_diagnostics
+        assert (counts["thinker"]["completion_tokens"], counts["talker"]["frames"]) == (tokens, frames)
+    return {"first_audio_s": first, "whole_reply_s": whole}
+
+
+def theirs(reference, fields, tokens, frames):
+    start = time.perf_counter()
+    reply, codes, _ = reference.generate(reference.inputs(**fields), tokens, frames)
+    whole = time.perf_counter() - start
+    assert (len(reply), len(codes)) == (tokens, frames)
+    return {"first_audio_s": whole, "whole_reply_s": whole}
+
+
+def question(seed):
+    """Three seconds of sound, and a line of text."""
+    samples = 0.1 * torch.randn(48_000, generator=torch.Generator().manual_seed(seed))
+    return {"audio": msr.Audio(samples, 16_000), "prompt": "Answer this in a sentence."}
+
+
+def compare(engine, reference, tokens, frames, rounds):
+    contenders = {
+        "transformers": lambda: theirs(reference, question(0), tokens, frames),
+        "msr": lambda: ours(engine, [question(0)], tokens, frames),
+        "msr, 8 at once (the slowest)": lambda: ours(engine, map(question, range(8)), tokens, frames),
+    }
+    # A whole round of the peer is too long to spend on warming up.
+    theirs(reference, question(0), 4, 4)
+    ours(engine, [question(0)], tokens, frames)
+    figures = in_turns(contenders, rounds, warmups=0)
+    peer = figures["transformers"]
+    return [
+        {"runtime": name, "tokens": tokens, "frames": frames}
+        | times
+        | {"sooner": peer["first_audio_s"] / times["first_audio_s"]}
+        | {"faster": peer["whole_reply_s"] / times["whole_reply_s"]}
+        for name, times in figures.items()
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--tokens", type=int, default=20)
+    parser.add_argument("--frames", type=int, default=64, help="of 80 ms each")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "Passing `repetition_penalty`")
+    on_gpu = torch.cuda.is_available()
+    config = seeded.make_config(full_size=not options.tiny)
+    model = seeded.make_model(config, *(("cuda", torch.bfloat16) if on_gpu else ()))
+    if on_gpu:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    parameters = sum(weight.numel() for weight in model.parameters())
+    device = torch.cuda.get_device_name() if on_gpu else "CPU"
+    print(f"{device}; {parameters / 1e9:.1f}B parameters; transformers {transformers.__version__}")
+    with tempfile.TemporaryDirectory() as scratch:
+        seeded.save_settings(config, folder := Path(scratch))
+        reference = seeded.Reference(model, folder)
+        with load_engine(model, folder, options.frames) as engine:
+            report("omni_gpu", compare(engine, reference, options.tokens, options.frames, options.rounds))
+    if on_gpu:
+        print(
+            f"peak device memory, both runtimes together: {torch.cuda.max_memory_reserved() / 2**30:.1f} GiB"
+        )
+
+
+if __name__ == "__main__":
+    main()

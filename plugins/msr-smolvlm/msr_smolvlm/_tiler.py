@@ -1,6 +1,7 @@
 """Cuts an image into the tiles that the encoder reads, and writes the text that stands for them."""
 
 from pathlib import Path
+from typing import Any
 
 import attrs
 from PIL import Image
@@ -37,7 +38,7 @@ class Tiler:
 
     def __init__(self, folder: Path, tokens_per_tile: int, tiles_per_side: int | None) -> None:
         # By name: the automatic choice, and so the pixels, depend on whether torchvision is installed.
-        self._processor = Idefics3ImageProcessorPil.from_pretrained(folder, local_files_only=True)
+        self._processor: Any = Idefics3ImageProcessorPil.from_pretrained(folder, local_files_only=True)
         self._tokens = "<image>" * tokens_per_tile
         self._options: dict[str, object] = {}
         if tiles_per_side is not None:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -13,7 +14,7 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Id
 MODEL_TYPES = ("idefics3", "smolvlm")
 
 
-def read_config(folder: Path) -> Idefics3Config:
+def read_config(folder: Path) -> Any:
     if not (folder / "config.json").is_file():
         raise ValueError(f"{folder} has no config.json, so it is not a SmolVLM checkpoint")
     raw = json.loads((folder / "config.json").read_bytes())
@@ -23,22 +24,21 @@ def read_config(folder: Path) -> Idefics3Config:
         )
     if "quantization_config" in raw:
         raise ValueError("quantised checkpoints are not supported; use the original weights")
-    return Idefics3Config(
-        vision_config=Idefics3VisionConfig(**raw["vision_config"]),
-        text_config=raw["text_config"],
-        scale_factor=raw.get("scale_factor", Idefics3Config.scale_factor),
+    settings: dict[str, Any] = {
+        "vision_config": Idefics3VisionConfig(**raw["vision_config"]),
+        "text_config": raw["text_config"],
+        "scale_factor": raw.get("scale_factor", Idefics3Config.scale_factor),
         # The default lies outside SmolVLM's vocabulary, which transformers would warn of.
-        pad_token_id=None,
-        attn_implementation="sdpa",
-    )
+        "pad_token_id": None,
+        "attn_implementation": "sdpa",
+    }
+    return Idefics3Config(**settings)
 
 
 class Tower(nn.Module):
     """The forward pass in three parts, so that a step can end between layers. It keeps no state."""
 
-    def __init__(
-        self, config: Idefics3Config, folder: Path, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, config: Any, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         with torch.device("meta"):
             self.vision_model = Idefics3VisionTransformer(config.vision_config)

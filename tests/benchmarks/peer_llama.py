@@ -14,14 +14,9 @@ CACHE = Path.home() / ".cache" / "msr-bench"
 
 def load(repo=MODEL, threads=THREADS, n_ctx=2048, **options):
     """A `Llama` whose `create_chat_completion` uses the checkpoint's own tokenizer and chat template."""
-    return llama_cpp.Llama(
-        str(gguf_file(repo)),
-        n_ctx=n_ctx,
-        n_threads=threads,
-        n_threads_batch=threads,
-        verbose=False,
-        **options,
-    )
+    # Flash attention is the faster choice on a CPU too, and llama.cpp's own default.
+    settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True, "verbose": False}
+    return llama_cpp.Llama(str(gguf_file(repo)), n_ctx=n_ctx, **settings | options)
 
 
 def gguf_file(repo=MODEL):
@@ -37,12 +32,12 @@ def gguf_file(repo=MODEL):
 class Batched:
     """Decodes several prompts together, as llama.cpp's server does; `Llama` itself takes one at a time."""
 
-    def __init__(self, llama, sequences, n_ctx=1024, flash_attention=False):
+    def __init__(self, llama, sequences, n_ctx=1024):
         self._llama = llama
         params = llama_cpp.llama_context_default_params()
         params.n_seq_max, params.n_ctx = sequences, sequences * n_ctx
         params.n_threads = params.n_threads_batch = llama.n_threads
-        params.flash_attn_type = int(flash_attention)
+        params.flash_attn_type = llama.context_params.flash_attn_type
         self._context = LlamaContext(model=llama._model, params=params, verbose=False)
         self._batch = LlamaBatch(n_tokens=params.n_batch, embd=0, n_seq_max=1, verbose=False)
 

@@ -1,6 +1,7 @@
 """Starting a Ray that listens only on loopback and asks nothing of any other host."""
 
 import contextlib
+import logging
 import os
 import secrets
 import sys
@@ -32,7 +33,8 @@ def local_ray() -> Iterator[None]:
 
     # Even with the dashboard and usage statistics off, this process probes three clouds' metadata addresses.
     # Ray has no setting for that, and Serve does not need the process.
-    _replace(Node, "start_api_server", lambda *_, **__: None)
+    _private(Node, name := "start_api_server")
+    setattr(Node, name, lambda *_, **__: None)
     try:
         ray.init(
             # Never a cluster that RAY_ADDRESS or an earlier `ray start` names.
@@ -42,7 +44,7 @@ def local_ray() -> Iterator[None]:
             resources={"TPU": 0},
             # Only large request bodies pass through it, and the default is 30% of the memory.
             object_store_memory=1 << 30,
-            logging_level="ERROR",
+            logging_level=logging.ERROR,
         )
         yield
     finally:
@@ -51,15 +53,15 @@ def local_ray() -> Iterator[None]:
 
 def confine_replica() -> None:
     """Once built, a replica opens a gRPC port on every interface, and Ray has no setting for the address."""
-    from ray._common.tls_utils import add_port_to_grpc_server
     from ray.serve._private import replica
 
-    _replace(
-        replica, "add_port_to_grpc_server", lambda server, _: add_port_to_grpc_server(server, "127.0.0.1:0")
-    )
+    name = "add_port_to_grpc_server"
+    add_port = _private(replica, name)
+    setattr(replica, name, lambda server, _: add_port(server, "127.0.0.1:0"))
 
 
-def _replace(owner: object, name: str, function: Any) -> None:
+def _private(owner: object, name: str) -> Any:
+    """Replacing a name that Ray no longer uses would confine nothing, in silence."""
     if name not in vars(owner):
         raise msr.LoadError(f"this release of Ray has no {name}, so msr-ray cannot confine it to loopback")
-    setattr(owner, name, function)
+    return vars(owner)[name]

@@ -96,7 +96,7 @@ class _Completion:
         async with contextlib.AsyncExitStack() as stack:
             run, encoder = await self._start(stack)
             route = {"msr": run.route()} if self._body.msr_details else {}
-            yield self._chunk({"role": "assistant", "content": None if encoder else ""}, **route)
+            yield self._chunk({"role": "assistant", "content": None if encoder else ""}, None, **route)
             async for chunks in run:
                 yield b"".join([await self._delta(terminal, chunk, encoder) for terminal, chunk in chunks])
             if encoder:

@@ -16,10 +16,10 @@ RATE = 24_000
 
 #: Format to container, codec, bit rate and media type.
 FORMATS = {
-    "pcm": ("s16le", "pcm_s16le", None, "audio/pcm"),
-    "pcm16": ("s16le", "pcm_s16le", None, "audio/pcm"),
-    "wav": ("wav", "pcm_s16le", None, "audio/wav"),
-    "flac": ("flac", "flac", None, "audio/flac"),
+    "pcm": ("s16le", "pcm_s16le", 0, "audio/pcm"),
+    "pcm16": ("s16le", "pcm_s16le", 0, "audio/pcm"),
+    "wav": ("wav", "pcm_s16le", 0, "audio/wav"),
+    "flac": ("flac", "flac", 0, "audio/flac"),
     "mp3": ("mp3", "libmp3lame", 96_000, "audio/mpeg"),
     "opus": ("ogg", "libopus", 48_000, "audio/ogg"),
     "aac": ("adts", "aac", 64_000, "audio/aac"),
@@ -44,9 +44,7 @@ class Encoder:
         self._file = _Pipe() if streamed else io.BytesIO()
         options = _OPTIONS | ({"page_duration": "100000"} if container == "ogg" else {})
         self._container = av.open(self._file, "w", format=container, container_options=options)
-        self._stream: Any = self._container.add_stream(codec, rate=RATE, layout="mono")
-        if bit_rate:
-            self._stream.bit_rate = bit_rate
+        self._stream: Any = self._container.add_stream(codec, rate=RATE, layout="mono", bit_rate=bit_rate)
         self._rate, self._position = 0, 0
         # A cancelled request leaves while its thread still encodes.
         self._lock = threading.Lock()

@@ -34,7 +34,8 @@ def check_topologies(sources: Iterable[str], overrides: Mapping[str, Any]) -> di
     """Everything that can be checked before a download, for all of them at once."""
     files = _locate(sources)
     shares = _share_out(overrides, files)
-    configs, problems = {}, []
+    configs = {}
+    problems: list[str] = []
     for name, file in files.items():
         try:
             configs[name] = config = msr.MultiStageConfig.load(file, shares[name])

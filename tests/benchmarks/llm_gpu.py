@@ -126,9 +126,12 @@ def written(responses):
 def together(engine, requests, **options):
     start = time.perf_counter()
     responses = [request.result() for request in [submit(engine, **options) for _ in range(requests)]]
+    rate = written(responses) / (time.perf_counter() - start)
+    gaps = [(r.timings.total - r.timings.first_chunk["text"]) / (written([r]) - 1) for r in responses]
     return {
-        "tokens_s": written(responses) / (time.perf_counter() - start),
+        "tokens_s": rate,
         "first_text_ms": 1000 * statistics.median(r.timings.first_chunk["text"] for r in responses),
+        "next_token_ms": 1000 * statistics.median(gaps),
     }
 
 

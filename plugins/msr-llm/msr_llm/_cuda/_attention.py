@@ -11,13 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from msr_llm._cuda._overlap import overlap, take_turn
+from msr_llm._cuda._overlap import overlap, prefetch, take_turn
 
 TILE = 64
 """The most tokens in one tile of a prompt."""
 _SPLITS = 8
 _LEAST_SPLIT = 256
 _KEYS, _WARPS, _STAGES = 64, 4, 3
+_WHOLE, _AHEAD, _EARLY = 512, 64, 1
 
 
 class TokenAttention:
@@ -47,6 +48,9 @@ class TokenAttention:
             self._arrived,
             max_seq,
             _scale(head_dim),
+            _WHOLE,
+            _AHEAD,
+            _EARLY,
             group,
             _padded(group),
             head_dim,
@@ -139,6 +143,9 @@ def _attend_tokens(
     arrived: tl.tensor,
     max_seq: tl.tensor,
     scale: tl.tensor,
+    whole: tl.tensor,
+    ahead: tl.tensor,
+    EARLY: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     DIM: tl.constexpr,
@@ -149,9 +156,11 @@ def _attend_tokens(
     OVERLAP: tl.constexpr,
 ) -> None:
     kv_head, kv_heads, token, split = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.program_id(2)
-    take_turn(OVERLAP)
+    if not EARLY:
+        take_turn(OVERLAP)
     row, length = tl.load(rows + token), tl.load(positions + token).to(tl.int32) + 1
     span = tl.maximum(tl.cdiv(length, SPLITS * KEYS) * KEYS, LEAST_SPLIT)
+    span = tl.where(length <= whole, whole, span)
     splits = tl.cdiv(length, span)
     if (row < 0) | (split >= splits):
         return
@@ -160,6 +169,11 @@ def _attend_tokens(
     at, inside = heads[:, None] * DIM + dims, real[:, None] & (dims < DIM)
     cache = (row.to(tl.int64) * kv_heads + kv_head) * max_seq * DIM
     start, end = split * span, tl.minimum(split * span + span, length)
+    if OVERLAP and DIM % 8 == 0 and ahead > 0:
+        first = cache + tl.minimum(start + tl.arange(0, 64) * (ahead // 64), max_seq - ahead // 64) * DIM
+        prefetch(tl.join(keys.to(tl.int64) + 2 * first, values.to(tl.int64) + 2 * first), ahead // 64 * DIM)
+    if EARLY:
+        take_turn(OVERLAP)
     q = tl.load(queries + at, inside, 0.0)
     result, weight = _attend(q, keys + cache, values + cache, start, end, end - 1, scale, DIM, KEYS)
     if splits == 1:

@@ -23,7 +23,7 @@ class CudaBackend:
     past what the row is known to hold, which does no harm.
     """
 
-    piece = budget = 512
+    piece = budget = 1024
     # A prompt's values do not depend on where it is cut, but decoding sums in another order.
     grain = 16
 

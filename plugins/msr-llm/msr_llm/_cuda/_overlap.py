@@ -11,22 +11,33 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-MODE = 1
-
 
 @functools.cache
-def overlap(device: torch.device) -> dict[str, int]:
+def overlap(device: torch.device) -> dict[str, bool]:
     """The launch options of a kernel that calls `take_turn`."""
     able = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
-    return {"OVERLAP": MODE if able else 0, "launch_pdl": able and MODE > 0}
+    return {"OVERLAP": able, "launch_pdl": able}
 
 
 @triton.jit
 def take_turn(OVERLAP: tl.constexpr) -> None:
-    """Waits for all earlier kernels. Every program calls it before it touches anything but weights."""
-    if OVERLAP == 2:
-        gdc_launch_dependents()
+    """Waits for the kernel before this one, and lets the next one start.
+
+    Until then a program writes nothing, and reads only what that kernel does not write.
+    """
     if OVERLAP:
         gdc_wait()
-    if OVERLAP == 1:
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(starts: tl.tensor, length: tl.tensor) -> None:
+    """Asks for runs of 16-bit values to be brought to the L2 cache. Each starts and ends at 16 bytes."""
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0",
+        "=r,l,r",
+        [starts.to(tl.int64), 2 * length],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from msr_llm._cuda._overlap import overlap, take_turn
+from msr_llm._cuda._overlap import overlap, prefetch, take_turn
 
 MAX_PARTS = 8
 
@@ -26,6 +26,16 @@ class Tile(NamedTuple):
     stages: int
     prefetch: int = 0
     """How many inputs of its weights a program asks for while it waits for the kernel before it."""
+
+
+_PREFETCH = 256
+# With the relative time that each takes, as measured on an H100.
+_LARGE_TILES = {
+    Tile(64, 64, 128, 4, 4): 19,
+    Tile(128, 64, 128, 4, 4): 28,
+    Tile(128, 128, 64, 8, 5): 50,
+    Tile(256, 128, 64, 8, 4): 82,
+}
 
 
 def parts_for(weight: Tensor) -> int:
@@ -51,7 +61,7 @@ def multiply_gated(x: Tensor, gate_up: Tensor, out: Tensor) -> None:
 def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated: bool) -> None:
     count, (outputs, inputs) = len(x), weight.shape
     parts = len(out) if out.dim() == 3 else 1
-    tile = _tile(count, outputs, inputs, parts, x.device)
+    tile = _tile(count, outputs, parts, x.device)
     span = triton.cdiv(inputs, parts * 64) * 64
     even = inputs == span * parts and span % tile.inputs == 0
     _multiply[(triton.cdiv(count, tile.tokens) * triton.cdiv(outputs, tile.outputs), parts)](
@@ -75,22 +85,28 @@ def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated: 
     )
 
 
-def _tile(count: int, outputs: int, inputs: int, parts: int, device: torch.device) -> Tile:
+def _tile(count: int, outputs: int, parts: int, device: torch.device) -> Tile:
     processors, memory = _limits(device)
-    if count <= 64:
-        tile = Tile(max(triton.next_power_of_2(count), 16), 64, 128, 4, 4, 512)
-    elif triton.cdiv(count, 128) * triton.cdiv(outputs, 128) * parts >= 0.7 * processors:
-        tile = Tile(128, 128, 64, 4, 3)
+
+    def waves(tile: Tile) -> int:
+        programs = triton.cdiv(count, tile.tokens) * triton.cdiv(outputs, tile.outputs) * parts
+        return int(triton.cdiv(programs, processors))
+
+    if count > 64:
+        tile = min(_LARGE_TILES, key=lambda tile: waves(tile) * _LARGE_TILES[tile])
     else:
-        tile = Tile(64, 64, 128, 4, 4)
-    return tile._replace(stages=min(tile.stages, memory // (2 * tile.inputs * (tile.tokens + tile.outputs))))
+        tile = Tile(max(triton.next_power_of_2(count), 16), 64, 128, 4, 4, _PREFETCH)
+        # Too deep for two programs to fit one multiprocessor, which would leave another idle.
+        tile = tile._replace(stages=6) if waves(tile) == 1 else tile
+    fit = (memory - 1024) // (2 * tile.inputs * (tile.tokens + tile.outputs))
+    return tile._replace(stages=min(tile.stages, fit))
 
 
 @functools.cache
 def _limits(device: torch.device) -> tuple[int, int]:
     """The card's multiprocessors, and the bytes of shared memory that one program may have."""
-    card = torch.cuda.get_device_properties(device)
-    return card.multi_processor_count, card.shared_memory_per_block_optin
+    card = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    return card["multiprocessor_count"], card["max_shared_mem"]
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -103,7 +119,7 @@ def _multiply(
     width: tl.tensor,
     inputs: tl.tensor,
     span: tl.tensor,
-    prefetch: tl.tensor,
+    ahead: tl.tensor,
     GATED: tl.constexpr,
     EVEN: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -119,8 +135,9 @@ def _multiply(
     # A gated tile alternates lines of the gate and of the values that it gates.
     lines = tl.minimum(lines // 2, width - 1) + lines % 2 * width if GATED else tl.minimum(lines, width - 1)
     weight += lines.to(tl.int64)[:, None] * inputs + part * span
-    if OVERLAP and prefetch > 0:
-        _prefetch(weight, prefetch)
+    if OVERLAP and ahead > 0:
+        # Half a line's share to a thread.
+        prefetch(weight + tl.arange(0, 2)[None, :] * (ahead // 2), ahead // 2)
     take_turn(OVERLAP)
 
     steps = tl.arange(0, INPUTS)
@@ -151,17 +168,3 @@ def _multiply(
         columns = block * OUTPUTS + tl.arange(0, OUTPUTS)
     out += (part * count + tokens[:, None]) * width + columns[None, :]
     tl.store(out, result, (tokens[:, None] < count) & (columns[None, :] < width))
-
-
-@triton.jit
-def _prefetch(lines: tl.tensor, length: tl.tensor) -> None:
-    """Asks for the first 16-bit values of each line to be brought to the L2 cache, a half to a thread."""
-    halves = lines + tl.arange(0, 2)[None, :] * (length // 2)
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0",
-        "=r,l,r",
-        [halves.to(tl.int64), length],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )

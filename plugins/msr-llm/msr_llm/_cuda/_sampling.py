@@ -39,7 +39,7 @@ class DeviceSampler:
             torch.empty(rows, vocab, dtype=torch.float32, device=device) for _ in "sr"
         )
         self._leaders = torch.empty(rows, self._blocks, dtype=torch.int32, device=device)
-        self._tops = torch.empty(rows, self._blocks, dtype=torch.float32, device=device)
+        self._tops = torch.empty(rows, self._blocks, 2, dtype=torch.float32, device=device)
 
     def begin(self, row: int, prompt: Sequence[int], sampling: Sampling, eos: Collection[int]) -> None:
         marks = self._marks.host[row]
@@ -59,7 +59,7 @@ class DeviceSampler:
         work = (self._scores, self._race, self._leaders, self._tops)
         options = overlap(logits.device)
         _score[(self._blocks, len(logits))](
-            logits, *state, *work, self._vocab, _BLOCK, num_warps=8, **options
+            logits, *state, *work, self._vocab, _BLOCK, num_warps=4, **options
         )
         block = min(triton.next_power_of_2(self._vocab), 16384)
         _choose[(len(logits),)](
@@ -90,7 +90,7 @@ def _score(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One block of the vocabulary: its scores without and with noise, its top score and its leader."""
+    """One block of the vocabulary: its top score without and with noise, and the token that leads."""
     block, line = tl.program_id(0), tl.program_id(1)
     take_turn(OVERLAP)
     row = tl.load(rows + line)
@@ -99,7 +99,7 @@ def _score(
     integers += 4 * row
     reals += 4 * row
     tokens = block * BLOCK + tl.arange(0, BLOCK)
-    inside = tokens < VOCAB
+    inside, entry = tokens < VOCAB, line * tl.num_programs(0) + block
     score = tl.load(logits + line * VOCAB + tokens, inside, float("-inf")).to(tl.float32)
     mark = tl.load(marks + row * VOCAB + tokens, inside, 0)
     count, temperature = tl.load(integers + _COUNT), tl.load(reals + _TEMPERATURE)
@@ -110,10 +110,18 @@ def _score(
     if temperature > 0:
         score /= temperature
         noisy = score + _gumbel(tl.load(integers + _SEED), tokens, count)
-    tl.store(scores + line * VOCAB + tokens, score, inside)
-    tl.store(race + line * VOCAB + tokens, noisy, inside)
-    tl.store(tops + line * tl.num_programs(0) + block, tl.max(score))
-    tl.store(leaders + line * tl.num_programs(0) + block, _best(noisy, tokens, VOCAB))
+    if _filters(integers, reals):
+        tl.store(scores + line * VOCAB + tokens, score, inside)
+        tl.store(race + line * VOCAB + tokens, noisy, inside)
+        tl.store(tops + 2 * entry, tl.max(score))
+    tl.store(tops + 2 * entry + 1, tl.max(noisy))
+    tl.store(leaders + entry, _best(noisy, tokens, VOCAB))
+
+
+@triton.jit
+def _filters(integers: tl.tensor, reals: tl.tensor) -> tl.tensor:
+    cut = (tl.load(integers + _TOP_K) > 0) | (tl.load(reals + _TOP_P) < 1)
+    return cut & (tl.load(reals + _TEMPERATURE) > 0)
 
 
 @triton.jit
@@ -159,11 +167,10 @@ def _choose(
     scores += line * VOCAB
     race += line * VOCAB
     blocks = line * BLOCKS + tl.minimum(tl.arange(0, BLOCKS_PADDED), BLOCKS - 1)
-    candidates = tl.load(leaders + blocks)
-    token = _best(tl.load(race + candidates), candidates, VOCAB)
+    token = _best(tl.load(tops + 2 * blocks + 1), tl.load(leaders + blocks), VOCAB)
     top_k, top_p = tl.load(integers + _TOP_K).to(tl.int32), tl.load(reals + _TOP_P)
-    if (tl.load(reals + _TEMPERATURE) > 0) & ((top_k > 0) | (top_p < 1)):
-        top = tl.max(tl.load(tops + blocks))
+    if _filters(integers, reals):
+        top = tl.max(tl.load(tops + 2 * blocks))
         floor = _top_k_floor(scores, top, top_k, VOCAB, BLOCK)
         total, token = _survey(scores, race, top, floor, VOCAB, BLOCK)
         # A winner outside the nucleus shows that the nucleus lies among the tokens likelier than it.

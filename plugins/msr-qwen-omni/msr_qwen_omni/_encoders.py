@@ -1,5 +1,7 @@
 """The audio and vision encoders: transformers' own preprocessing and models, one request a step."""
 
+from typing import Any
+
 import torch
 from PIL import Image
 from torch import Tensor
@@ -18,7 +20,7 @@ class AudioEncoder(msr.IStage):
         super().__init__(ctx)
         checkpoint = Checkpoint(ctx)
         config = checkpoint.config.thinker_config.audio_config
-        self._features = WhisperFeatureExtractor.from_dict(checkpoint.json("preprocessor_config.json"))
+        self._features: Any = WhisperFeatureExtractor.from_dict(checkpoint.json("preprocessor_config.json"))
         self._model = checkpoint.module(modeling.Qwen3OmniMoeAudioEncoder, config, "thinker.audio_tower.")
 
     def preallocate(self) -> None:

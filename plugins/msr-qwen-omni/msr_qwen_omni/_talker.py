@@ -62,7 +62,10 @@ class Talker(msr.IStage):
     def admit(self, seat: msr.Seat) -> None:
         self._speaker(_options(seat))
 
-    def step_cohort(self, seats: Sequence[msr.Seat]) -> list[msr.Step]:
+    def prepare(self, seat: msr.Seat) -> None:
+        seat.state = None if seat.slot is None else _Speech(seat.slot)
+
+    def step_cohort(self, seats: list[msr.Seat]) -> list[msr.Step]:
         steps = {seat: self._listen(seat) for seat in seats}
         ready = [seat for seat in seats if steps[seat] is msr.Step.MORE]
         if readers := [seat for seat in ready if _reading(seat.state.script)]:
@@ -70,9 +73,6 @@ class Talker(msr.IStage):
         if speakers := [seat for seat in ready if _can_speak(seat.state)]:
             self._speak(speakers)
         return [msr.Step.DONE if seat.state.stop_reason else steps[seat] for seat in seats]
-
-    def prepare(self, seat: msr.Seat) -> None:
-        seat.state = None if seat.slot is None else _Speech(seat.slot)
 
     def diagnostics(self, seat: msr.Seat) -> dict[str, Any]:
         speech: _Speech | None = seat.state

@@ -89,7 +89,7 @@ class Thinker(msr.IStage):
         )
         return None
 
-    def step_cohort(self, seats: Sequence[msr.Seat]) -> list[msr.Step]:
+    def step_cohort(self, seats: list[msr.Seat]) -> list[msr.Step]:
         live = [seat for seat in seats if seat.state is not None]
         if readers := [seat for seat in live if seat.state.reading]:
             self._read_piece(min(readers, key=lambda seat: seat.request_id))

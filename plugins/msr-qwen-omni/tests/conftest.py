@@ -39,7 +39,7 @@ def reference(seeded, folder):
         folder, output_loading_info=True
     )
     assert not any(report.values())
-    return seeded.Reference(model, folder)
+    return seeded.Reference(model.requires_grad_(False), folder)
 
 
 @pytest.fixture(scope="session")

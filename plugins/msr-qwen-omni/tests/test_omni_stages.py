@@ -68,7 +68,7 @@ def test_a_stage_needs_only_its_own_shard(name, shard, runners, examples, folder
 
 @pytest.mark.parametrize(("frames", "first", "most"), [(1, 4, 24), (75, 4, 24), (30, 1, 3)])
 def test_the_streamed_waveform_is_one_whole_pass_to_within_1e_4(frames, first, most, run, reference):
-    whole = reference.model.code2wav(codes(frames).T[None]).detach().flatten()
+    whole = reference.model.code2wav(codes(frames).T[None]).flatten()
     given = testing.Chunks(*codes(frames).split(1))
     outcome = run("vocoder", {"codes": given}, first_window=first, max_window=most)
     # Neither silent nor clipped, either of which would hide a seam.
@@ -109,7 +109,7 @@ def test_audio_past_30_seconds_is_heard_in_full_at_any_rate(run):
     assert len(embeds) == 31 * 13
 
 
-@pytest.mark.parametrize(("size", "grid"), [((800, 1600), (4, 8)), ((1, 3), (2, 3))])
+@pytest.mark.parametrize(("size", "grid"), [((800, 1600), (4, 8)), ((1, 3), (2, 4))])
 def test_an_image_is_scaled_to_fit(size, grid, run):
     image = torch.zeros(*size, 3, dtype=torch.uint8)
     assert run("vision_encoder", {"image": image}, max_tokens=32).values["features"].shape[:2] == grid

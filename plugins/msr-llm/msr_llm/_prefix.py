@@ -1,5 +1,7 @@
 """Remembers what each row of the cache holds, so that a prompt starts where an earlier one agrees with it."""
 
+import itertools
+import operator
 from collections.abc import Sequence
 
 from msr_llm._backend import Backend
@@ -42,5 +44,6 @@ class PrefixCache:
 
 
 def _common_length(held: Sequence[int], keys: Sequence[int]) -> int:
-    different = (index for index, (a, b) in enumerate(zip(held, keys, strict=False)) if a != b)
+    # All in C: with many rows, a Python loop over each would hold up a GPU's step.
+    different = itertools.compress(itertools.count(), map(operator.ne, held, keys))
     return next(different, min(len(held), len(keys)))

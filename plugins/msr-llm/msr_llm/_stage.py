@@ -1,5 +1,6 @@
 """The stage `llm.backbone`: each step decodes a token for every seat, and reads some of the new prompts."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -35,6 +36,10 @@ class Backbone(msr.IStage):
         self._backend = choose_backend(ctx, checkpoint, self._max_seq)
         self._prefixes = PrefixCache(self._backend, ctx.max_batch)
         self._arrivals = itertools.count()
+        # `admit` tokenises on the caller's thread, which spares the lane from doing it again.
+        self._tokenize = functools.lru_cache(4 * ctx.max_batch)(
+            functools.partial(_tokenize, self._template, self._max_seq)
+        )
 
     def admit(self, seat: msr.Seat) -> None:
         given = _values(seat)
@@ -121,10 +126,10 @@ class Backbone(msr.IStage):
         return messages
 
     def _encode(self, messages: Sequence[Message], image_text: str) -> list[int]:
-        tokens = self._template.encode(messages, self._max_seq, image_text)
+        tokens = self._tokenize(tuple((turn["role"], turn["content"]) for turn in messages), image_text)
         if max(tokens) >= self._vocab:
             raise ValueError(f"the tokenizer gives token {max(tokens)}, but the model has only {self._vocab}")
-        return tokens
+        return list(tokens)
 
     def _plan(self, seats: Sequence[msr.Seat]) -> list[tuple[msr.Seat, Feed]]:
         plan = [(seat, self._feed(seat.state)) for seat in seats if not seat.state.unread]
@@ -153,6 +158,14 @@ class Backbone(msr.IStage):
         elif self._backend.grain == 1:
             self._prefixes.extend(feed.row, feed.tokens)
         reply.position = end
+
+
+def _tokenize(
+    template: ChatTemplate, max_seq: int, turns: Sequence[tuple[str, str]], image_text: str
+) -> list[int]:
+    return template.encode(
+        [{"role": role, "content": content} for role, content in turns], max_seq, image_text
+    )
 
 
 def _values(seat: msr.Seat) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from msr_whisper._checkpoint import Shape, Weights
-from msr_whisper._layers import Block, MakeLinear, linear, norm
+from msr_whisper._layers import Block, MakeLinear, attend, linear, norm
 
 # In positions, of which a second has 50.
 _MARGIN = 30
@@ -71,7 +71,7 @@ class Encoder:
             q, k, v = (
                 block.qkv(block.attention_norm(x)).view(1, count, 3, self._heads, -1).permute(2, 0, 3, 1, 4)
             )
-            x += block.out(F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).reshape(count, -1))
+            x += block.out(attend(q, k, v, bias).transpose(1, 2).reshape(count, -1))
             x += block.feed_forward(x)
             yield count
         x = self._norm(x)

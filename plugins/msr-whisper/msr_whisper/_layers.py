@@ -30,6 +30,18 @@ def half_linear(weight: Tensor, bias: Tensor | None) -> Layer:
     return lambda x: multiply(x, packed)
 
 
+def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not queries.is_cuda:
+        return F.scaled_dot_product_attention(queries, keys, values, bias)
+    # The kernel that torch would pick for float16 does not give the same bits twice, and the switches that
+    # steer its choice are process-wide.
+    bias = None if bias is None else bias.expand(*queries.shape[:3], -1)
+    result: Tensor = torch.ops.aten._scaled_dot_product_efficient_attention(
+        queries, keys, values, bias, False
+    )[0]
+    return result
+
+
 def norm(weights: Weights, name: str) -> Layer:
     weight, bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
     shape = weight.shape

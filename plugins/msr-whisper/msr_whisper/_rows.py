@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from msr_whisper._decoder import Choice
 from msr_whisper._encoder import Thinned
 from msr_whisper._features import WINDOW_FRAMES, log_mel
+from msr_whisper._layers import attend
 from msr_whisper._model import Model
 
 
@@ -76,12 +76,12 @@ class EagerRows:
             for feed, new in zip(feeds, qkv.view(len(feeds), 3, heads, 1, -1), strict=True):
                 cache = self._own_views[feed.row][layer].narrow(2, 0, feed.position + 1)
                 cache.narrow(2, feed.position, 1).copy_(new[1:])
-                results.append(F.scaled_dot_product_attention(new[:1], cache[:1], cache[1:]))
+                results.append(attend(new[:1], cache[:1], cache[1:]))
             return torch.cat(results).view(len(feeds), -1)
 
         def cross(layer: int, queries: Tensor) -> Tensor:
             results = [
-                F.scaled_dot_product_attention(query, *self._heard[feed.row][layer])
+                attend(query, *self._heard[feed.row][layer])
                 for feed, query in zip(feeds, queries.view(len(feeds), 1, heads, 1, -1), strict=True)
             ]
             return torch.cat(results).view(len(feeds), -1)
@@ -121,6 +121,8 @@ class StaticRows:
         self._mel.copy_(log_mel(power).to(self._mel.dtype))
         self._encode()
         self._cross[:, :, row] = self._encoded
+        # A mask does not hide a NaN that the row's last window may have left.
+        self._own[:, :, row].zero_()
         yield self._model.shape.max_source_positions
 
     def decode(self, feeds: Sequence[Feed]) -> list[Answer]:
@@ -144,15 +146,11 @@ class StaticRows:
         def own(layer: int, qkv: Tensor) -> Tensor:
             new, cache = qkv.view(count, 3, heads, -1), self._own[layer]
             cache[:, self._rows, :, positions] = new[:, 1:]
-            return F.scaled_dot_product_attention(new[:, 0, :, None], cache[0], cache[1], mask).reshape(
-                count, -1
-            )
+            return attend(new[:, 0, :, None], cache[0], cache[1], mask).reshape(count, -1)
 
         def cross(layer: int, queries: Tensor) -> Tensor:
             keys, values = self._cross[layer]
-            return F.scaled_dot_product_attention(queries.view(count, heads, 1, -1), keys, values).reshape(
-                count, -1
-            )
+            return attend(queries.view(count, heads, 1, -1), keys, values).reshape(count, -1)
 
         decoder = self._model.decoder
         self._outputs.copy_(decoder.choose(decoder.advance(tokens, positions, own, cross), choices))

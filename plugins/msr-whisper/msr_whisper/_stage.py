@@ -45,7 +45,9 @@ class Transcriber(msr.IStage):
         self._rows.decode([Feed(0, self._model.vocabulary.start, 0, Choice.LANGUAGE)])
 
     def close(self) -> None:
-        self.__dict__.pop("_rows", None)
+        # The application may keep the closed engine, and so this stage.
+        vars(self).pop("_rows", None)
+        del self._model
 
     def admit(self, seat: msr.Seat) -> None:
         self._read_inputs(seat)
@@ -70,7 +72,7 @@ class Transcriber(msr.IStage):
         for seat in seats:
             try:
                 seat.state.cut_one()
-            except ValueError as error:
+            except Exception as error:  # Whatever is wrong with one recording, the others go on.
                 failures[seat.state] = seat.fail(str(error))
         transcripts = [seat.state for seat in seats if seat.state not in failures]
         self._encode_some(transcripts)

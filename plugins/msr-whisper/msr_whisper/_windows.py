@@ -13,6 +13,7 @@ from msr_whisper._features import FRAMES_PER_SECOND, RATE, WINDOW_FRAMES, WINDOW
 _SHORTEST_WORD = 10
 _RISE_DB = 4.0
 _QUIET_PEAK = 0.01
+_LOUD_PEAK = 4.0
 
 
 @attrs.define(eq=False)
@@ -54,9 +55,9 @@ def cut_windows(audio: msr.Audio, bands: int) -> Iterator[Window]:
 
 
 def _audible(samples: Tensor) -> Tensor:
-    """Whisper's scale has a fixed floor, under which a very quiet recording would lose its detail."""
+    """Whisper's scale is fixed: a very quiet recording sinks under its floor, and PCM counts are off it."""
     peak = float(samples.abs().max()) if len(samples) else 0.0
-    return samples * (0.5 / peak) if 1e-6 < peak < _QUIET_PEAK else samples
+    return samples * (0.5 / peak) if 1e-6 < peak < _QUIET_PEAK or peak > _LOUD_PEAK else samples
 
 
 def _window(start: float, power: Tensor) -> Window:

@@ -79,6 +79,10 @@ def test_speech_sixty_decibels_down_in_sixteen_bits_is_heard(hear, question):
     assert hear(np.round(question * 32.768) / 32768) == clips.QUESTION
 
 
+def test_floats_left_on_the_scale_of_sixteen_bit_integers_are_heard(hear, question):
+    assert hear(question * 32768) == clips.QUESTION
+
+
 def test_one_short_word_is_heard(hear, words):
     assert words(hear(clips.speak("Yes."))) == ["yes"]
 

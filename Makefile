@@ -32,7 +32,7 @@ bench: .venv/.bench
 dist: .venv/.test
 	set -e; for folder in . plugins/msr-*; do $(BIN)/python -m build --outdir dist $$folder; done
 
-.venv/.installed: pyproject.toml $(wildcard plugins/*/pyproject.toml plugins/msr-llm/msr_llm/_native/*.[ch])
+.venv/.installed: pyproject.toml $(wildcard plugins/*/pyproject.toml plugins/*/csrc/*)
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("MSR needs Python 3.11 or later: set PYTHON=")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "pip>=25.1"

@@ -36,7 +36,10 @@ class Kind:
 
     def gather(self, chunks: list[Any]) -> Any:
         """For a caller, who would rather have a list than an error: several chunks that do not join."""
-        return chunks if self.concatenate is None and len(chunks) > 1 else self.join(chunks)
+        if self.concatenate is None or not chunks:
+            return chunks if len(chunks) > 1 else self.join(chunks)
+        # Even one chunk is copied: a stage's tensor was made in inference mode, and cannot be changed.
+        return self.concatenate(chunks)
 
 
 def _instance_of(cls: type, wanted: str) -> Callable[[Any], Any]:
@@ -60,7 +63,7 @@ def _check_messages(chunk: Any) -> Any:
 def _join_tensors(chunks: Sequence[Any]) -> Any:
     import torch
 
-    return torch.cat(list(chunks))
+    return torch.cat([torch.atleast_1d(chunk) for chunk in chunks])
 
 
 _KINDS = {

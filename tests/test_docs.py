@@ -27,14 +27,18 @@ def blocks(page, language):
 def small_voice_chat(tmp_path):
     """A folder that the name `voice-chat` then means: the shipped topology, on the smaller models."""
     (tmp_path / "voice-chat").mkdir()
-    (tmp_path / "voice-chat/topology.toml").write_text(small(msr.find_topology("voice-chat").read_text("utf-8")))
+    (tmp_path / "voice-chat/topology.toml").write_text(
+        small(msr.find_topology("voice-chat").read_text("utf-8"))
+    )
     return tmp_path
 
 
 @pytest.mark.parametrize("page", ["embedding.md", "static-cohorts.md", "tutorial-model.md", "../README.md"])
 def test_a_pages_python_runs_as_one_program(page, small_voice_chat):
     program = "\n".join(blocks(page, "python"))
-    done = subprocess.run([sys.executable, "-c", program], cwd=small_voice_chat, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=small_voice_chat, capture_output=True, text=True
+    )
     assert program and done.returncode == 0, done.stderr
 
 
@@ -48,8 +52,12 @@ def test_the_tutorial_ends_with_an_installed_plugin_on_a_branch_of_voice_chat(sm
             (folder / file).write_text(code)
         elif language == "sh":
             # Into a folder of the test's own, and with no package index.
-            code = code.replace("pip install -e", "pip install --no-index --no-deps --no-build-isolation -t site")
-            done = subprocess.run(["sh", "-ec", code], cwd=folder, env=environment, capture_output=True, text=True)
+            code = code.replace(
+                "pip install -e", "pip install --no-index --no-deps --no-build-isolation -t site"
+            )
+            done = subprocess.run(
+                ["sh", "-ec", code], cwd=folder, env=environment, capture_output=True, text=True
+            )
             output += done.stdout + done.stderr
             assert done.returncode == 0, output
     assert output.count('stats: {"words": ') == 2 and 'stats: {"words": 3, "seconds": 1.5}' in output
@@ -70,5 +78,7 @@ def test_every_public_name_is_in_the_manual():
 
 def test_every_relative_link_leads_to_a_file():
     pages = [ROOT / "README.md", *DOCS.glob("*.md"), *ROOT.glob("plugins/*/README.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\(([^):#]+)[#)]", page.read_text("utf-8"))]
+    links = [
+        (page, link) for page in pages for link in re.findall(r"\]\(([^):#]+)[#)]", page.read_text("utf-8"))
+    ]
     assert links and [(page, link) for page, link in links if not (page.parent / link).exists()] == []

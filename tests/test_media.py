@@ -1,6 +1,7 @@
 """Audio, image and video files."""
 
 import io
+import struct
 import wave
 
 import av
@@ -150,8 +151,47 @@ def test_a_saved_video_is_h264_with_every_frame(tmp_path):
     msr.Video(frames, 12.5).save(tmp_path / "v.mp4")
     with av.open(tmp_path / "v.mp4") as container:
         stream = container.streams.video[0]
-        assert (stream.codec_context.name, stream.codec_context.pix_fmt, stream.average_rate) == ("h264", "yuv420p", 12.5)
+        assert (stream.codec_context.name, stream.codec_context.pix_fmt, stream.average_rate) == (
+            "h264",
+            "yuv420p",
+            12.5,
+        )
         decoded = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(stream)])
     assert np.allclose(decoded.astype(int), frames, atol=3)
     with pytest.raises(msr.MediaError, match="even width and height"):
         msr.Video(frames[:, :31], 8).save(tmp_path / "odd.mp4")
+
+
+def saved(audio, path):
+    audio.save(path)
+    return path.read_bytes()
+
+
+def test_mp3s_with_old_tags_padding_or_a_second_recording_load_in_full(tmp_path, caplog):
+    mono, stereo = saved(tone(44100), tmp_path / "a.mp3"), saved(tone(44100, 2), tmp_path / "b.mp3")
+    latin_tag = b"TAG" + "Café".encode("latin-1").ljust(125, b"\0")
+    files = [mono + latin_tag, mono + bytes(500), mono + mono, bytearray(mono + stereo)]
+    assert [msr.Audio.load(data).duration for data in files] == pytest.approx([1, 1, 2, 2], abs=0.1)
+    assert not caplog.records
+
+
+def test_a_wav_with_a_latin_1_title_loads(tmp_path):
+    title = b"LIST\x12\0\0\0INFOINAM\x06\0\0\0Caf\xe9\0\0"
+    assert (
+        msr.Audio.load(saved(tone(8000), tmp_path / "a.wav").replace(b"data", title + b"data", 1)).duration
+        == 1
+    )
+
+
+@pytest.mark.parametrize("suffix", [".mp3", ".webm"])
+def test_half_a_file_loads_with_a_warning(tmp_path, suffix, caplog):
+    data = saved(tone(44100, seconds=4), tmp_path / f"a{suffix}")
+    assert msr.Audio.load(data[: len(data) // 2]).duration < 2.5
+    assert "may be cut short: its header says 4.0 s" in caplog.text
+
+
+def test_a_mistyped_camera_tag_does_not_stop_the_rotation(picture):
+    orientation = struct.pack("<HHII", 0x112, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + orientation + resolution_as_text + bytes(4)
+    assert msr.load_image(encoded(picture, "JPEG", exif=exif)).shape == (48, 32, 3)

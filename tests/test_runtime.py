@@ -1,10 +1,15 @@
 """`MultiStageRuntime`: each promise of the C++ API, on one lane and on two."""
 
+import contextlib
 import copy
 import gc
+import itertools
+import linecache
 import pickle
+import sys
 import threading
 import weakref
+from pathlib import Path
 
 import attrs
 import pytest
@@ -16,6 +21,7 @@ from toys import (
     ask,
     chain,
     config_of,
+    eventually,
     forever,
     lane_threads,
     raising,
@@ -428,3 +434,40 @@ def test_a_device_that_the_machine_lacks_is_a_load_error_before_any_build():
     registry = msr.StageRegistry([attrs.evolve(speller(), build=raising(AssertionError()))])
     with pytest.raises(msr.LoadError, match="lane 'far' asks for device 'cuda:63'"):
         msr.MultiStageRuntime.load(config, runners=registry)
+
+
+def test_a_close_from_inside_the_run_closes_the_stages_when_the_run_ends(runtime_of):
+    closed = []
+    runtime = runtime_of(speller(step=lambda seat: runtime.close() or MORE, close=lambda: closed.append(1)))
+    ask(runtime, "a")
+    assert runtime.run()[0].terminal_reasons == {"text": "cancelled"}
+    eventually(lambda: closed == [1] and not lane_threads())
+
+
+def test_a_ctrl_c_on_any_line_of_the_step_loop_leaves_the_runtime_usable(closing):
+    def interrupt(frame, event, _):
+        in_the_loop = Path(frame.f_code.co_filename).name in ("station.py", "job.py", "seat.py", "inputs.py")
+        # The interpreter delivers no signal on the way out of a `with`, but it does trace that line again.
+        guards = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+        if in_the_loop and event == "line" and not guards and next(lines) == line:
+            raise KeyboardInterrupt
+        return interrupt
+
+    runtime, tracer = (
+        closing(msr.MultiStageRuntime.load(*chain(speller(), shouter(), width=1))),
+        sys.gettrace(),
+    )
+    for line in itertools.count(1):
+        lines = itertools.count(1)
+        _, channel = ask(runtime, "ab")
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.settrace(interrupt)
+            runtime.run()
+        sys.settrace(tracer)
+        runtime.take()
+        _, later = ask(runtime, "c")
+        assert channel.reason and runtime.run()[0].ok and list(later) == ["C"], line
+        runtime.take()
+        if next(lines) <= line:
+            break
+    assert line > 100

@@ -150,6 +150,7 @@ def test_a_file_that_cannot_be_read_says_why(file, content, message):
         ("stages.second.inputs.hint", "request:text", "read as 'options' here, but as 'text'"),
         ("stages.second.config.sise", 1, "did you mean 'size'"),
         ("stages.second.config.size", True, "expected an integer"),
+        ("stages.second.config.size", 0, "'size' must be >= 1"),
         ("stages.second.config.rate", "1", "expected a number"),
         ("stages.second.config.mode", "exakt", "did you mean 'exact'"),
         ("stages.second.config.stop", [1], "expected a string or an array"),
@@ -171,7 +172,6 @@ def test_one_mistake_is_reported_at_its_key(file, key, value, message):
         ({"stages.first.runner": "loud"}, "takes kind 'text', but first:text gives 'audio'"),
         ({"stages.first.runner": "pinned"}, "cannot cross from lane 'think' to lane 'speak'"),
         ({"stages.second.config": {}}, "stages.second.config.needed: this key is required"),
-        ({"stages.second.config.size": 0}, "'size' must be >= 1"),
         ({"stages.frist.max_batch": 2}, "did you mean 'first'"),
         ({"lanes.speek.threads": 2}, "did you mean 'speak'"),
         ({"label.text": "x"}, "'label' is not a table"),
@@ -193,7 +193,7 @@ def test_all_problems_are_listed_at_once(file):
     }
     wiring = {
         "stages.first.runner": "x",
-        "stages.second.config.size": "1",
+        "stages.second.config.size": 0,
         "stages.second.config.x": 1,
         "terminals.y": "second:y",
     }
@@ -231,3 +231,8 @@ def test_a_hub_artifact_downloads_only_what_matches_and_prints_nothing(file, cap
     with msr.Engine.load(file, runners=RUNNERS, overrides=overrides) as engine:
         assert (engine.stage("second").ctx.fetch("*.json") / "en_US-john-medium.onnx.json").is_file()
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("text", ['"Yes" #1 fan', '"Yes",', "1, 2", "", "1\nother = 2", "1] #"])
+def test_a_value_that_only_starts_like_toml_stays_whole(text):
+    assert msr.parse_overrides([f"label={text}"]) == {"label": text}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import io
 import sys
 from collections.abc import Callable
 
@@ -25,6 +26,9 @@ _BUILT_IN: dict[str, Callable[..., None]] = {
 
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As stderr does, for a pipe whose encoding lacks a character.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _dispatch(arguments)
     except (TopologyError, LoadError, Refused, MediaError, UsageError) as error:

@@ -13,7 +13,7 @@ import attrs
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
 from .._doors.engine import Engine, Request
-from .._errors import MediaError
+from .._errors import MediaError, Refused, describe
 from .._execution.channels import StreamChannel
 from .._execution.sinks import Sinks
 from .._kinds import kind_named
@@ -98,8 +98,9 @@ class Batch:
             check_outputs(blueprint, payload, outputs)
             entry.channels = {name: StreamChannel() for name in outputs}
             entry.request = engine.submit(payload, Sinks(**entry.channels))
-        except (UsageError, ValueError) as error:  # Refused and MediaError are ValueErrors
-            entry.result |= {"ok": False, "error": str(error), "outputs": {}}
+        except Exception as error:  # whatever one line's file does to a decoder, the others go on
+            expected = isinstance(error, UsageError | Refused | MediaError)
+            entry.result |= {"ok": False, "error": str(error) if expected else describe(error), "outputs": {}}
         return entry
 
     def _record(self, entry: _Entry, results: TextIO) -> bool:
@@ -109,7 +110,7 @@ class Batch:
             try:
                 for name, channel in entry.channels.items():
                     result["outputs"][name] = self._output(result, name, channel)
-            except (MediaError, ValueError) as error:
+            except ValueError as error:
                 result |= {"ok": False, "error": result["error"] or str(error)}
         if not result["ok"]:
             result["error"] = f"line {result['line']}: {result['error']}"

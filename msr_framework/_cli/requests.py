@@ -66,7 +66,8 @@ def payload_of(blueprint: Blueprint, fields: Mapping[str, Any], folder: Path) ->
         try:
             payload[f"{REQUEST}:{field}"] = kind_named(kind).check(value)
         except (TypeError, ValueError) as error:
-            raise UsageError(f"the field '{field}' takes kind '{kind}': {error}") from error
+            hint = f"; on the command line, write --input {field}.KEY=VALUE" if kind == "options" else ""
+            raise UsageError(f"the field '{field}' takes kind '{kind}': {error}{hint}") from error
     return payload
 
 

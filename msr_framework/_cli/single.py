@@ -58,16 +58,18 @@ def run(
 
 def _stream(request: Request, channel: StreamChannel) -> None:
     last = "\n"
-    with contextlib.ExitStack() as bars, contextlib.suppress(RequestFailed):
+    with contextlib.ExitStack() as bars:
         bars.enter_context(_progress_bars(request))
-        for chunk in channel:
-            # On one screen, bars and text would overwrite each other.
-            if sys.stdout.isatty():
-                bars.close()
-            write(chunk, sys.stdout)
-            last = chunk or last
-    if not last.endswith("\n"):
-        write("\n", sys.stdout)
+        with contextlib.suppress(RequestFailed):
+            for chunk in channel:
+                # On one screen, bars and text would overwrite each other.
+                if sys.stdout.isatty():
+                    bars.close()
+                write(chunk, sys.stdout)
+                last = chunk or last
+        if not last.endswith("\n"):
+            write("\n", sys.stdout)
+        request.result()
 
 
 def _save(name: str, media: Any, path: Path) -> str | None:

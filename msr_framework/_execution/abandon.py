@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .job import Job
 
 _log = logging.getLogger(__name__)
 
@@ -11,20 +15,20 @@ _log = logging.getLogger(__name__)
 class Abandon:
     """`requested` turns true when the request is cancelled or fails."""
 
-    __slots__ = ("_requested", "_wakes")
+    __slots__ = ("_job", "_wakes")
 
-    def __init__(self) -> None:
-        self._requested = False
+    def __init__(self, job: Job) -> None:
+        self._job = job
         self._wakes: list[Callable[[], object]] = []
 
     @property
     def requested(self) -> bool:
-        return self._requested
+        return self._job.ending
 
     def on_request(self, wake: Callable[[], object]) -> None:
-        """Call `wake` once, on the thread that ends the request, or now if it has ended. Keep it short."""
+        """Call `wake` once, on some thread, if the request ends before this seat's `finish`."""
         self._wakes.append(wake)
-        if self._requested:
+        if self.requested:
             self._run_wakes()
 
     def _run_wakes(self) -> None:

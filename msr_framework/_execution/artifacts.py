@@ -26,8 +26,8 @@ def locate_artifacts(
         if stage.artifact is None or HUB_ARTIFACT.fullmatch(stage.artifact):
             located[stage_id] = stage.artifact
             continue
-        located[stage_id] = path = (root / Path(stage.artifact).expanduser()).absolute()
-        if not path.exists():
+        located[stage_id] = path = (root / os.path.expanduser(stage.artifact)).absolute()
+        if not os.path.exists(path):
             hub_name = f"hf:{stage.artifact}"
             hint = f" (a model on the hub is written {hub_name})" if HUB_ARTIFACT.fullmatch(hub_name) else ""
             absent.append(f"stage '{stage_id}': its artifact {path} does not exist{hint}")

@@ -119,7 +119,7 @@ class Executor:
             if self.static_cohorts and not job.started:
                 job.conclude()
         self._wake_lanes()
-        if any(lane.thread is threading.current_thread() for lane in self.lanes.values()):
+        if any(lane.is_current() for lane in self.lanes.values()):
             # A lane cannot wait for itself. It ends once the call that closed the runtime returns.
             self._deadlines.close(0)
         elif first or self.live:

@@ -118,7 +118,7 @@ def claim_channels(job: Job, *, bounded: bool) -> None:
         channel._cancel_request = job.cancel
         # Its reader may have cancelled a moment ago, and found no request to cancel.
         if channel._cancelled:
-            job.ending = job.abandon._requested = True
+            job.cancel()
 
 
 def _connect(wire: Wire, seats: Mapping[str, Seat]) -> SeatInput:

@@ -11,7 +11,6 @@ from typing import Any
 
 from .._runner import FinishReason
 from .._topology.routes import Route
-from .abandon import Abandon
 from .channels import StreamChannel
 from .response import Response, Timings
 from .seat import Seat
@@ -29,7 +28,6 @@ class Job:
         self.seats: list[Seat] = []
         #: Payload channels by field, each with the function that moves its chunks into the graph.
         self.feeds: dict[str, tuple[StreamChannel, Callable[[], None]]] = {}
-        self.abandon = Abandon()
         self.started = False
         #: Set without a lock, from any thread. Each lane then finishes its seats.
         self.ending = False
@@ -45,6 +43,7 @@ class Job:
         self._diagnostics: dict[str, Any] = {}
         self._finished_seats = 0
         self._concluded = False
+        self._final: Response | None = None
         # Lanes that finish seats at once meet here. Re-entrant for a `close()` in a signal handler.
         self._lock = threading.RLock()
 
@@ -67,12 +66,12 @@ class Job:
     def cancel(self) -> None:
         if self._concluded:
             return
-        self.ending = self.abandon._requested = True
-        if self.started:
-            for seat in self.seats:
+        self.ending = True
+        for seat in self.seats:
+            if self.started:
                 # Not `_poke`: a Ctrl-C between its flag and its put would lose this and every later one.
                 seat._lane.inbox.put(seat)
-        self.abandon._run_wakes()
+            seat._abandon._run_wakes()
 
     def fail(self, error: str, stage_id: str | None = None) -> None:
         if not self._concluded:
@@ -101,20 +100,19 @@ class Job:
             self.cancel()
 
     def conclude(self) -> None:
-        """Close what is still open and give the response, once."""
+        """Close what is still open and give the response. If a Ctrl-C cuts this short, call it again."""
         with self._lock:
-            if self._concluded:
+            if self.outcome.done():
                 return
             self._concluded = True
-        for channel in [*self.sinks.values(), *(channel for channel, _ in self.feeds.values())]:
-            channel._end(self.reason, self.error)
-            channel._release()
-        response = self._response()
-        self._on_end(self)
-        # Breaking the cycles frees payloads and tensors now, and not at the collector's next pass.
-        self.seats, self.feeds, self.sinks = [], {}, {}
-        self.abandon._wakes.clear()
-        self.outcome.set_result(response)
+            for channel in [*self.sinks.values(), *(channel for channel, _ in self.feeds.values())]:
+                channel._end(self.reason, self.error)
+                channel._release()
+            response = self._final = self._final or self._response()
+            self._on_end(self)
+            # Breaking the cycles frees payloads and tensors now, and not at the collector's next pass.
+            self.seats, self.feeds, self.sinks = [], {}, {}
+            self.outcome.set_result(response)
 
     def _response(self) -> Response:
         now = perf_counter()

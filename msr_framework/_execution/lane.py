@@ -37,6 +37,7 @@ class Lane:
         self.trace: Trace | None = None
         #: Without a thread, this keeps another caller's `close` out of a running cohort.
         self._borrowed = threading.Lock()
+        self._borrower: threading.Thread | None = None
 
     def start_thread(self) -> None:
         # A daemon, so that a stage which never returns cannot keep the interpreter from exiting.
@@ -46,8 +47,7 @@ class Lane:
     def call(self, function: Callable[[], T]) -> T:
         """Run a function between steps, on this lane's thread and stream."""
         if self.thread is None:
-            with self._borrowed, self.placement.entered():
-                return function()
+            return self._call_here(function)
         result: Future[T] = Future()
 
         def run() -> None:
@@ -58,6 +58,19 @@ class Lane:
 
         self.inbox.put(run)
         return result.result()
+
+    def _call_here(self, function: Callable[[], T]) -> T:
+        with self._borrowed, self.placement.entered():
+            try:
+                self._borrower = threading.current_thread()
+                return function()
+            finally:
+                self._borrower = None
+                if self.executor.closed and not self.executor.live:
+                    self._close_stages()
+
+    def is_current(self) -> bool:
+        return threading.current_thread() in (self.thread, self._borrower)
 
     def work_until(self, done: Callable[[], bool]) -> None:
         while not done():

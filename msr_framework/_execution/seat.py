@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 from .._errors import choices
 from .._kinds import Kind
 from .._runner import Step
+from .abandon import Abandon
 from .devices import pack, to_host
 from .inputs import SeatInput
 from .phase import Phase
 
 if TYPE_CHECKING:
-    from .abandon import Abandon
     from .channels import StreamChannel
     from .job import Job
     from .station import Station
@@ -41,9 +41,9 @@ class Seat:
 
     # With slots, `seat.stat = ...` is an error and not a silent second state.
     __slots__ = (
-        "__weakref__", "_brakes", "_busy", "_changed", "_failure", "_future", "_in_call", "_inputs", "_job",
-        "_lane", "_muted", "_outlets", "_phase", "_poked", "_prepared", "_sealed", "_slot", "_station",
-        "_waits", "inputs", "state",
+        "__weakref__", "_abandon", "_brakes", "_busy", "_changed", "_failure", "_future", "_in_call",
+        "_inputs", "_job", "_lane", "_muted", "_outlets", "_phase", "_poked", "_prepared", "_sealed", "_slot",
+        "_station", "_waits", "inputs", "state",
     )  # fmt: skip
 
     def __init__(self, job: Job, station: Station) -> None:
@@ -52,6 +52,7 @@ class Seat:
         #: By name. An optional input that was skipped is absent.
         self.inputs: Mapping[str, SeatInput] = MappingProxyType(self._inputs)
         self._job = job
+        self._abandon = Abandon(job)
         self._station = station
         self._lane = station.lane
         self._outlets = {name: Outlet(kind) for name, kind in station.ports.items()}
@@ -87,7 +88,7 @@ class Seat:
 
     @property
     def abandon(self) -> Abandon:
-        return self._job.abandon
+        return self._abandon
 
     def emit(self, port: str, chunk: Any) -> None:
         """Send a chunk on. It never blocks. Nobody may write to the chunk afterwards."""

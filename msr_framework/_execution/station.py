@@ -132,6 +132,10 @@ class Station:
         seat._phase = Phase.FINISHED
         report = None
         try:
+            # Later, its slot may be another request's.
+            if seat._job.ending:
+                seat._abandon._run_wakes()
+            seat._abandon._wakes.clear()
             self._call(seat, "finish", lambda seat: self.stage.finish(seat, reason))
             report = self._call(seat, "diagnostics", self._diagnostics)
         finally:

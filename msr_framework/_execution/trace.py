@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,12 +17,14 @@ if TYPE_CHECKING:
     from .seat import Seat
     from .station import Station
 
+_log = logging.getLogger(__name__)
+
 
 class Trace:
     """Events are written as they happen, so that a long run's memory stays level."""
 
     def __init__(self, file: TextIO, lanes: Sequence[str]) -> None:
-        self._file: TextIO | None = file
+        self._file = file
         self._lock = threading.Lock()
         self._origin = perf_counter()
         self._rows = {name: row for row, name in enumerate(lanes, 1)}
@@ -54,18 +57,27 @@ class Trace:
             self._write(ph=phase, tid=0, id=job.id, cat="request", name=label, ts=self._micros(at))
 
     def close(self) -> None:
-        with self._lock:
-            if self._file is not None:
-                self._file.write("\n]}\n")
-            self._file = None
+        self._append("\n]}\n", last=True)
 
     def _micros(self, moment: float) -> float:
         return round((moment - self._origin) * 1e6, 3)
 
     def _write(self, **event: Any) -> None:
+        self._append(",\n" + json.dumps({"pid": 1, **event}))
+
+    def _append(self, text: str, *, last: bool = False) -> None:
         with self._lock:
-            if self._file is not None:
-                self._file.write(",\n" + json.dumps({"pid": 1, **event}))
+            if self._file.closed:
+                return
+            try:
+                self._file.write(text)
+                if last:
+                    self._file.close()
+            except OSError as error:
+                # A full disk must not take the lane down with it.
+                _log.error("the trace %s is incomplete: %s", self._file.name, error.strerror)
+                with contextlib.suppress(OSError):
+                    self._file.close()
 
 
 @contextlib.contextmanager

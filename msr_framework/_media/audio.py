@@ -20,11 +20,6 @@ if TYPE_CHECKING:
     import torch
 
 MAX_SECONDS = 4 * 3600
-#: 8 GiB of float32. Length alone does not bound memory, since a file chooses its rate and channels.
-_MAX_SAMPLES = 1 << 31
-
-#: Playlist formats are left out: they make FFmpeg open further files and URLs.
-_DEMUXERS = "wav,w64,flac,mp3,ogg,matroska,webm,mov,mp4,m4a,aac,aiff,caf,au,amr,asf"
 
 #: Suffix to container, codec and, where the codec takes only a few, the rate it is given.
 _ENCODINGS = {
@@ -68,16 +63,10 @@ class Audio:
     @classmethod
     def load(cls, source: Source, *, max_seconds: float = MAX_SECONDS) -> Audio:
         """Decode a path, bytes or a seekable binary file, keeping its rate and channels."""
-        import av
+        from .audio_decoding import decode
 
         with reading(source, "audio") as file:
-            try:
-                with av.open(file, "r", options={"format_whitelist": _DEMUXERS}) as container:
-                    return _decode(container, max_seconds)
-            except av.FFmpegError as error:
-                raise MediaError(
-                    f"it is damaged, or not audio in a known format ({error.strerror})"
-                ) from error
+            return cls(*decode(file, max_seconds))
 
     def mono(self, sample_rate: int | None = None) -> Audio:
         """The mean of the channels, resampled if a rate is given."""
@@ -125,36 +114,6 @@ def audio_encoding(path: str | os.PathLike[str]) -> tuple[str, str, int | None]:
             f"cannot write {path}: unknown audio suffix '{suffix}'; {choices(suffix, _ENCODINGS)}"
         )
     return _ENCODINGS[suffix]
-
-
-def _decode(container: av.container.InputContainer, max_seconds: float) -> Audio:
-    import av
-    import numpy as np
-
-    if not container.streams.audio:
-        raise MediaError("it has no audio track")
-    stream = container.streams.audio[0]
-    too_long = MediaError(f"it is longer than the limit of {max_seconds:g} seconds")
-    # The header's length can be an estimate, or absent, so the decoded samples are counted too.
-    if (container.duration or 0) / av.time_base > 1.1 * max_seconds + 1:
-        raise too_long
-    resampler = av.AudioResampler("flt")
-    parts: list[Any] = []
-    count, rate, channels = 0, 0, 1
-    for frame in container.decode(stream):
-        if parts and (frame.sample_rate, frame.layout.nb_channels) != (rate, channels):
-            raise MediaError("its sample rate or channel count changes midway")
-        rate, channels = frame.sample_rate, frame.layout.nb_channels
-        count += frame.samples
-        if count > max_seconds * rate:
-            raise too_long
-        if count * channels > _MAX_SAMPLES:
-            raise MediaError(f"it decodes to more than the limit of {_MAX_SAMPLES:,} samples")
-        parts += [out.to_ndarray()[0] for out in resampler.resample(frame)]
-    if not count:
-        raise MediaError("it holds no samples")
-    samples = np.concatenate(parts)
-    return Audio(samples if channels == 1 else samples.reshape(-1, channels).T, rate)
 
 
 def join_audio(chunks: Sequence[Audio]) -> Audio:

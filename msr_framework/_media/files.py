@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from .._errors import MediaError
 
-Source = str | os.PathLike[str] | bytes | BinaryIO
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 
 MAX_FILE_BYTES = 2 << 30
 
@@ -36,7 +36,7 @@ def reading(source: Source, what: str) -> Iterator[BinaryIO]:
 
 
 def _opened(source: Source) -> contextlib.AbstractContextManager[BinaryIO]:
-    if isinstance(source, bytes):
+    if isinstance(source, bytes | bytearray | memoryview):
         return io.BytesIO(source)
     if isinstance(source, str | os.PathLike):
         return Path(source).open("rb")
@@ -54,7 +54,7 @@ def writing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         with draft.open("w+b") as file:
             yield file
         draft.replace(target)
-    except (MediaError, OSError, av.FFmpegError) as error:
+    except (ValueError, OSError, av.FFmpegError) as error:
         raise MediaError(f"cannot write {target}: {_cause(error)}") from error
     finally:
         with contextlib.suppress(OSError):

@@ -27,7 +27,7 @@ def load_image(source: Source) -> torch.Tensor:
     Transparent parts lie on white. Of an animation, the first frame is taken.
     """
     import numpy as np
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
     limit = f"the limit is {MAX_PIXELS // 1_000_000} megapixels"
     with reading(source, "image") as file:
@@ -35,6 +35,12 @@ def load_image(source: Source) -> torch.Tensor:
             opened = Image.open(file, formats=_FORMATS)
             if opened.width * opened.height > MAX_PIXELS:
                 raise MediaError(f"it is {opened.width} x {opened.height}, and {limit}")
+            if opened.mode in ("I", "F"):
+                raise MediaError("its pixels are 32-bit numbers of no fixed range; save it with 8 or 16 bits")
+            orientation = opened.getexif().get(ExifTags.Base.Orientation, 1)
+            # Turning an image writes its other tags back, which fails on the mistyped ones of some cameras.
+            opened.getexif().clear()
+            opened.getexif()[ExifTags.Base.Orientation] = orientation
             image = ImageOps.exif_transpose(opened)
             if image.mode.startswith("I;16"):
                 # Pillow's conversion clips 16-bit grey where it should scale it.

@@ -55,4 +55,6 @@ def open_topology(source: TopologySource, overrides: Mapping[str, Any] | None = 
 
 def _is_a_name(source: str) -> bool:
     path = Path(source)
-    return path.name == source and path.suffix.lower() != ".toml" and not (path / FILE_IN_FOLDER).is_file()
+    return (
+        path.name == source and path.suffix.lower() != ".toml" and not os.path.isfile(path / FILE_IN_FOLDER)
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
             raise TopologyError([f"'{setting}' is not KEY=VALUE, like stages.llm.max_batch=4"])
         key, value = key.strip(), toml_or_text(text)
         # A path typed at a prompt starts at the working folder, not at the topology's.
-        if key.split(".")[::2] == ["stages", "artifact"] and isinstance(value, str) and Path(value).exists():
+        if key.split(".")[::2] == ["stages", "artifact"] and isinstance(value, str) and os.path.exists(value):
             value = str(Path(value).absolute())
         overrides[key] = value
     return overrides
@@ -30,10 +31,11 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
 
 def toml_or_text(text: str) -> Any:
     try:
-        parsed = tomli.loads(f"value = {text}")
+        # With an element after it, a `#` cannot hide the rest of the text as a comment.
+        parsed = tomli.loads(f"value = [{text}, 0]")
     except tomli.TOMLDecodeError:
         return text
-    return parsed["value"] if len(parsed) == 1 else text
+    return parsed["value"][0] if len(parsed) == 1 and len(parsed["value"]) == 2 else text
 
 
 def apply_overrides(raw: dict[str, Any], overrides: Mapping[str, Any]) -> list[Problem]:

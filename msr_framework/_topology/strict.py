@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections.abc
+import contextlib
 import enum
 import reprlib
 import types
@@ -112,8 +113,27 @@ def _only(accepted: type | tuple[type, ...], hook: _Hook) -> _Hook:
 
 
 def _class_hook(cls: type) -> _Hook:
-    renames: dict[str, Any] = {f.name: override(rename=key) for key, f in file_keys(cls).items()}
-    return _only(Mapping, make_dict_structure_fn(cls, _converter, _cattrs_forbid_extra_keys=True, **renames))
+    fields: dict[str, Any] = {
+        field.name: override(rename=key, struct_hook=_validating(field))
+        for key, field in file_keys(attrs.resolve_types(cls)).items()
+    }
+    return _only(Mapping, make_dict_structure_fn(cls, _converter, _cattrs_forbid_extra_keys=True, **fields))
+
+
+def _validating(field: attrs.Attribute[Any]) -> _Hook | None:
+    """The class would run its validators only if every type is right, and stop at the first that fails."""
+    validator = field.validator
+    if validator is None or field.converter is not None or field.type is None:
+        return None
+
+    def hook(raw: Any, hint: Any) -> Any:
+        value = _converter.structure(raw, hint)
+        # One that looks at the other fields has to wait for the instance.
+        with contextlib.suppress(AttributeError):
+            validator(None, field, value)
+        return value
+
+    return hook
 
 
 def _guard_collections(origins: tuple[type, ...], accepted: type | tuple[type, ...]) -> None:

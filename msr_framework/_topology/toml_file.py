@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ _MAX_BYTES = 1 << 20
 
 
 def read_topology(path: Path) -> tuple[Path, dict[str, Any]]:
-    file = (path / FILE_IN_FOLDER if path.is_dir() else path).absolute()
+    file = (path / FILE_IN_FOLDER if os.path.isdir(path) else path).absolute()
     try:
         if file.stat().st_size > _MAX_BYTES:
             raise TopologyError([f"{file}: a topology file may have at most 1 MiB"])

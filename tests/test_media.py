@@ -8,7 +8,7 @@ import av
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 import msr_framework as msr
 
@@ -128,11 +128,13 @@ def test_sixteen_bit_grey_is_scaled_and_transparency_lies_on_white():
     assert msr.load_image(encoded(Image.new("RGBA", (2, 2), (0, 0, 0, 0)), "PNG")).unique().tolist() == [255]
 
 
-def test_a_phones_rotation_tag_is_applied(picture):
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_phones_rotation_tag_is_applied(picture, orientation, kind):
     exif = Image.Exif()
-    exif[0x0112] = 6
-    loaded = msr.load_image(encoded(picture.rotate(90, expand=True), "JPEG", exif=exif, quality=100))
-    assert np.allclose(loaded.int(), np.asarray(picture), atol=2)
+    exif[0x0112] = orientation
+    data = encoded(picture, kind, exif=exif)
+    assert np.array_equal(msr.load_image(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
 
 
 def test_a_bad_image_is_named_with_its_cause(picture):

@@ -15,6 +15,16 @@ MAX_PIXELS = 80_000_000
 
 #: Named, since some of Pillow's other readers start outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+#: What makes a picture upright, for each EXIF orientation.
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 def as_image(value: Any) -> torch.Tensor:
@@ -27,7 +37,7 @@ def load_image(source: Source) -> torch.Tensor:
     Transparent parts lie on white. Of an animation, the first frame is taken.
     """
     import numpy as np
-    from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+    from PIL import ExifTags, Image, UnidentifiedImageError
 
     limit = f"the limit is {MAX_PIXELS // 1_000_000} megapixels"
     with reading(source, "image") as file:
@@ -37,11 +47,11 @@ def load_image(source: Source) -> torch.Tensor:
                 raise MediaError(f"it is {opened.width} x {opened.height}, and {limit}")
             if opened.mode in ("I", "F"):
                 raise MediaError("its pixels are 32-bit numbers of no fixed range; save it with 8 or 16 bits")
-            orientation = opened.getexif().get(ExifTags.Base.Orientation, 1)
-            # Turning an image writes its other tags back, which fails on the mistyped ones of some cameras.
-            opened.getexif().clear()
-            opened.getexif()[ExifTags.Base.Orientation] = orientation
-            image = ImageOps.exif_transpose(opened)
+            # Pillow turns a TIFF itself, as it loads it, and then drops the tag.
+            opened.load()
+            # Not ImageOps.exif_transpose: it writes the other tags back, and fails on mistyped ones.
+            turn = _TURNS.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
+            image = opened.transpose(Image.Transpose[turn]) if turn else opened
             if image.mode.startswith("I;16"):
                 # Pillow's conversion clips 16-bit grey where it should scale it.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))

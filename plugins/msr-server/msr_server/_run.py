@@ -1,6 +1,8 @@
 """One request to an engine, seen from the event loop."""
 
 import asyncio
+import contextlib
+import itertools
 import logging
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Self
@@ -12,6 +14,9 @@ from msr_server._errors import ApiError
 from msr_server._models import Model
 
 Chunks = list[tuple[str, Any]]
+
+#: After its first piece, text leaves on this beat. A write for each token would take cores from the model.
+_BEAT_SECONDS = 0.05
 
 _log = logging.getLogger(__name__)
 #: The event loop holds its tasks only weakly.
@@ -56,7 +61,7 @@ class Run:
             self._changed.clear()
             chunks, self._unread = self._unread, []
             if chunks:
-                yield chunks
+                yield _with_text_joined(chunks)
         if not self.response.ok:
             raise ApiError(self.response.error, status=500, code="request_failed")
         if _was_cancelled(self.response):
@@ -98,12 +103,17 @@ class Run:
         self._changed.set()
 
     async def _read(self, terminal: str, channel: msr.StreamChannel) -> None:
-        try:
+        loop, begun = asyncio.get_running_loop(), False
+        # The response tells of a failure too.
+        with contextlib.suppress(msr.RequestFailed):
             async for chunk in channel:
+                if not (begun and isinstance(chunk, str)):
+                    self._changed.set()
+                elif not self._unread:
+                    # All requests keep one beat, so that they share the event loop's waking.
+                    loop.call_later(-loop.time() % _BEAT_SECONDS, self._changed.set)
                 self._unread.append((terminal, chunk))
-                self._changed.set()
-        except msr.RequestFailed:
-            pass  # The response says so too.
+                begun = True
 
     def _refusal(self, error: Exception) -> Exception:
         if not isinstance(error, msr.Refused):
@@ -113,6 +123,16 @@ class Run:
             text = f"the queue of the model '{self._model.name}' is full"
             return ApiError(text, status=429, code="rate_limit_exceeded", headers={"Retry-After": "1"})
         return ApiError(str(error), status=503 if self._model.engine.status().error else 400)
+
+
+def _with_text_joined(chunks: Chunks) -> Chunks:
+    joined: Chunks = []
+    for terminal, pairs in itertools.groupby(chunks, key=lambda pair: pair[0]):
+        values = [chunk for _, chunk in pairs]
+        joined += [
+            (terminal, value) for value in (["".join(values)] if isinstance(values[0], str) else values)
+        ]
+    return joined
 
 
 def _was_cancelled(response: msr.Response) -> bool:

@@ -113,7 +113,7 @@ def test_no_bit_of_the_logits_depends_on_neighbours_row_cut_or_copied_prefix(wid
 
 
 def test_given_embeddings_take_the_place_of_the_tokens(wide):
-    backend, prompt = load(wide), tokens(1100)
+    backend, prompt = load(wide, max_batch=1), tokens(1100)
     assert same(reply(backend, tokens(1100, seed=1), embeds=backend.embed(prompt)), reply(backend, prompt))
 
 

@@ -17,8 +17,7 @@ TILE = 64
 """The most tokens in one tile of a prompt."""
 _SPLITS = 8
 _LEAST_SPLIT = 256
-_KEYS, _WARPS, _STAGES = 64, 4, 3
-_WHOLE, _AHEAD, _EARLY = 512, 64, 1
+_KEYS = 64
 
 
 class TokenAttention:
@@ -32,7 +31,10 @@ class TokenAttention:
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, rows: Tensor, positions: Tensor, out: Tensor
     ) -> None:
-        """Each token attends to its row, up to and with its position. A negative row is skipped."""
+        """Each token attends to its row, up to and with its position. A negative row is skipped.
+
+        `rows` and `positions` are read early, so the kernel just before this one must not write them.
+        """
         count, heads, head_dim = queries.shape
         _, kv_heads, max_seq, _ = keys.shape
         group = heads // kv_heads
@@ -48,9 +50,6 @@ class TokenAttention:
             self._arrived,
             max_seq,
             _scale(head_dim),
-            _WHOLE,
-            _AHEAD,
-            _EARLY,
             group,
             _padded(group),
             head_dim,
@@ -58,8 +57,8 @@ class TokenAttention:
             _KEYS,
             _SPLITS,
             _LEAST_SPLIT,
-            num_warps=_WARPS,
-            num_stages=_STAGES if head_dim <= 128 else 1,
+            num_warps=4 if head_dim > 64 else 2,
+            num_stages=3 if head_dim <= 128 else 1,
             **overlap(queries.device),
         )
 
@@ -85,7 +84,7 @@ def attend_tiles(queries: Tensor, keys: Tensor, values: Tensor, tiles: Tensor, o
         TILE,
         head_dim,
         _padded(head_dim),
-        64,
+        _KEYS,
         num_stages=2 if head_dim <= 128 else 1,
         **overlap(queries.device),
     )
@@ -143,9 +142,6 @@ def _attend_tokens(
     arrived: tl.tensor,
     max_seq: tl.tensor,
     scale: tl.tensor,
-    whole: tl.tensor,
-    ahead: tl.tensor,
-    EARLY: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     DIM: tl.constexpr,
@@ -156,11 +152,10 @@ def _attend_tokens(
     OVERLAP: tl.constexpr,
 ) -> None:
     kv_head, kv_heads, token, split = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.program_id(2)
-    if not EARLY:
-        take_turn(OVERLAP)
     row, length = tl.load(rows + token), tl.load(positions + token).to(tl.int32) + 1
     span = tl.maximum(tl.cdiv(length, SPLITS * KEYS) * KEYS, LEAST_SPLIT)
-    span = tl.where(length <= whole, whole, span)
+    # Joining two splits costs more than it saves.
+    span = tl.where(length <= 2 * LEAST_SPLIT, length, span)
     splits = tl.cdiv(length, span)
     if (row < 0) | (split >= splits):
         return
@@ -169,11 +164,10 @@ def _attend_tokens(
     at, inside = heads[:, None] * DIM + dims, real[:, None] & (dims < DIM)
     cache = (row.to(tl.int64) * kv_heads + kv_head) * max_seq * DIM
     start, end = split * span, tl.minimum(split * span + span, length)
-    if OVERLAP and DIM % 8 == 0 and ahead > 0:
-        first = cache + tl.minimum(start + tl.arange(0, 64) * (ahead // 64), max_seq - ahead // 64) * DIM
-        prefetch(tl.join(keys.to(tl.int64) + 2 * first, values.to(tl.int64) + 2 * first), ahead // 64 * DIM)
-    if EARLY:
-        take_turn(OVERLAP)
+    if OVERLAP and DIM % 8 == 0:
+        first = cache + tl.minimum(start + tl.arange(0, KEYS), end - 1) * DIM
+        prefetch(tl.join(keys.to(tl.int64) + 2 * first, values.to(tl.int64) + 2 * first), DIM)
+    take_turn(OVERLAP)
     q = tl.load(queries + at, inside, 0.0)
     result, weight = _attend(q, keys + cache, values + cache, start, end, end - 1, scale, DIM, KEYS)
     if splits == 1:

@@ -1,6 +1,7 @@
 """The backend for bf16 on a GPU: fills in each pass's inputs and replays its graph."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ class CudaBackend:
     past what the row is known to hold, which does no harm.
     """
 
-    piece = budget = 1024
+    piece, budget = 1024, 2048
     # A prompt's values do not depend on where it is cut, but decoding sums in another order.
     grain = 16
 
@@ -34,32 +35,33 @@ class CudaBackend:
         self._forward = Forward(weights, rope, max_batch, most)
         self._sampler = self._forward.sampler
         self._prompt_ends, self._reply_ends = [0] * max_batch, [0] * max_batch
+        self._requests: dict[int, tuple[Sequence[int], Sampling, frozenset[int]]] = {}
         self._drawn = torch.cuda.Event()
 
-        # Tokens, rows and positions; the places and rows of the prompts that end; tiles for attention.
+        # Rows, positions and tokens; the rows and places of the prompts that end; tiles for attention.
         self._decoding = _inputs(3, max_batch, device)
         self._reading = _inputs(3, most, device)
         self._answering = _inputs(2, max_batch, device)
         self._tiles = Mirror((most // TILE + max_batch, 4), torch.int32, device)
-        self._decoding.host[0] = SAMPLED.value
+        self._decoding.host[2] = SAMPLED.value
 
         batches = sizes_up_to(max_batch, 1, 32)
         self._decode = Graphs(lambda n: self._forward.decode(*self._decoding.device[:, :n]), batches)
         self._answer = Graphs(lambda n: self._forward.answer(*self._answering.device[:, :n]), batches)
-        self._read = Graphs(self._run_read, sizes_up_to(most, 32, 128))
+        self._read = Graphs(self._run_read, sizes_up_to(most, 32, 256))
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         """On the host, because a prompt's worth of device memory for each image would grow after load."""
         pieces = []
         for piece in torch.tensor(tokens, dtype=torch.int32).split(len(self._forward.stream)):
-            ids, out = self._reading.device[0, : len(piece)], self._forward.stream[: len(piece)]
+            ids, out = self._reading.device[2, : len(piece)], self._forward.stream[: len(piece)]
             # No token is negative, so the tokens can stand in for their rows.
             embed(self._embedding, ids.copy_(piece), ids, self._sampler.tokens.device, out)
             pieces.append(out.to("cpu", copy=True))
         return torch.cat(pieces)
 
     def begin(self, row: int, prompt: Sequence[int], sampling: Sampling, eos: frozenset[int]) -> None:
-        self._sampler.begin(row, prompt, sampling, eos)
+        self._requests[row] = prompt, sampling, eos
         self._prompt_ends[row] = len(prompt)
         self._reply_ends[row] = min(len(prompt) + sampling.max_tokens, self._max_seq)
 
@@ -70,14 +72,12 @@ class CudaBackend:
     def step(self, feeds: Sequence[Feed]) -> list[int]:
         if pieces := [feed for feed in feeds if feed.start < self._prompt_ends[feed.row]]:
             self._read_pieces(pieces)
+            self._draw_first_tokens(pieces)
         drawn = {feed.row: feed.start + len(feed.tokens) for feed in feeds if feed.sample}
         if ahead := {
             row: position for row, position in drawn.items() if position + 1 < self._reply_ends[row]
         }:
-            _, rows, positions = self._decoding.host
-            rows[:] = -1
-            rows[: len(ahead)], positions[: len(ahead)] = list(ahead), list(ahead.values())
-            self._decoding.send()
+            _send(self._decoding, ahead)
         # Every copy comes before the event, so the host's buffers are free again when the step returns.
         self._sampler.tokens.fetch()
         self._drawn.record()
@@ -93,13 +93,13 @@ class CudaBackend:
         del self._decode, self._answer, self._read
 
     def _run_read(self, count: int) -> None:
-        tokens, rows, positions = self._reading.device[:, :count]
-        self._forward.read(tokens, rows, positions, self._tiles.device[: count // TILE + self._max_batch])
+        rows, positions, tokens = self._reading.device[:, :count]
+        self._forward.read(rows, positions, tokens, self._tiles.device[: count // TILE + self._max_batch])
 
     def _read_pieces(self, feeds: Sequence[Feed]) -> None:
-        (tokens, rows, positions), (places, answered) = self._reading.host, self._answering.host
-        rows[:] = answered[:] = -1
-        tiles, first, ends = [], 0, 0
+        rows, positions, tokens = self._reading.host
+        rows[:] = -1
+        tiles, first = [], 0
         for feed in feeds:
             length = len(feed.tokens)
             own = slice(first, first + length)
@@ -109,22 +109,33 @@ class CudaBackend:
                 self._forward.stream[own] = feed.embeds.float()
             tiles += cut_tiles(first, feed.row, feed.start, length)
             first += length
-            if feed.sample:
-                places[ends], answered[ends] = first - 1, feed.row
-                ends += 1
         self._tiles.host[:] = 0
         self._tiles.host[: len(tiles)] = tiles
-        for inputs in (self._reading, self._tiles, self._answering):
-            inputs.send()
+        self._reading.send()
+        self._tiles.send()
         self._read(first)
-        if ends:
-            self._answer(ends)
+
+    def _draw_first_tokens(self, feeds: Sequence[Feed]) -> None:
+        """Samplers are set up only here, while the device is busy reading their prompts."""
+        ends = itertools.accumulate(len(feed.tokens) for feed in feeds)
+        if last := {feed.row: end - 1 for feed, end in zip(feeds, ends, strict=True) if feed.sample}:
+            for row in last:
+                self._sampler.begin(row, *self._requests.pop(row))
+            _send(self._answering, last)
+            self._answer(len(last))
+
+
+def _send(inputs: Mirror, values: Mapping[int, int]) -> None:
+    """Rows and a value for each, as a pass's first two lines."""
+    inputs.host[0] = -1
+    inputs.host[0, : len(values)], inputs.host[1, : len(values)] = list(values), list(values.values())
+    inputs.send()
 
 
 def _inputs(lines: int, count: int, device: torch.device) -> Mirror:
-    """Lines of a pass's inputs, the second of which holds rows: all padding at first."""
+    """Lines of a pass's inputs, the first of which holds rows: all padding at first."""
     # Triton compiles a kernel again for each alignment of its arguments, so every line starts alike.
     inputs = Mirror((lines, -(-count // 4) * 4), torch.int32, device)
-    inputs.host[1] = -1
+    inputs.host[0] = -1
     inputs.send()
     return inputs

@@ -34,7 +34,7 @@ class Weights:
 
 
 class Forward:
-    """A pass takes int32 tensors of tokens, their rows and their positions. A negative row is padding."""
+    """A pass takes int32 tensors of its tokens' rows, positions and ids. A negative row is padding."""
 
     def __init__(self, weights: Weights, rope: tuple[Tensor, Tensor], rows: int, max_tokens: int) -> None:
         shape, dtype, device = weights.shape, weights.embedding.dtype, weights.embedding.device
@@ -54,16 +54,16 @@ class Forward:
         self._products = wide(max(max_tokens, MAX_PARTS * rows) * widest)
         self._attention = TokenAttention(rows, shape.heads, shape.head_dim, device)
 
-    def decode(self, tokens: Tensor, rows: Tensor, positions: Tensor) -> None:
+    def decode(self, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:
         """One token for each of some rows, and a draw of the next."""
         attend = partial(self._attention, rows=rows, positions=positions)
-        self._sample(self._layers(tokens, rows, positions, attend, in_parts=True), rows)
+        self._sample(self._layers(rows, positions, tokens, attend, in_parts=True), rows)
 
-    def read(self, tokens: Tensor, rows: Tensor, positions: Tensor, tiles: Tensor) -> None:
+    def read(self, rows: Tensor, positions: Tensor, tokens: Tensor, tiles: Tensor) -> None:
         """Pieces of prompts, end to end."""
-        self._layers(tokens, rows, positions, partial(attend_tiles, tiles=tiles), in_parts=False)
+        self._layers(rows, positions, tokens, partial(attend_tiles, tiles=tiles), in_parts=False)
 
-    def answer(self, places: Tensor, rows: Tensor) -> None:
+    def answer(self, rows: Tensor, places: Tensor) -> None:
         """After `read`, draws the tokens that follow these places of its pass."""
         self._sample(torch.index_select(self._normed, 0, places, out=self._picked[: len(rows)]), rows)
 
@@ -73,7 +73,7 @@ class Forward:
         self.sampler(logits, rows)
 
     def _layers(
-        self, tokens: Tensor, rows: Tensor, positions: Tensor, attend: Callable[..., None], in_parts: bool
+        self, rows: Tensor, positions: Tensor, tokens: Tensor, attend: Callable[..., None], in_parts: bool
     ) -> Tensor:
         weights, eps, count = self._weights, self._weights.shape.eps, len(tokens)
         stream, normed, inner = self.stream[:count], self._normed[:count], self._inner[:count]

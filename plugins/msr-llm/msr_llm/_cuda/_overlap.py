@@ -32,7 +32,7 @@ def take_turn(OVERLAP: tl.constexpr) -> None:
 
 @triton.jit
 def prefetch(starts: tl.tensor, length: tl.tensor) -> None:
-    """Asks for runs of 16-bit values to be brought to the L2 cache. Each starts and ends at 16 bytes."""
+    """Asks for runs of `length` 16-bit values, aligned to 16 bytes, to be brought to the L2 cache."""
     tl.inline_asm_elementwise(
         "cp.async.bulk.prefetch.L2.global [$1], $2; // $0",
         "=r,l,r",

@@ -28,7 +28,6 @@ class Tile(NamedTuple):
     """How many inputs of its weights a program asks for while it waits for the kernel before it."""
 
 
-_PREFETCH = 256
 # With the relative time that each takes, as measured on an H100.
 _LARGE_TILES = {
     Tile(64, 64, 128, 4, 4): 19,
@@ -95,7 +94,7 @@ def _tile(count: int, outputs: int, parts: int, device: torch.device) -> Tile:
     if count > 64:
         tile = min(_LARGE_TILES, key=lambda tile: waves(tile) * _LARGE_TILES[tile])
     else:
-        tile = Tile(max(triton.next_power_of_2(count), 16), 64, 128, 4, 4, _PREFETCH)
+        tile = Tile(max(triton.next_power_of_2(count), 16), 64, 128, 4, 4, prefetch=256)
         # Too deep for two programs to fit one multiprocessor, which would leave another idle.
         tile = tile._replace(stages=6) if waves(tile) == 1 else tile
     fit = (memory - 1024) // (2 * tile.inputs * (tile.tokens + tile.outputs))

@@ -62,15 +62,17 @@ def serve_replicas(
 def _deploy(application: Any, host: str, port: int) -> None:
     from ray import serve
 
-    quiet = {"log_level": "WARNING"}
     # Serve sets this logger's level anew on each call.
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     try:
-        serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
-        serve.run(application, name=_APPLICATION, logging_config=quiet)
+        # The controller would print a traceback for a user's mistake. Replicas report their own faults.
+        serve.start(http_options={"host": host, "port": port}, logging_config={"log_level": "CRITICAL"})
+        serve.run(application, name=_APPLICATION, logging_config={"log_level": "WARNING"})
     except RuntimeError as error:
-        # Ray's message holds a replica's whole traceback, whose last line is the cause.
-        raise msr.LoadError(f"the replicas did not start: {str(error).strip().splitlines()[-1]}") from error
+        status = serve.status().applications.get(_APPLICATION)
+        traces = [deployment.message for deployment in status.deployments.values()] if status else []
+        cause = "\n".join(traces).rpartition("LoadError: ")[2].strip() or error
+        raise msr.LoadError(f"the replicas did not start: {cause}") from error
 
 
 def share(name: str, asked: float | None, total: float, replicas: int) -> float:

@@ -28,6 +28,8 @@ def local_ray() -> Iterator[None]:
         raise msr.LoadError("Ray was imported before msr-ray could confine it to loopback")
     # Ray's ports run code for whoever connects, which must not include the machine's other users.
     os.environ.update(_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    # Ray warns of its own use of names that it has deprecated.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")
     import ray
     from ray._private.node import Node
 

@@ -1,4 +1,4 @@
-"""One local Ray with two replicas serves all of these, and the last one stops it."""
+"""Ray is slow to start, so these share one, with two replicas, until the test of SIGTERM stops it."""
 
 import contextlib
 import importlib.util
@@ -6,7 +6,6 @@ import ipaddress
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
 import types
@@ -33,28 +32,38 @@ def eventually(condition, seconds=120):
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def launch(tmp_path_factory):
+    """Starts `msr serve` with the toy installed, and gives the process and its log."""
     folder = tmp_path_factory.mktemp("ray")
     (record := folder / "msr_ray_toy-0.dist-info").mkdir()
     (record / "METADATA").write_text("Name: msr-ray-toy\nVersion: 0\n")
     (record / "entry_points.txt").write_text("[msr]\ntoy = msr_ray_toy\n")
-    command = [Path(sys.executable).with_name("msr"), "serve", HERE / "whoami.toml"]
-    command += ["--replicas", "2", "--port", "0", "--api-key", "secret"]
+    command = [Path(sys.executable).with_name("msr"), "serve", HERE / "whoami.toml", "--port", "0"]
     environment = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{HERE}"}
-    log = folder / "log"
-    with log.open("w") as file:
-        process = psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT, env=environment)
-    try:
-        eventually(lambda: "Serving" in log.read_text() or process.poll() is not None, 300)
-        ready = re.search(r"Serving whoami at (\S+)", log.read_text())
-        assert ready, log.read_text()
-        with openai.OpenAI(base_url=f"{ready[1]}/v1", api_key="secret", max_retries=0, timeout=60) as client:
-            yield types.SimpleNamespace(process=process, url=ready[1], client=client)
-    finally:
+    processes = []
+
+    def start(*options):
+        log = folder / f"{len(processes)}.log"
+        with log.open("w") as file:
+            processes.append(psutil.Popen([*command, *options], stdout=file, stderr=file, env=environment))
+        return processes[-1], log
+
+    yield start
+    for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             for member in [*process.children(recursive=True), process]:
                 member.kill()
         process.wait()
+
+
+@pytest.fixture(scope="module")
+def served(launch):
+    process, log = launch("--replicas", "2", "--api-key", "secret")
+    eventually(lambda: "Serving" in log.read_text() or process.poll() is not None, 300)
+    ready = re.search(r"Serving whoami at (\S+)", log.read_text())
+    assert ready, log.read_text()
+    with openai.OpenAI(base_url=f"{ready[1]}/v1", api_key="secret", max_retries=0, timeout=60) as client:
+        yield types.SimpleNamespace(process=process, url=ready[1], client=client)
 
 
 def ask(served, prompt, **options):
@@ -62,14 +71,18 @@ def ask(served, prompt, **options):
     return served.client.chat.completions.create(model="whoami", messages=messages, **options)
 
 
-def begin(served, chunks):
-    """A stream that has begun, and the process that serves it."""
-    stream = ask(served, chunks, stream=True)
-    return stream, next(int(text) for chunk in stream if (text := chunk.choices[0].delta.content))
+def words(stream):
+    return (word for chunk in stream for word in (chunk.choices[0].delta.content or "").split())
 
 
-def rest(stream):
-    return sum(bool(chunk.choices[0].delta.content) for chunk in stream)
+def begin(served, count):
+    """The rest of a reply that has begun, and the process that serves it."""
+    reply = words(ask(served, count, stream=True))
+    return reply, int(next(reply))
+
+
+def rest(reply):
+    return len(list(reply))
 
 
 def serving(served):
@@ -103,8 +116,8 @@ def test_ray_stays_on_loopback_and_runs_no_process_for_usage_statistics(served):
 
 
 def test_a_disconnect_cancels_the_request_in_its_replica(served):
-    stream, _ = begin(served, 100_000)
-    stream.close()
+    with ask(served, 100_000, stream=True) as stream:
+        next(words(stream))
 
     def cancelled_and_free():
         with urllib.request.urlopen(f"{served.url}/metrics") as answer:
@@ -150,3 +163,10 @@ def test_sigterm_drains_and_leaves_no_process_behind(served):
             return member.status() != psutil.STATUS_ZOMBIE
 
     eventually(lambda: not any(map(alive, family)), 30)
+
+
+def test_a_replica_that_cannot_load_gets_a_message_and_status_2(launch):
+    process, log = launch("--replicas", "1", "--set", "lanes.main.device=cuda:99")
+    assert process.wait(300) == 2
+    assert "msr serve: the replicas did not start: lane 'main' asks for device 'cuda:99'" in log.read_text()
+    assert "Traceback" not in log.read_text()

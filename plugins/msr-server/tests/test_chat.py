@@ -64,6 +64,13 @@ def test_a_stream_joins_to_the_reply_and_ends_with_usage_if_asked(server):
     assert all(chunk.choices and chunk.usage is None for chunk in server.chat("one", stream=True))
 
 
+def test_text_keeps_leaving_while_the_reply_is_written(server):
+    with server.chat("forever", stream=True) as stream:
+        pieces = [next(stream).choices[0].delta.content for _ in range(5)]
+    assert set("".join(pieces).split()) == {"on"}
+    assert all(pieces[1:])
+
+
 def test_the_clients_stream_helper_assembles_a_spoken_reply(server):
     with server.client.chat.completions.stream(model="omni", messages=HELLO, **spoken("pcm16")) as stream:
         [choice] = stream.get_final_completion().choices

@@ -1,4 +1,6 @@
 import base64
+import re
+from pathlib import Path
 
 import pytest
 
@@ -63,3 +65,12 @@ def test_a_reply_over_http_is_the_engines_own(server):
     own = server.engines["voice-chat"].generate(prompt=QUESTION, sampling={"max_tokens": 4}, outputs=["text"])
     [choice] = server.chat(QUESTION, "voice-chat", max_tokens=4).choices
     assert (choice.message.content, choice.finish_reason) == (own.text, "length")
+
+
+def test_the_manuals_example_runs(server, tmp_path, monkeypatch, capsys):
+    manual = (Path(__file__).parents[3] / "docs" / "serving.md").read_text()
+    example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    monkeypatch.chdir(tmp_path)
+    exec(example.replace("http://127.0.0.1:8000", server.url), {})
+    assert "Paris" in capsys.readouterr().out
+    assert msr.Audio.load("reply.wav").duration > 1

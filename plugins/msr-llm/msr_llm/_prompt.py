@@ -82,11 +82,10 @@ class ChatTemplate:
             raise ValueError(
                 f"the prompt has {size} characters, which leaves no room in max_seq ({max_seq} tokens)"
             )
-        tokens = [
-            token
-            for text in self._render(messages, image_text).split(_CUT)
-            for token in self.tokenizer.encode(text, add_special_tokens=False).ids
-        ]
+        texts = self._render(messages, image_text).split(_CUT)
+        # Unlike `encode`, this lets go of the GIL, so the lane goes on decoding meanwhile.
+        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        tokens = [token for encoding in encodings for token in encoding.ids]
         if not tokens:
             raise ValueError("the model's chat template gives no text for these messages")
         if len(tokens) >= max_seq:

@@ -21,7 +21,9 @@ class _Replica:
         self._engines = {}
         if local_ray:
             confine_replica()
-        self._loopback = loopback
+        self._options: dict[str, Any] = {"loopback": loopback}
+        if "max_pending" in arguments:
+            self._options["max_pending"] = arguments["max_pending"]
         self._engines = msr_server.load_engines(**arguments)
 
     def __serve_build_asgi_app__(self) -> Any:
@@ -29,8 +31,8 @@ class _Replica:
             self._engines,
             # From the environment, since Ray logs and stores a deployment's arguments.
             api_key=os.environ.get("MSR_API_KEY"),
-            loopback=self._loopback,
             replica=serve.get_replica_context().replica_id.unique_id,
+            **self._options,
         )
 
     def check_health(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import msr_framework as msr
+from msr_server import _limits
 from msr_server._command import serve as _serve
 from msr_server._loading import load_engines
 
@@ -19,6 +20,7 @@ def create_app(
     engines: Mapping[str, msr.Engine],
     *,
     api_key: str | None = None,
+    max_pending: int = _limits.MAX_PENDING,
     loopback: bool = True,
     replica: str | None = None,
 ) -> FastAPI:
@@ -28,7 +30,7 @@ def create_app(
     """
     from msr_server._app import build_app
 
-    return build_app(engines, api_key=api_key, loopback=loopback, replica=replica)
+    return build_app(engines, api_key=api_key, max_pending=max_pending, loopback=loopback, replica=replica)
 
 
 @msr.hookimpl

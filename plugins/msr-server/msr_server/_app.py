@@ -29,7 +29,12 @@ _PAGE_HEADERS = {
 
 
 def build_app(
-    engines: Mapping[str, msr.Engine], *, api_key: str | None, loopback: bool, replica: str | None
+    engines: Mapping[str, msr.Engine],
+    *,
+    api_key: str | None,
+    max_pending: int,
+    loopback: bool,
+    replica: str | None,
 ) -> FastAPI:
     app = FastAPI(
         # The generated docs pages load scripts from other hosts.
@@ -41,7 +46,7 @@ def build_app(
     app.add_middleware(Guard, keyless=api_key is None, loopback=loopback)
     metrics = Metrics(engines, replica)
     key_check = [] if api_key is None else [Depends(KeyCheck(api_key))]
-    app.include_router(_openai_routes(Models(engines, metrics)), dependencies=key_check)
+    app.include_router(_openai_routes(Models(engines, metrics, max_pending)), dependencies=key_check)
     app.include_router(_operator_routes(engines, metrics))
     for file in _PAGE.iterdir():
         app.add_route("/" if file.suffix == ".html" else f"/page/{file.name}", _page_file(file))

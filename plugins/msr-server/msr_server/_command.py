@@ -157,7 +157,13 @@ def _serve_here(
     engines = load_engines(options.topologies, overrides, max_pending=options.max_pending)
     try:
         config = uvicorn.Config(
-            build_app(engines, api_key=options.api_key, loopback=loopback, replica=None),
+            build_app(
+                engines,
+                api_key=options.api_key,
+                max_pending=options.max_pending,
+                loopback=loopback,
+                replica=None,
+            ),
             log_config=None,
             lifespan="off",
             ws="none",

@@ -44,7 +44,9 @@ class Encoder:
         self._file = _Pipe() if streamed else io.BytesIO()
         options = _OPTIONS | ({"page_duration": "100000"} if container == "ogg" else {})
         self._container = av.open(self._file, "w", format=container, container_options=options)
-        self._stream: Any = self._container.add_stream(codec, rate=RATE, layout="mono", bit_rate=bit_rate)
+        self._stream: Any = self._container.add_stream(codec, rate=RATE)
+        context: Any = self._stream.codec_context
+        context.layout, context.bit_rate = "mono", bit_rate
         self._rate, self._position = 0, 0
         # A cancelled request leaves while its thread still encodes.
         self._lock = threading.Lock()

@@ -31,7 +31,7 @@ _NEEDS = {
 
 
 class Model:
-    def __init__(self, name: str, engine: msr.Engine, metrics: ModelMetrics) -> None:
+    def __init__(self, name: str, engine: msr.Engine, metrics: ModelMetrics, max_pending: int) -> None:
         self.name, self.engine, self.metrics = name, engine, metrics
         self.fields, self.terminals = _known(engine.fields), _known(engine.terminals)
         self.routes = [
@@ -39,6 +39,9 @@ class Model:
             for route, (fields, terminal) in _NEEDS.items()
             if terminal in self.terminals and self.fields.intersection(fields)
         ]
+        #: How many more requests may be open. The engine counts only those that wait for a first slot,
+        #: which behind a quick first stage are none.
+        self.room = max_pending + sum(stage.max_batch for stage in engine.config.stages.values())
         self._created = int(time.time())
 
     def need_field(self, field: str, param: str) -> None:
@@ -73,8 +76,10 @@ class Model:
 
 
 class Models:
-    def __init__(self, engines: Mapping[str, msr.Engine], metrics: Metrics) -> None:
-        self.all = {name: Model(name, engine, metrics.of(name)) for name, engine in engines.items()}
+    def __init__(self, engines: Mapping[str, msr.Engine], metrics: Metrics, max_pending: int) -> None:
+        self.all = {
+            name: Model(name, engine, metrics.of(name), max_pending) for name, engine in engines.items()
+        }
 
     def named(self, name: str) -> Model:
         if name not in self.all:

@@ -42,9 +42,12 @@ class Run:
         self._ended = False
 
     async def __aenter__(self) -> Self:
+        if self._model.room <= 0:
+            raise self._full()
+        self._model.room -= 1
         task = asyncio.create_task(self._follow())
         _tasks.add(task)
-        task.add_done_callback(_tasks.discard)
+        task.add_done_callback(self._release)
         try:
             await self._accepted
         except asyncio.CancelledError:
@@ -73,6 +76,10 @@ class Run:
     def details(self) -> dict[str, Any]:
         """What `msr_details` adds to the end of an answer."""
         return {**self.route(), "timings": attrs.asdict(self.response.timings)}
+
+    def _release(self, task: asyncio.Task[None]) -> None:
+        _tasks.discard(task)
+        self._model.room += 1
 
     def _cancel(self) -> None:
         # By way of the channels, which also reaches a request whose `submit` has yet to return.
@@ -118,11 +125,15 @@ class Run:
     def _refusal(self, error: Exception) -> Exception:
         if not isinstance(error, msr.Refused):
             return error
-        self._model.metrics.refused("full" if error.retryable else "refused")
         if error.retryable:
-            text = f"the queue of the model '{self._model.name}' is full"
-            return ApiError(text, status=429, code="rate_limit_exceeded", headers={"Retry-After": "1"})
+            return self._full()
+        self._model.metrics.refused("refused")
         return ApiError(str(error), status=503 if self._model.engine.status().error else 400)
+
+    def _full(self) -> ApiError:
+        self._model.metrics.refused("full")
+        text = f"the queue of the model '{self._model.name}' is full"
+        return ApiError(text, status=429, code="rate_limit_exceeded", headers={"Retry-After": "1"})
 
 
 def _with_text_joined(chunks: Chunks) -> Chunks:

@@ -96,8 +96,8 @@ def server():
 def start():
     """Starts a server of the test's own on toy topologies."""
     with contextlib.ExitStack() as stack:
-        yield lambda *names, max_pending=None, **options: stack.enter_context(
-            running(toy_engines(*names, max_pending=max_pending), **options)
+        yield lambda *names, max_pending=128, **options: stack.enter_context(
+            running(toy_engines(*names, max_pending=max_pending), max_pending=max_pending, **options)
         )
 
 

@@ -91,6 +91,20 @@ def test_a_full_queue_is_429_until_there_is_room(start, eventually):
     assert server.metric("msr_requests_total", outcome="full") == 1
 
 
+def test_the_queue_fills_behind_a_quick_first_stage_too(start, eventually, media):
+    server = start("omni", max_pending=1)
+    streams = [server.chat("forever", stream=True) for _ in range(4)]
+    # One may wait, and the stages have ten slots. Each of these leaves `ears` at once, and waits for `echo`.
+    for _ in range(7):
+        streams.append(server.chat([media.audio_part(0.1)], stream=True))
+        eventually(lambda: server.engines["omni"].status().pending == 0)
+    with pytest.raises(openai.RateLimitError):
+        server.chat([media.audio_part(0.1)], stream=True)
+    for stream in streams:
+        stream.close()
+    eventually(lambda: server.fetch(CHAT, asking("hello")).status == 200)
+
+
 def test_a_stated_length_past_the_limit_is_413_before_any_body_is_sent(server):
     answer = server.fetch(CHAT, b"", {"Content-Length": str(_limits.BODY_BYTES + 1)})
     assert answer.status == 413

@@ -1,7 +1,8 @@
 """Qwen3-Omni beside transformers' generate: the wait for first audio, and for a whole spoken reply.
 
 Both run on the same seeded random bf16 weights of the published shapes, made on the device (66 GiB), and
-write the same numbers of tokens and frames. transformers gives no audio until it has all of it.
+write the same numbers of tokens and frames. transformers gives no audio until it has all of it. Each
+contender is warmed up with the request that is timed, and the ratios are to the quicker peer.
 
     python tests/benchmarks/omni_gpu.py          # needs a GPU with 80 GB
     python tests/benchmarks/omni_gpu.py --tiny   # only tries the script, on any device
@@ -18,6 +19,7 @@ from types import SimpleNamespace
 import torch
 import transformers
 from measure import in_turns, report
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import msr_framework as msr
 
@@ -68,6 +70,12 @@ def theirs(reference, fields, tokens, frames):
     return {"first_audio_s": whole, "whole_reply_s": whole}
 
 
+def without_cudnn(*request):
+    """cuDNN's attention plans anew for each length, and may be slower even once it has."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return theirs(*request)
+
+
 def question(seed):
     """Three seconds of sound, and a line of text."""
     samples = 0.1 * torch.randn(48_000, generator=torch.Generator().manual_seed(seed))
@@ -77,19 +85,17 @@ def question(seed):
 def compare(engine, reference, tokens, frames, rounds):
     contenders = {
         "transformers": lambda: theirs(reference, question(0), tokens, frames),
+        "transformers, no cuDNN attention": lambda: without_cudnn(reference, question(0), tokens, frames),
         "msr": lambda: ours(engine, [question(0)], tokens, frames),
         "msr, 8 at once (the slowest)": lambda: ours(engine, map(question, range(8)), tokens, frames),
     }
-    # A whole round of the peer is too long to spend on warming up.
-    theirs(reference, question(0), 4, 4)
-    ours(engine, [question(0)], tokens, frames)
-    figures = in_turns(contenders, rounds, warmups=0)
-    peer = figures["transformers"]
+    figures = in_turns(contenders, rounds)
+    peer = min(times["whole_reply_s"] for name, times in figures.items() if name.startswith("transformers"))
     return [
         {"runtime": name, "tokens": tokens, "frames": frames}
         | times
-        | {"sooner": peer["first_audio_s"] / times["first_audio_s"]}
-        | {"faster": peer["whole_reply_s"] / times["whole_reply_s"]}
+        | {"sooner": peer / times["first_audio_s"]}
+        | {"faster": peer / times["whole_reply_s"]}
         for name, times in figures.items()
     ]
 
@@ -97,8 +103,8 @@ def compare(engine, reference, tokens, frames, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--tokens", type=int, default=20)
-    parser.add_argument("--frames", type=int, default=64, help="of 80 ms each")
+    parser.add_argument("--tokens", type=int, default=16)
+    parser.add_argument("--frames", type=int, default=50, help="of 80 ms each")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Passing `repetition_penalty`")

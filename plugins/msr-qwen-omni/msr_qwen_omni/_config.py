@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 import attrs
-from attrs.validators import ge, gt, le
+from attrs.validators import and_, ge, gt, le
 
 from msr_llm.parts import Sampling
 
@@ -12,7 +12,7 @@ _PRECISION = {"help": "The weights' format; auto is bf16 on a GPU and fp32 on a 
 
 
 def _key(default: object, text: str, *validators: Any) -> Any:
-    return attrs.field(default=default, validator=list(validators), metadata={"help": text})
+    return attrs.field(default=default, validator=and_(*validators), metadata={"help": text})
 
 
 @attrs.frozen(kw_only=True)

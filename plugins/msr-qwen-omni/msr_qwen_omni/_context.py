@@ -37,7 +37,7 @@ def describe(prompt: Prompt, embeds: Tensor, middle: Tensor, embedding: Tensor, 
     return Context(
         heard=torch.where(media[:, None], middle[heard], embeds[heard]),
         media=media,
-        header=embeds[-3:],
+        header=embeds[-3:].clone(),
         markers=embedding[[model.tts_bos_token_id, model.tts_eos_token_id, model.tts_pad_token_id]],
         image_at=0 if prompt.image is None else heard.index(prompt.image_at),
         grid=prompt.grid,

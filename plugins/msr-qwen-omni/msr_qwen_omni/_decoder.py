@@ -9,9 +9,6 @@ from torch import Tensor
 from msr_llm.parts import KvCache, Span
 from msr_qwen_omni._stack import Stack
 
-Between = Callable[[int, Tensor], None]
-"""Sees, and may change in place, the states after each layer."""
-
 
 class Decoder:
     """A step has a token for every slot, so it has one shape. An idle slot's row is -1, which is spare."""
@@ -20,41 +17,50 @@ class Decoder:
     """The most tokens of a prompt to read between two steps."""
     spare_rows = 1
 
-    def __init__(self, stack: Stack, slots: int, max_seq: int) -> None:
-        self.stack, self.slots = stack, slots
+    def __init__(self, stack: Stack, slots: int, max_seq: int, levels: int = 1, tap: int = 0) -> None:
+        self.stack, self.slots, self.levels, self.tap = stack, slots, levels, tap
         self.device, self.dtype = stack.norm.weight.device, stack.norm.weight.dtype
         self.cache = KvCache(stack.shape, slots + self.spare_rows, max_seq, self.dtype, self.device)
 
-    def read(
-        self, slot: int, start: int, x: Tensor, positions: Tensor, between: Between | None = None
-    ) -> None:
-        """Appends a piece of a prompt to a slot's row. `positions` are `[tokens, 3]`."""
-        self._layers(x, [Span(slot, start, len(x))], positions.to(self.device), between)
+    def read(self, slot: int, start: int, x: Tensor, positions: Tensor) -> Tensor:
+        """Appends a piece of a prompt to a slot's row, and lends its states after `tap` layers.
+
+        `x` is `[tokens, levels, hidden]`: level n is added after n layers. `positions` is `[tokens, 3]`.
+        """
+        turns = self._turns(positions.to(self.device))
+        attend = partial(self.cache.attend, [Span(slot, start, len(x))])
+        states = tapped = x[:, 0]
+        for depth, layer in enumerate(self.stack.layers, 1):
+            states = layer(states, *turns, attend)
+            if depth == self.tap:
+                tapped = states
+            if depth < self.levels:
+                states = states + x[:, depth]
+        return tapped
 
     def step(self, x: Tensor, rows: Tensor, places: Tensor, positions: Tensor) -> Tensor:
         """Appends a token to each row, and gives the final states."""
+        turns = self._turns(positions[:, None].expand(-1, 3))
         spans = [Span(row, place, 1) for row, place in zip(rows.tolist(), places.tolist(), strict=True)]
-        return self.stack.norm(self._layers(x, spans, positions[:, None].expand(-1, 3), None))
+        for layer in self.stack.layers:
+            x = layer(x, *turns, partial(self.cache.attend, spans))
+        return self.stack.norm(x)
 
     def repeatable(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """The quickest way to call, again and again, a function of steps that reads only fixed buffers."""
+        """At load: the quickest way to call, again and again, a function of steps on fixed buffers."""
         return run
 
-    def _layers(self, x: Tensor, spans: list[Span], positions: Tensor, between: Between | None) -> Tensor:
-        cos, sin = (table.to(self.dtype) for table in self.stack.turns(positions))
-        for layer in self.stack.layers:
-            x = layer(x, cos, sin, partial(self.cache.attend, spans))
-            if between:
-                between(layer.index, x)
-        return x
+    def _turns(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        cos, sin = self.stack.turns(positions)
+        return cos.to(self.dtype), sin.to(self.dtype)
 
 
-def open_decoder(stack: Stack, slots: int, max_seq: int) -> Decoder:
+def open_decoder(stack: Stack, slots: int, max_seq: int, levels: int = 1, tap: int = 0) -> Decoder:
     if stack.norm.weight.is_cuda and stack.norm.weight.dtype == torch.bfloat16:
         from msr_qwen_omni._fused import FusedDecoder
 
-        return FusedDecoder(stack, slots, max_seq)
-    return Decoder(stack, slots, max_seq)
+        return FusedDecoder(stack, slots, max_seq, levels, tap)
+    return Decoder(stack, slots, max_seq, levels, tap)
 
 
 class Cursors:

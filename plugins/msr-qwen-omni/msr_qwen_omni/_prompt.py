@@ -24,20 +24,15 @@ class Prompt:
     audio: Tensor | None = None
     audio_at: int = 0
 
-    def embed(self, embedding: Tensor) -> Tensor:
-        embeds = embedding[torch.tensor(self.tokens, device=embedding.device)]
+    def embed(self, embedding: Tensor, levels: int) -> Tensor:
+        """`[tokens, levels, hidden]`. Only an image has more than the first level."""
+        embeds = embedding.new_zeros(len(self.tokens), levels, embedding.shape[1])
+        embeds[:, 0] = embedding[torch.tensor(self.tokens, device=embedding.device)]
         if self.image is not None:
-            embeds[self.image_at : self.image_at + len(self.image)] = self.image[:, 0]
+            embeds[self.image_at : self.image_at + len(self.image)] = self.image
         if self.audio is not None:
-            embeds[self.audio_at : self.audio_at + len(self.audio)] = self.audio
+            embeds[self.audio_at : self.audio_at + len(self.audio), 0] = self.audio
         return embeds
-
-    def deepen(self, x: Tensor, start: int, layer: int) -> None:
-        """Adds the image's features for after this layer to the states of the tokens from `start` on."""
-        if self.image is not None and layer + 1 < self.image.shape[1]:
-            features = self.image[max(start - self.image_at, 0) :, layer + 1]
-            states = x[max(self.image_at - start, 0) :][: len(features)]
-            states += features[: len(states)].to(x)
 
 
 class PromptWriter:

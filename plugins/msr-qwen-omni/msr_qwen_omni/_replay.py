@@ -1,4 +1,4 @@
-"""A step with static shapes: called as it is on a CPU, and replayed from a CUDA graph on a GPU."""
+"""Work with static shapes, replayed from a CUDA graph."""
 
 from collections.abc import Callable
 
@@ -6,16 +6,14 @@ import torch
 from torch import Tensor
 
 
-def replayed(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """`step` reads buffers that the caller fills. Its result lasts until the next call."""
-    if device.type != "cuda":
-        return step
+def replayed(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """`run` reads buffers that the caller keeps and fills. Its result lasts until the next call."""
     # Kernels are compiled and libraries choose their plans on first use, which a capture forbids.
-    step()
+    run()
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(capture_error_mode="thread_local")
     try:
-        result = step()
+        result = run()
     finally:
         graph.capture_end()
 

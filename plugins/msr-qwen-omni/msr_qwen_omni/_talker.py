@@ -122,7 +122,9 @@ class Talker(msr.IStage):
     def _read_piece(self, speech: _Speech) -> None:
         if script := speech.script:
             piece = slice(script.place, script.place + self._frames.talker.piece)
-            self._frames.talker.read(speech.slot, script.place, script.prompt[piece], script.positions[piece])
+            self._frames.talker.read(
+                speech.slot, script.place, script.prompt[piece, None], script.positions[piece]
+            )
             script.place = min(piece.stop, len(script.prompt))
 
     def _speak(self, seats: Sequence[msr.Seat]) -> None:

@@ -53,7 +53,9 @@ class Thinker(msr.IStage):
         self._writer = PromptWriter(checkpoint, self._config)
         self._eos = {self._model.im_end_token_id}
         stack, self._embedding, self._head = checkpoint.load(self._read, "thinker.model.", "thinker.lm_head.")
-        self._decoder = open_decoder(stack, ctx.max_batch, self._config.max_seq)
+        levels = 1 + len(self._model.thinker_config.vision_config.deepstack_visual_indexes)
+        tap = self._model.talker_config.accept_hidden_layer
+        self._decoder = open_decoder(stack, ctx.max_batch, self._config.max_seq, levels, tap)
         self._cursors = Cursors(self._decoder)
 
     def preallocate(self) -> None:
@@ -73,7 +75,7 @@ class Thinker(msr.IStage):
         if not prompt.tokens or seat.slot is None:
             return None
         sampling = attrs.evolve(sampling, seed=(seed := seed_of(sampling)))
-        embeds = prompt.embed(self._embedding)
+        embeds = prompt.embed(self._embedding, self._decoder.levels)
         positions = positions_of(len(embeds), prompt.image_at, prompt.grid)
         seat.state = _Thought(
             slot=seat.slot,
@@ -83,7 +85,7 @@ class Thinker(msr.IStage):
             seed=seed,
             embeds=embeds,
             positions=positions,
-            middle=torch.zeros_like(embeds),
+            middle=torch.zeros_like(embeds[:, 0]),
             token=prompt.tokens[-1],
             position=int(positions[-1, 0]),
         )
@@ -120,18 +122,13 @@ class Thinker(msr.IStage):
     def _read_piece(self, seat: msr.Seat) -> None:
         thought: _Thought = seat.state
         piece = slice(thought.place, min(thought.place + self._decoder.piece, len(thought.embeds) - 1))
-
-        def between(layer: int, x: Tensor) -> None:
-            if layer + 1 == self._model.talker_config.accept_hidden_layer:
-                thought.middle[piece] = x
-            thought.prompt.deepen(x, piece.start, layer)
-
-        self._decoder.read(
-            thought.slot, piece.start, thought.embeds[piece], thought.positions[piece], between
-        )
+        x, positions = thought.embeds[piece], thought.positions[piece]
+        thought.middle[piece] = self._decoder.read(thought.slot, piece.start, x, positions)
         thought.place = piece.stop
         if not thought.reading and seat.wants("context"):
-            context = describe(thought.prompt, thought.embeds, thought.middle, self._embedding, self._model)
+            context = describe(
+                thought.prompt, thought.embeds[:, 0], thought.middle, self._embedding, self._model
+            )
             seat.emit("context", context._replace(seed=thought.seed))
 
     def _write(self, seats: Sequence[msr.Seat]) -> None:

@@ -50,22 +50,27 @@ def test_the_static_mixture_equals_the_grouped_one_at_the_published_widths(hidde
 @pytest.mark.parametrize("part", ["thinker", "talker"])
 def test_the_fused_decoder_follows_the_portable_one(part, seeded, folder):
     config = vars(seeded.make_config())[f"{part}_config"].text_config
-    x = torch.randn(340, config.hidden_size, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(340, 2, config.hidden_size, generator=torch.Generator().manual_seed(0))
     positions, states = positions_of(340, 5, (7, 10)), []
     for device, dtype in ((DEVICE, torch.bfloat16), (torch.device("cpu"), torch.float32)):
         decoder = open_decoder(
-            read_stack(Weights(Tensors(folder), device, dtype), config, f"{part}.model."), 8, 512
+            read_stack(Weights(Tensors(folder), device, dtype), config, f"{part}.model."),
+            8,
+            512,
+            levels=2,
+            tap=2,
         )
-        given = x.to(device, dtype)
+        given, tapped = x.to(device, dtype), []
         for piece in (slice(0, 100), slice(100, 300)):
-            decoder.read(2, piece.start, given[piece], positions[piece])
+            tapped += decoder.read(2, piece.start, given[piece], positions[piece]).cpu()
         rows, steps = ints([-1, -1, 2, -1, -1, -1, -1, -1]).to(device), []
         for place in range(300, 340):
             at = [((rows >= 0) * n).int() for n in (place, int(positions[place, 0]))]
-            steps.append(decoder.step(given[place].repeat(8, 1), rows, *at)[2].cpu())
-        states.append(steps)
+            steps.append(decoder.step(given[place, 0].repeat(8, 1), rows, *at)[2].cpu())
+        states.append((tapped, steps))
     # The median, because rounding now and then tips a token to another expert.
-    assert torch.tensor([error(*pair) for pair in zip(*states, strict=True)]).median() < 0.03
+    for fused, portable in zip(*states, strict=True):
+        assert torch.tensor(list(map(error, fused, portable))).median() < 0.03
 
 
 def test_in_fp32_greedy_text_and_codes_equal_generate(seeded, folder, load, together, requests):
@@ -87,7 +92,7 @@ def test_graphs_in_a_batch_equal_eager_steps_alone(load, together, requests, mon
     with load(SAMPLED, device="cuda") as engine:
         replayed = together(engine, seeded_requests(requests) * 3)
     for module in (_fused, _vocoder):
-        monkeypatch.setattr(module, "replayed", lambda step, device: step)
+        monkeypatch.setattr(module, "replayed", lambda run: run)
     with load(SAMPLED, device="cuda") as engine:
         eager = [together(engine, [request])[0] for request in seeded_requests(requests)]
     assert len({str(reply.codes) for reply in eager}) == len(eager)
@@ -99,7 +104,7 @@ def test_graphs_in_a_batch_equal_eager_steps_alone(load, together, requests, mon
 
 def test_in_bf16_streaming_is_as_near_the_true_waveform_as_one_whole_pass(seeded, runners, folder):
     vocoder = seeded.make_model(seeded.make_config()).code2wav
-    codes = torch.randint(64, (100, 4), generator=torch.Generator().manual_seed(0))
+    codes = torch.randint(256, (100, 4), generator=torch.Generator().manual_seed(0))
     exact = vocoder(codes.T[None]).flatten()
     whole = vocoder.to(DEVICE, torch.bfloat16)(codes.T[None].to(DEVICE)).flatten().cpu()
     outcome = testing.run(runners["vocoder"], {"codes": codes}, artifact=folder, device="cuda")

@@ -66,7 +66,7 @@ def test_a_stage_needs_only_its_own_shard(name, shard, runners, examples, folder
     assert all(testing.run(runners[name], requests[0], config=config, artifact=tmp_path).chunks.values())
 
 
-@pytest.mark.parametrize(("frames", "first", "most"), [(1, 4, 24), (75, 4, 24), (30, 1, 3)])
+@pytest.mark.parametrize(("frames", "first", "most"), [(1, 4, 24), (130, 4, 24), (30, 1, 3)])
 def test_the_streamed_waveform_is_one_whole_pass_to_within_1e_4(frames, first, most, run, reference):
     whole = reference.model.code2wav(codes(frames).T[None]).flatten()
     given = testing.Chunks(*codes(frames).split(1))

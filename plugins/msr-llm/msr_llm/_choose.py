@@ -20,6 +20,8 @@ _log = logging.getLogger("msr_llm")
 def choose_backend(ctx: msr.StageContext, checkpoint: Checkpoint, max_seq: int) -> Backend:
     default: Precision = "int8" if ctx.device.type == "cpu" else "bf16"
     precision: Precision = default if ctx.config.precision == "auto" else ctx.config.precision
+    if precision == "int8" and ctx.device.type == "cuda":
+        raise ValueError("precision 'int8' is for CPUs; on a GPU the choices are auto, bf16, fp32")
     key = ("msr-llm", str(checkpoint.folder.resolve()), precision, str(ctx.device))
     if (
         precision == "int8"

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from msr_framework import testing
+from msr_framework import LoadError, testing
 
 if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)
@@ -165,7 +165,12 @@ def test_fp32_equals_transformers_token_for_token(backbone, tiny, reference):
     assert outcome.values["text"] == reference(tiny, "Hello there", 20)[0]
 
 
-@pytest.mark.parametrize("precision", ["auto", "int8", "fp32"])
+def test_int8_is_refused_by_name(backbone, tiny):
+    with pytest.raises(LoadError, match="'int8' is for CPUs"):
+        testing.Harness(backbone, artifact=tiny, device="cuda", config={"precision": "int8"})
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp32"])
 def test_the_backbone_conforms(backbone, wide, precision):
     short = {"max_tokens": 4, "min_tokens": 4}
     examples = [request(1, **short), request(2, 90, temperature=0.8, seed=3, **short)]

@@ -1,4 +1,7 @@
-"""The audio and vision encoders: transformers' own preprocessing and models, one request a step."""
+"""The audio and vision encoders: transformers' own preprocessing and models, one request a step.
+
+Lengths stay on the CPU. Every layer reads them, and on a busy GPU each such read would take milliseconds.
+"""
 
 from typing import Any
 
@@ -20,6 +23,8 @@ class AudioEncoder(msr.IStage):
         super().__init__(ctx)
         checkpoint = Checkpoint(ctx)
         config = checkpoint.config.thinker_config.audio_config
+        # Its windows are short, and cuDNN's attention would plan anew for each length of the last one.
+        config._attn_implementation = "eager"
         self._features: Any = WhisperFeatureExtractor.from_dict(checkpoint.json("preprocessor_config.json"))
         self._model = checkpoint.module(modeling.Qwen3OmniMoeAudioEncoder, config, "thinker.audio_tower.")
 
@@ -55,8 +60,12 @@ class AudioEncoder(msr.IStage):
             truncation=False,
             return_tensors="pt",
         ).input_features[0]
-        length = torch.tensor([features.shape[1]], device=self.ctx.device)
-        embeds: Tensor = self._model(features.to(self.ctx.device), length).last_hidden_state
+        length, window = torch.tensor([features.shape[1]]), self._model.n_window
+        _, chunks = modeling.chunk_and_pad_features(features, length, window)
+        valid = modeling.get_valid_indices(chunks, window).to(self.ctx.device)
+        embeds: Tensor = self._model(
+            features.to(self.ctx.device), length, valid_indices=valid
+        ).last_hidden_state
         return embeds
 
 
@@ -92,7 +101,8 @@ class VisionEncoder(msr.IStage):
         patches = self._patches(Image.fromarray(image.numpy()), return_tensors="pt")
         _, height, width = patches.image_grid_thw[0].tolist()
         patches = patches.to(self.ctx.device)
-        output = self._model(patches.pixel_values, patches.image_grid_thw)
+        bounds = torch.tensor([0, height * width], dtype=torch.int32)
+        output = self._model(patches.pixel_values, patches.image_grid_thw, cu_seqlens=bounds)
         levels = torch.stack([output.pooler_output, *output.deepstack_features], dim=1)
         return levels.view(height // self._merge, width // self._merge, *levels.shape[1:])
 

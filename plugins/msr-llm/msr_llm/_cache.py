@@ -33,6 +33,8 @@ class KvCache:
     def attend(self, spans: Sequence[Span], layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Stores and attends, each span over its own length. Tokens after the last span are padding."""
         out = torch.zeros_like(q)
+        # In bf16, a GPU's attention is very slow for each length that it has not seen, and all are new here.
+        dtype = torch.float32 if q.is_cuda else q.dtype
         first = 0
         for row, start, length in spans:
             own, end = slice(first, first + length), start + length
@@ -40,8 +42,8 @@ class KvCache:
             keys[:, start:] = k[own].transpose(0, 1)
             values[:, start:] = v[own].transpose(0, 1)
             mask = q.new_ones(length, end, dtype=torch.bool).tril_(start) if length > 1 else None
-            out[own] = F.scaled_dot_product_attention(
-                q[own].transpose(0, 1)[None], keys[None], values[None], mask, enable_gqa=True
-            )[0].transpose(0, 1)
+            queries, keys, values = (x[None].to(dtype) for x in (q[own].transpose(0, 1), keys, values))
+            mixed = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
+            out[own] = mixed[0].transpose(0, 1)
             first += length
         return out

@@ -170,8 +170,10 @@ def test_int8_is_refused_by_name(backbone, tiny):
         testing.Harness(backbone, artifact=tiny, device="cuda", config={"precision": "int8"})
 
 
-@pytest.mark.parametrize("precision", ["auto", "fp32"])
-def test_the_backbone_conforms(backbone, wide, precision):
+@pytest.mark.parametrize(("precision", "kernels"), [("auto", True), ("bf16", False), ("fp32", False)])
+def test_the_backbone_conforms(backbone, wide, precision, kernels, monkeypatch):
+    if not kernels:
+        monkeypatch.setattr("msr_llm._choose._fused", lambda *_: None)
     short = {"max_tokens": 4, "min_tokens": 4}
     examples = [request(1, **short), request(2, 90, temperature=0.8, seed=3, **short)]
     testing.check_conformance(

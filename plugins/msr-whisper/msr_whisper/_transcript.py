@@ -76,6 +76,6 @@ class Transcript:
     def diagnostics(self) -> dict[str, Any]:
         return {
             "language": self.language,
-            "audio_seconds": self.seconds,
+            "audio_seconds": round(self.seconds, 2),
             "unreliable": sorted(self._unreliable),
         }

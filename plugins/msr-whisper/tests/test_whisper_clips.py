@@ -28,7 +28,7 @@ def test_a_question_is_heard_and_its_language_detected(tiny, question):
     assert outcome.chunks["text"] == [clips.QUESTION]
     assert outcome.diagnostics == {
         "language": "en",
-        "audio_seconds": len(question) / SECOND,
+        "audio_seconds": round(len(question) / SECOND, 2),
         "unreliable": [],
     }
 

@@ -37,9 +37,9 @@ def first_audio():
 
     contenders = {
         "msr": contender(Msr),
-        "faster-whisper, llama.cpp, Piper on the first sentence": contender(Glued),
-        "the same, Piper on the first clause": contender(Glued, cut=Glued.CLAUSE),
-        "transformers and Piper in sequence": contender(Sequential),
+        "glued, first sentence": contender(Glued),
+        "glued, first clause": contender(Glued, cut=Glued.CLAUSE),
+        "transformers, then Piper": contender(Sequential),
     }
     waits = in_turns(contenders, rounds=len(questions) - 1)
     rows = [

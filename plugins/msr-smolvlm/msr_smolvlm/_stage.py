@@ -112,5 +112,7 @@ class Encoder(msr.IStage):
             seat.emit("embeds", embeds)
             work.tiles += len(tiles)
             work.tokens += len(embeds)
+            # An older image may overtake this one, which must not sit on device memory meanwhile.
+            del hidden, embeds
             seat.progress(work.tiles * self._tower.depth, total * self._tower.depth)
             yield msr.Step.MORE if work.tiles < total else msr.Step.DONE

@@ -16,6 +16,8 @@ from msr_piper._voice import Samples, Voice, find_model
 # A piece's audio is held until it is whole; this is about ten minutes of it.
 _LONGEST_PIECE = 10_000
 _SILENCE_SECONDS = 0.05
+# How much later than foreseen a synthesis may end, on cores that other lanes use too.
+_MARGIN_SECONDS = 0.3
 
 
 @dataclass
@@ -33,6 +35,11 @@ class _Speech:
     def has_work(self) -> bool:
         return bool(self.pieces or self.runs)
 
+    @property
+    def next_size(self) -> int:
+        """Phonemes to synthesise next. Letters stand in for those not yet known."""
+        return len(self.runs[0] if self.runs else self.pieces[0])
+
 
 def _check_length(piece: str) -> None:
     if len(piece) > _LONGEST_PIECE:
@@ -49,6 +56,8 @@ class VoiceStage(msr.IStage):
         self._voice = ctx.shared.get(("piper.voice", model, ctx.threads), lambda: Voice(model, ctx.threads))
         # A config that names a speaker the voice lacks fails the load, not every request.
         self._voice.settings(ctx.config)
+        # Seconds a phoneme, lately.
+        self._pace = 0.0
 
     def admit(self, seat: msr.Seat) -> None:
         self._settings(seat)
@@ -63,9 +72,20 @@ class VoiceStage(msr.IStage):
             # Reading only when idle lets the runtime pause a producer that is far ahead.
             if not seat.state.has_work:
                 seat.state.pieces.extend(seat.inputs["text"].read())
-        waiting = [seat for seat in seats if seat.state.has_work]
-        chosen = min(waiting, key=lambda seat: (seat.state.has_audio, seat.state.dry_at), default=None)
-        return [self._serve(seat) if seat is chosen else self._stand_by(seat) for seat in seats]
+        chosen = self._most_urgent([seat.state for seat in seats if seat.state.has_work])
+        return [self._serve(seat) if seat.state is chosen else self._stand_by(seat) for seat in seats]
+
+    def _most_urgent(self, waiting: list[_Speech]) -> _Speech | None:
+        """A request with no audio yet, unless serving it would put a gap into one that is playing."""
+        queue = sorted(waiting, key=lambda speech: (speech.has_audio, speech.dry_at))
+        playing = [speech for speech in queue if speech.has_audio]
+        if len(playing) < len(queue):
+            done_at = time.monotonic() + self._pace * queue[0].next_size
+            for speech in playing:
+                done_at += self._pace * speech.next_size
+                if done_at + _MARGIN_SECONDS > speech.dry_at:
+                    return playing[0]
+        return queue[0] if queue else None
 
     def _settings(self, seat: msr.Seat) -> SynthesisConfig:
         speech = seat.inputs["speech"].value if "speech" in seat.inputs else None
@@ -97,7 +117,9 @@ class VoiceStage(msr.IStage):
                 # Letters that this voice cannot sound still get their chunk, so pieces and chunks pair up.
                 has_words = any(map(str.isalnum, piece))
                 return np.zeros(int(rate * _SILENCE_SECONDS), np.float32) if has_words else None
-        sound = self._voice.say(speech.runs.popleft(), speech.settings)
+        run, start = speech.runs.popleft(), time.monotonic()
+        sound = self._voice.say(run, speech.settings)
+        self._pace = (self._pace + (time.monotonic() - start) / len(run)) / 2
         speech.sounds.append(sound)
         speech.has_audio = True
         speech.dry_at = max(speech.dry_at, time.monotonic()) + len(sound) / rate

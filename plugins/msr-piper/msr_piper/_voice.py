@@ -47,6 +47,8 @@ def _open_session(model: Path, threads: int) -> onnxruntime.InferenceSession:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    # It would keep a plan for every length of piece that it has seen.
+    options.enable_mem_pattern = False
     # A spinning worker takes a core from the lane that is writing the text.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return onnxruntime.InferenceSession(

@@ -91,12 +91,19 @@ def test_a_piece_over_the_limit_is_refused(harness):
         harness.run({"text": "a " * 5001})
 
 
-def test_requests_without_audio_go_first_then_the_one_that_runs_dry_first(heard):
+@pytest.mark.parametrize(
+    ("margin", "order"),
+    [(-60, ["mˈiː.", "juː.", "kˈat."]), (60, ["kˈat.", "mˈiː.", "juː."])],
+    ids=["time to spare", "a gap threatens"],
+)
+def test_a_request_without_audio_goes_first_unless_another_would_run_dry(heard, monkeypatch, margin, order):
+    # A margin this far out settles the choice, however fast the machine is.
+    monkeypatch.setattr("msr_piper._stage._MARGIN_SECONDS", margin)
     with msr.MultiStageRuntime.load("speak") as runtime:
         for text in ("Unbelievably. Cat. ", "Me. You. "):
             runtime.submit({"request:text": text}, msr.Sinks(audio=msr.AudioStreamChannel()))
         runtime.run()
-    assert heard[-3:] == ["mˈiː.", "juː.", "kˈat."]
+    assert heard[-3:] == order
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def churn(engine, port, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["throughput", "churn"], help="throughput, churn")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     with serving() as wait_for_port, msr.Engine.load("chat", overrides=MODEL) as engine:
         port = wait_for_port()

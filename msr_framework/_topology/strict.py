@@ -123,7 +123,7 @@ def _class_hook(cls: type) -> _Hook:
 def _validating(field: attrs.Attribute[Any]) -> _Hook | None:
     """The class would run its validators only if every type is right, and stop at the first that fails."""
     validator = field.validator
-    if validator is None or field.converter is not None or field.type is None:
+    if not validator or field.converter is not None or field.type is None:
         return None
 
     def hook(raw: Any, hint: Any) -> Any:

@@ -24,6 +24,7 @@ test: .venv/.test
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy $(addprefix -p ,$(PACKAGES))
 
 bench: .venv/.bench

@@ -5,21 +5,22 @@ These names, `hookspecs` and `testing` are the public API. Importing it imports 
 
 import logging
 
-from ._doors.engine import Engine, EngineStatus, Reply, Request
-from ._doors.runtime import MultiStageRuntime, RequestSlot
 from ._errors import LoadError, MediaError, Refused, RequestFailed, TopologyError
-from ._execution.channels import AudioStreamChannel, StreamChannel, VideoStreamChannel
-from ._execution.context import StageContext
 from ._execution.response import Response, Timings
-from ._execution.seat import Seat
-from ._execution.shared import SharedResources
 from ._execution.sinks import Sinks
 from ._media.audio import Audio
 from ._media.image import load_image
 from ._media.video import Video
+from ._outcomes import FinishReason, Step
 from ._plugins.catalogue import find_topology
 from ._plugins.registry import StageRegistry
-from ._runner import FinishReason, Input, Port, Runner, Step
+from ._runtimes.cohorts import MultiStageRuntime, RequestSlot
+from ._runtimes.engine import Engine, EngineStatus, Reply, Request
+from ._seats.channels import AudioStreamChannel, StreamChannel, VideoStreamChannel
+from ._seats.seat import Seat
+from ._stages.context import StageContext
+from ._stages.runner import Input, Port, Runner
+from ._stages.shared import SharedResources
 from ._topology.config import MultiStageConfig
 from ._topology.overrides import parse_overrides
 from ._topology.routes import Route

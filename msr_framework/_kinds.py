@@ -17,7 +17,7 @@ from ._media.video import Video, join_video
 
 
 @attrs.frozen
-class Kind:
+class KindRules:
     name: str
     #: Gives the chunk as consumers get it, or raises TypeError or ValueError.
     check: Callable[[Any], Any] = lambda chunk: chunk
@@ -69,16 +69,16 @@ def _join_tensors(chunks: Sequence[Any]) -> Any:
 _KINDS = {
     kind.name: kind
     for kind in (
-        Kind("text", _instance_of(str, "a str"), "".join, travels=False),
-        Kind("messages", _check_messages, travels=False),
-        Kind("options", _instance_of(Mapping, "a mapping")),
-        *(Kind(name, as_tensor, _join_tensors) for name in ("tokens", "embeds", "hidden", "codec")),
-        Kind("audio", _instance_of(Audio, "an msr.Audio"), join_audio, travels=False),
-        Kind("image", as_image, travels=False),
-        Kind("video", _instance_of(Video, "an msr.Video"), join_video, travels=False),
+        KindRules("text", _instance_of(str, "a str"), "".join, travels=False),
+        KindRules("messages", _check_messages, travels=False),
+        KindRules("options", _instance_of(Mapping, "a mapping")),
+        *(KindRules(name, as_tensor, _join_tensors) for name in ("tokens", "embeds", "hidden", "codec")),
+        KindRules("audio", _instance_of(Audio, "an msr.Audio"), join_audio, travels=False),
+        KindRules("image", as_image, travels=False),
+        KindRules("video", _instance_of(Video, "an msr.Video"), join_video, travels=False),
     )
 }
 
 
-def kind_named(name: str) -> Kind:
-    return _KINDS.get(name) or Kind(name)
+def kind_named(name: str) -> KindRules:
+    return _KINDS.get(name) or KindRules(name)

@@ -445,8 +445,10 @@ def test_a_close_from_inside_the_run_closes_the_stages_when_the_run_ends(runtime
 
 
 def test_a_ctrl_c_on_any_line_of_the_step_loop_leaves_the_runtime_usable(closing):
+    files = ("scheduler", "task", "job", "seat", "inputs", "outputs", "receivers", "waker", "request_state")
+
     def interrupt(frame, event, _):
-        in_the_loop = Path(frame.f_code.co_filename).name in ("station.py", "job.py", "seat.py", "inputs.py")
+        in_the_loop = Path(frame.f_code.co_filename).stem in files
         # The interpreter delivers no signal on the way out of a `with`, but it does trace that line again.
         guards = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
         if in_the_loop and event == "line" and not guards and next(lines) == line:

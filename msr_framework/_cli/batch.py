@@ -12,12 +12,12 @@ from typing import Any, TextIO
 import attrs
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
-from .._doors.engine import Engine, Request
 from .._errors import MediaError, Refused, describe
-from .._execution.channels import StreamChannel
 from .._execution.sinks import Sinks
 from .._kinds import kind_named
-from .._plugins.wiring import Blueprint
+from .._runtimes.engine import Engine, Request
+from .._seats.channels import StreamChannel
+from .._topology.wiring import CheckedTopology
 from .console import UsageError, complain, console, note, write
 from .requests import MEDIA, TENSORS, check_outputs, default_outputs, drain, payload_of, plain, result_of
 
@@ -35,7 +35,7 @@ class _Entry:
 class Batch:
     def __init__(
         self,
-        blueprint: Blueprint,
+        checked: CheckedTopology,
         source: Path,
         folder: Path,
         defaults: Mapping[str, Any],
@@ -43,7 +43,7 @@ class Batch:
         *,
         echo: bool,
     ) -> None:
-        self._blueprint, self._source, self._folder = blueprint, source, folder
+        self._checked, self._source, self._folder = checked, source, folder
         self._defaults, self._outputs, self._echo = defaults, outputs, echo
         self._results = folder / "results.jsonl"
         try:
@@ -61,7 +61,7 @@ class Batch:
 
     def run(self, engine: Engine) -> bool:
         # Enough to keep every slot busy behind one slow request, and all that is ever in memory.
-        window = 4 * max(4, *map(self._blueprint.width, self._blueprint.graph.order))
+        window = 4 * max(4, *map(self._checked.slots, self._checked.graph.order))
         waiting: deque[_Entry] = deque()
         failed = 0
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
@@ -80,22 +80,22 @@ class Batch:
         return not failed
 
     def _start(self, engine: Engine, number: int, line: bytes) -> _Entry:
-        entry, blueprint = _Entry({"line": number}), self._blueprint
+        entry, checked = _Entry({"line": number}), self._checked
         try:
             fields = _parse(line)
             own = {key: fields.pop(key) for key in ("id", "outputs") if key in fields.keys() - engine.fields}
             if "id" in own:
                 entry.result["id"] = own["id"]
             payload = dict(self._defaults)
-            for key, value in payload_of(blueprint, fields, self._source.parent).items():
+            for key, value in payload_of(checked, fields, self._source.parent).items():
                 both_options = isinstance(value, dict) and isinstance(payload.get(key), dict)
                 payload[key] = payload[key] | value if both_options else value
             outputs = own.get("outputs", self._outputs)
             if outputs is None:
-                outputs = default_outputs(blueprint, payload, TENSORS) or list(engine.terminals)
+                outputs = default_outputs(checked, payload, TENSORS) or list(engine.terminals)
             if not isinstance(outputs, list) or not all(isinstance(name, str) for name in outputs):
                 raise UsageError("'outputs' is a list of terminal names")
-            check_outputs(blueprint, payload, outputs)
+            check_outputs(checked, payload, outputs)
             entry.channels = {name: StreamChannel() for name in outputs}
             entry.request = engine.submit(payload, Sinks(**entry.channels))
         except Exception as error:  # whatever one line's file does to a decoder, the others go on
@@ -122,7 +122,7 @@ class Batch:
         return bool(result["ok"])
 
     def _output(self, result: Mapping[str, Any], name: str, channel: StreamChannel) -> Any:
-        kind = self._blueprint.terminals[name]
+        kind = self._checked.terminals[name]
         value = kind_named(kind).gather(drain(channel))
         if kind not in MEDIA or value is None:
             return value

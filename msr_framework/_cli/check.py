@@ -5,25 +5,25 @@ from __future__ import annotations
 import sys
 
 from .._execution.artifacts import locate_artifacts
-from .._plugins.catalogue import open_topology
-from .._plugins.wiring import Blueprint, check_wiring
+from .._topology.config import open_topology
 from .._topology.overrides import parse_overrides
+from .._topology.wiring import CheckedTopology, check_wiring
 from .console import Settings, Topology, write
 
 
-def blueprint_of(topology: str, settings: list[str] | None) -> Blueprint:
+def checked_topology(topology: str, settings: list[str] | None) -> CheckedTopology:
     return check_wiring(open_topology(topology, parse_overrides(settings or ())), None)
 
 
 def command(topology: Topology, settings: Settings = None) -> None:
     """Check a topology against its plugins, without loading anything."""
-    blueprint = blueprint_of(topology, settings)
-    config = blueprint.config
+    checked = checked_topology(topology, settings)
+    config = checked.config
     locate_artifacts(config)
     rows = {
-        "stages": {stage_id: f"lane {config.lane_of(stage_id)}" for stage_id in blueprint.graph.order},
-        "fields": blueprint.graph.fields,
-        "terminals": blueprint.terminals,
+        "stages": {stage_id: f"lane {config.lane_of(stage_id)}" for stage_id in checked.graph.order},
+        "fields": checked.graph.fields,
+        "terminals": checked.terminals,
     }
     write(f"{config.path}: ok\n", sys.stdout)
     for title, row in rows.items():

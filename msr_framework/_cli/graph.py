@@ -13,10 +13,10 @@ from rich.table import Table
 from rich.text import Text
 
 from .._errors import choices
-from .._plugins.wiring import Blueprint
 from .._topology.routes import Wire
 from .._topology.shape import REQUEST
-from .check import blueprint_of
+from .._topology.wiring import CheckedTopology
+from .check import checked_topology
 from .console import Settings, Topology, UsageError, console, write
 
 
@@ -42,23 +42,23 @@ def command(
     settings: Settings = None,
 ) -> None:
     """Draw a topology, or the route that given fields and outputs take."""
-    blueprint = blueprint_of(topology, settings)
-    graph = blueprint.graph
+    checked = checked_topology(topology, settings)
+    graph = checked.graph
     view = _View(list(graph.wires), list(graph.terminals), {})
     if fields or outputs:
-        view = _route_view(blueprint, fields or list(graph.fields), outputs)
+        view = _route_view(checked, fields or list(graph.fields), outputs)
     if mermaid:
-        write("\n".join(_mermaid(blueprint, view)) + "\n", sys.stdout)
+        write("\n".join(_mermaid(checked, view)) + "\n", sys.stdout)
         return
-    _draw(blueprint, view)
+    _draw(checked, view)
     if fields or outputs:
         lines = [f"route: {', '.join(stage for stage in graph.order if stage not in view.dropped)}"]
         lines += [f"{stage} drops out: {why}" for stage, why in view.dropped.items()]
         write("\n".join(lines) + "\n", sys.stdout)
 
 
-def _route_view(blueprint: Blueprint, fields: list[str], outputs: list[str] | None) -> _View:
-    graph = blueprint.graph
+def _route_view(checked: CheckedTopology, fields: list[str], outputs: list[str] | None) -> _View:
+    graph = checked.graph
     for what, names, known in (("field", fields, graph.fields), ("terminal", outputs, graph.terminals)):
         for name in names or ():
             if name not in known:
@@ -73,11 +73,11 @@ def _route_view(blueprint: Blueprint, fields: list[str], outputs: list[str] | No
     return _View(wires, outputs, dropped)
 
 
-def _draw(blueprint: Blueprint, view: _View) -> None:
-    config, screen = blueprint.config, console()
+def _draw(checked: CheckedTopology, view: _View) -> None:
+    config, screen = checked.config, console()
     if config.label:
         screen.print(config.label, style="bold")
-    for name, stage_ids in _stages_by_lane(blueprint).items():
+    for name, stage_ids in _stages_by_lane(checked).items():
         rows = Table.grid(expand=True)
         rows.add_column(justify="right", vertical="middle", overflow="fold", ratio=6)
         rows.add_column(vertical="middle", overflow="fold", ratio=5)
@@ -85,29 +85,29 @@ def _draw(blueprint: Blueprint, view: _View) -> None:
         for stage_id in stage_ids:
             into = [f"{wire.source} ─▶" for wire in view.wires if wire.consumer == stage_id]
             onward = [f"─▶ {wire.consumer}:{wire.input}" for wire in view.wires if wire.producer == stage_id]
-            onward += [f"═▶ [{t}]" for t in view.terminals if blueprint.graph.terminals[t][0] == stage_id]
+            onward += [f"═▶ [{t}]" for t in view.terminals if checked.graph.terminals[t][0] == stage_id]
             label = Text.assemble(
-                (stage_id, "bold"), f" ×{blueprint.width(stage_id)}\n", config.stages[stage_id].runner
+                (stage_id, "bold"), f" ×{checked.slots(stage_id)}\n", config.stages[stage_id].runner
             )
             style = "dim" if stage_id in view.dropped else ""
             rows.add_row("\n".join(into), Panel(label, padding=0), "\n".join(onward), style=style)
         screen.print(
-            Panel(rows, title=Text(_lane_title(blueprint, name)), title_align="left"),
+            Panel(rows, title=Text(_lane_title(checked, name)), title_align="left"),
             width=min(screen.width, 100),
         )
 
 
-def _mermaid(blueprint: Blueprint, view: _View) -> Iterator[str]:
-    graph = blueprint.graph
+def _mermaid(checked: CheckedTopology, view: _View) -> Iterator[str]:
+    graph = checked.graph
     # Numbered, since a stage may be called `end` or the like.
     nodes = {stage_id: f"s{index}" for index, stage_id in enumerate(graph.order)}
     fields = {name: f"f{index}" for index, name in enumerate(graph.fields)}
     yield "flowchart LR"
-    for index, (lane, stage_ids) in enumerate(_stages_by_lane(blueprint).items()):
-        yield f"  subgraph l{index}[{_label(_lane_title(blueprint, lane))}]"
+    for index, (lane, stage_ids) in enumerate(_stages_by_lane(checked).items()):
+        yield f"  subgraph l{index}[{_label(_lane_title(checked, lane))}]"
         for stage_id in stage_ids:
             why = [f"drops out: {view.dropped[stage_id]}"] if stage_id in view.dropped else []
-            yield f"    {nodes[stage_id]}[{_label(stage_id, blueprint.runners[stage_id].name, *why)}]"
+            yield f"    {nodes[stage_id]}[{_label(stage_id, checked.runners[stage_id].name, *why)}]"
         yield "  end"
     for wire in graph.wires:
         source = (
@@ -128,13 +128,13 @@ def _label(*lines: str) -> str:
     return f'"{"<br>".join(escaped)}"'
 
 
-def _stages_by_lane(blueprint: Blueprint) -> dict[str, list[str]]:
+def _stages_by_lane(checked: CheckedTopology) -> dict[str, list[str]]:
     lanes: dict[str, list[str]] = {}
-    for stage_id in blueprint.graph.order:
-        lanes.setdefault(blueprint.config.lane_of(stage_id), []).append(stage_id)
+    for stage_id in checked.graph.order:
+        lanes.setdefault(checked.config.lane_of(stage_id), []).append(stage_id)
     return lanes
 
 
-def _lane_title(blueprint: Blueprint, name: str) -> str:
-    lane = blueprint.config.lanes[name]
+def _lane_title(checked: CheckedTopology, name: str) -> str:
+    lane = checked.config.lanes[name]
     return f"lane {name} ({lane.device}{f', threads {lane.threads}' if lane.threads else ''})"

@@ -16,7 +16,7 @@ import typer
 from .._plugins.catalogue import CORE, core_topologies
 from .._plugins.discovery import Plugin, installed_plugins
 from .._plugins.registry import StageRegistry, origin, why_unusable
-from .._runner import Runner
+from .._stages.runner import Runner
 from .._topology.strict import file_keys
 from .console import UsageError, write
 

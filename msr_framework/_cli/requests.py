@@ -10,14 +10,14 @@ from typing import Any
 import attrs
 
 from .._errors import RequestFailed, choices
-from .._execution.channels import StreamChannel
 from .._execution.response import Response
 from .._kinds import kind_named
 from .._media.audio import Audio
 from .._media.image import load_image
-from .._plugins.wiring import Blueprint
+from .._seats.channels import StreamChannel
 from .._topology.overrides import toml_or_text
 from .._topology.shape import REQUEST
+from .._topology.wiring import CheckedTopology
 from .console import UsageError
 
 #: The kinds that go to files, with the suffix that a batch gives them.
@@ -26,7 +26,7 @@ MEDIA = {"audio": ".wav", "video": ".mp4"}
 TENSORS = ("tokens", "embeds", "hidden", "codec", "image")
 
 
-def typed_fields(blueprint: Blueprint, assignments: Iterable[str]) -> dict[str, Any]:
+def typed_fields(checked: CheckedTopology, assignments: Iterable[str]) -> dict[str, Any]:
     """`FIELD=VALUE`, or `FIELD.KEY=VALUE` for one of a field's options."""
     fields: dict[str, Any] = {}
     for assignment in assignments:
@@ -36,7 +36,7 @@ def typed_fields(blueprint: Blueprint, assignments: Iterable[str]) -> dict[str, 
         field, _, key = name.strip().partition(".")
         value = toml_or_text(text)
         # `prompt=42` means the text, and `audio=1.5` the file.
-        if not key and kind_of(blueprint, field) in ("text", "audio", "image") and not isinstance(value, str):
+        if not key and kind_of(checked, field) in ("text", "audio", "image") and not isinstance(value, str):
             value = text
         table = fields.setdefault(field, {}) if key else fields
         if not isinstance(table, dict) or (key or field) in table:
@@ -45,18 +45,18 @@ def typed_fields(blueprint: Blueprint, assignments: Iterable[str]) -> dict[str, 
     return fields
 
 
-def kind_of(blueprint: Blueprint, field: str) -> str:
-    kinds = blueprint.graph.fields
+def kind_of(checked: CheckedTopology, field: str) -> str:
+    kinds = checked.graph.fields
     if field not in kinds:
         raise UsageError(f"this topology has no field '{field}'; {choices(field, kinds)}")
     return kinds[field]
 
 
-def payload_of(blueprint: Blueprint, fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def payload_of(checked: CheckedTopology, fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Media fields name files, from `folder`."""
     payload = {}
     for field, value in fields.items():
-        kind = kind_of(blueprint, field)
+        kind = kind_of(checked, field)
         if value is None:
             continue
         if kind in ("audio", "image"):
@@ -71,16 +71,18 @@ def payload_of(blueprint: Blueprint, fields: Mapping[str, Any], folder: Path) ->
     return payload
 
 
-def default_outputs(blueprint: Blueprint, payload: Mapping[str, Any], without: Iterable[str]) -> list[str]:
-    kinds, unwanted = blueprint.terminals, set(without)
-    return [name for name in blueprint.graph.reachable(_supplied(payload)) if kinds[name] not in unwanted]
+def default_outputs(
+    checked: CheckedTopology, payload: Mapping[str, Any], without: Iterable[str]
+) -> list[str]:
+    kinds, unwanted = checked.terminals, set(without)
+    return [name for name in checked.graph.reachable(_supplied(payload)) if kinds[name] not in unwanted]
 
 
-def check_outputs(blueprint: Blueprint, payload: Mapping[str, Any], outputs: Iterable[str]) -> None:
+def check_outputs(checked: CheckedTopology, payload: Mapping[str, Any], outputs: Iterable[str]) -> None:
     for name in outputs:
-        if name not in blueprint.terminals:
-            raise UsageError(f"this topology has no terminal '{name}'; {choices(name, blueprint.terminals)}")
-        blueprint.graph.resolve(_supplied(payload), [name])
+        if name not in checked.terminals:
+            raise UsageError(f"this topology has no terminal '{name}'; {choices(name, checked.terminals)}")
+        checked.graph.resolve(_supplied(payload), [name])
 
 
 def _supplied(payload: Mapping[str, Any]) -> list[str]:

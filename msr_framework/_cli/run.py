@@ -12,14 +12,13 @@ from typing import Annotated, Any
 
 import typer
 
-from .._doors.engine import Engine
 from .._execution import artifacts
-from .._execution.trace import tracing
 from .._media.audio import audio_encoding
 from .._media.video import video_container
-from .._plugins.wiring import Blueprint
+from .._runtimes.engine import Engine
+from .._topology.wiring import CheckedTopology
 from . import batch, single
-from .check import blueprint_of
+from .check import checked_topology
 from .console import Settings, Topology, UsageError, note, show_log
 from .requests import MEDIA, TENSORS, check_outputs, default_outputs, payload_of, typed_fields
 
@@ -55,40 +54,42 @@ def command(
 ) -> None:
     """Run one request, or a file of them."""
     show_log(verbose)
-    blueprint = blueprint_of(topology, settings)
-    fields = typed_fields(blueprint, inputs or ())
+    checked = checked_topology(topology, settings)
+    fields = typed_fields(checked, inputs or ())
     for name, value in {"prompt": prompt, "text": text, "audio": audio, "image": image}.items():
         if value is not None and fields.setdefault(name, value) is not value:
             raise UsageError(f"the field '{name}' is given twice")
-    payload = payload_of(blueprint, fields, Path())
+    payload = payload_of(checked, fields, Path())
     if (requests is None) != (out_dir is None):
         raise UsageError("--requests and --out-dir go together")
     if requests is not None and out_dir is not None:
         if out_audio or out_video:
             raise UsageError("with --requests, media go to --out-dir, not to --out-audio or --out-video")
         check_outputs(
-            blueprint, dict.fromkeys(f"request:{name}" for name in blueprint.graph.fields), outputs or ()
+            checked, dict.fromkeys(f"request:{name}" for name in checked.graph.fields), outputs or ()
         )
-        work = batch.Batch(blueprint, requests, out_dir, payload, outputs, echo=as_json)
-        with _loaded(blueprint, trace) as engine:
+        work = batch.Batch(checked, requests, out_dir, payload, outputs, echo=as_json)
+        with _loaded(checked, trace) as engine:
             ok = work.run(engine)
     else:
-        files = _media_files(blueprint, outputs or [], {"audio": out_audio, "video": out_video})
-        names = _outputs(blueprint, payload, outputs, files)
-        with _loaded(blueprint, trace) as engine:
+        files = _media_files(checked, outputs or [], {"audio": out_audio, "video": out_video})
+        names = _outputs(checked, payload, outputs, files)
+        with _loaded(checked, trace) as engine:
             ok = single.run(engine, payload, names, files, as_json=as_json)
     raise typer.Exit(0 if ok else 1)
 
 
-def _media_files(blueprint: Blueprint, asked: list[str], paths: dict[str, Path | None]) -> dict[str, Path]:
+def _media_files(
+    checked: CheckedTopology, asked: list[str], paths: dict[str, Path | None]
+) -> dict[str, Path]:
     files = {}
     for kind, path in paths.items():
         if path is None:
             continue
-        names = [name for name, its_kind in blueprint.terminals.items() if its_kind == kind]
+        names = [name for name, its_kind in checked.terminals.items() if its_kind == kind]
         if not names:
             raise UsageError(
-                f"--out-{kind}: this topology gives no {kind}; it gives {', '.join(blueprint.terminals)}"
+                f"--out-{kind}: this topology gives no {kind}; it gives {', '.join(checked.terminals)}"
             )
         (audio_encoding if kind == "audio" else video_container)(path)
         _check_writable(path)
@@ -97,14 +98,14 @@ def _media_files(blueprint: Blueprint, asked: list[str], paths: dict[str, Path |
 
 
 def _outputs(
-    blueprint: Blueprint, payload: dict[str, Any], asked: list[str] | None, files: dict[str, Path]
+    checked: CheckedTopology, payload: dict[str, Any], asked: list[str] | None, files: dict[str, Path]
 ) -> list[str]:
-    names = list(dict.fromkeys([*(asked or default_outputs(blueprint, payload, [*MEDIA, *TENSORS])), *files]))
+    names = list(dict.fromkeys([*(asked or default_outputs(checked, payload, [*MEDIA, *TENSORS])), *files]))
     # With nothing to give, a terminal is tried all the same, for the message that says what it lacks.
-    names = names or default_outputs(blueprint, payload, ())[:1] or list(blueprint.terminals)[:1]
-    check_outputs(blueprint, payload, names)
+    names = names or default_outputs(checked, payload, ())[:1] or list(checked.terminals)[:1]
+    check_outputs(checked, payload, names)
     for name in names:
-        kind = blueprint.terminals[name]
+        kind = checked.terminals[name]
         if kind in MEDIA and name not in files:
             raise UsageError(f"terminal '{name}' gives {kind}: say where it goes with --out-{kind} FILE")
     return names
@@ -120,7 +121,7 @@ def _check_writable(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _loaded(blueprint: Blueprint, trace: Path | None) -> Iterator[Engine]:
+def _loaded(checked: CheckedTopology, trace: Path | None) -> Iterator[Engine]:
     if trace is not None:
         _check_writable(trace)
     artifacts.show_progress = True
@@ -131,10 +132,10 @@ def _loaded(blueprint: Blueprint, trace: Path | None) -> Iterator[Engine]:
         )
         start = perf_counter()
         try:
-            engine = stack.enter_context(Engine.load(blueprint.config))
+            engine = stack.enter_context(Engine.load(checked.config))
             note(f"loaded in {perf_counter() - start:.1f} s")
             if trace is not None:
-                stack.enter_context(tracing(engine._executor, trace))
+                stack.enter_context(engine._executor.tracing(trace))
             yield engine
         except KeyboardInterrupt:
             note("\ncancelled")

@@ -12,12 +12,12 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from .._doors.engine import Engine, Request
 from .._errors import RequestFailed
-from .._execution.channels import StreamChannel
 from .._execution.response import Response
 from .._execution.sinks import Sinks
 from .._kinds import kind_named
+from .._runtimes.engine import Engine, Request
+from .._seats.channels import StreamChannel
 from .console import complain, console, note, write
 from .requests import drain, plain, result_of
 

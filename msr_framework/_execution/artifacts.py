@@ -36,7 +36,13 @@ def locate_artifacts(
     return located
 
 
-def download(artifact: str, globs: Sequence[str]) -> Path:
+def fetch(stage_id: str, artifact: str | Path | None, globs: Sequence[str]) -> Path:
+    if artifact is None:
+        raise LoadError(f"it needs an artifact: set stages.{stage_id}.artifact to hf:owner/repo or a path")
+    return artifact if isinstance(artifact, Path) else _download(artifact, globs)
+
+
+def _download(artifact: str, globs: Sequence[str]) -> Path:
     # The variable is for the hub's native downloader, the constant for a hub that was imported earlier.
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import constants, errors, snapshot_download

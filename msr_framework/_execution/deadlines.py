@@ -5,31 +5,31 @@ from __future__ import annotations
 import threading
 from time import monotonic
 
+from .._seats.request_state import RequestState
 from .heap import Heap
-from .job import Job
 
 
 class Deadlines:
     def __init__(self) -> None:
-        self._due: Heap[tuple[Job, float]] = Heap()
+        self._due: Heap[tuple[RequestState, float]] = Heap()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._closed = False
 
-    def add(self, job: Job, timeout: float) -> None:
+    def add(self, request: RequestState, timeout: float) -> None:
         with self._changed:
             deadline = monotonic() + timeout
             if not self._due.items or deadline < self._due.lowest_rank():
                 self._changed.notify()
-            self._due.push(deadline, job.id, (job, timeout))
+            self._due.push(deadline, request.id, (request, timeout))
             if self._thread is None:
                 self._thread = threading.Thread(target=self._watch, name="msr-timeouts", daemon=True)
                 self._thread.start()
 
-    def remove(self, job: Job) -> None:
-        if job.id in self._due.items:
+    def remove(self, request: RequestState) -> None:
+        if request.id in self._due.items:
             with self._changed:
-                self._due.remove(job.id)
+                self._due.remove(request.id)
 
     def close(self, patience: float) -> None:
         with self._changed:
@@ -51,7 +51,7 @@ class Deadlines:
                 self._changed.wait(min(left, threading.TIMEOUT_MAX))
             if self._closed:
                 return False
-            job, timeout = self._due.pop()
-        if not job.ending:
-            job.fail(f"the request timed out after {timeout:g} s")
+            request, timeout = self._due.pop()
+        if not request.ending:
+            request.fail(f"the request timed out after {timeout:g} s")
         return True

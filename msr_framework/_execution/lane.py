@@ -1,4 +1,4 @@
-"""A lane: the loop that gives its stations turns, and the thread that runs it."""
+"""A lane: the loop that gives its stages turns, and the thread that runs it."""
 
 from __future__ import annotations
 
@@ -7,37 +7,44 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Protocol, TypeVar
 
 from .._errors import describe
-from .devices import Placement
-from .seat import Seat
-
-if TYPE_CHECKING:
-    from .executor import Executor
-    from .station import Station
-    from .trace import Trace
+from .._seats.devices import Placement
+from .._seats.waker import Message
+from .live import LiveRequests
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
+class Scheduled(Protocol):
+    """What a lane needs of a stage's scheduler."""
+
+    def has_work(self) -> bool: ...
+
+    def turn(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Lane:
     """Without `start_thread`, a lane works on whichever thread calls `call` or `work_until`."""
 
-    def __init__(self, name: str, placement: Placement, executor: Executor) -> None:
+    def __init__(self, name: str, placement: Placement, live: LiveRequests) -> None:
         self.name = name
         self.placement = placement
-        self.on_cuda = placement.stream is not None
-        self.executor = executor
-        self.stations: list[Station] = []
-        #: Seats to review and functions to call. Its `put` is safe even inside a signal handler.
-        self.inbox: SimpleQueue[Seat | Callable[[], object]] = SimpleQueue()
+        #: Functions to call between steps. Its `put` is safe even inside a signal handler.
+        self.inbox: SimpleQueue[Message] = SimpleQueue()
         self.thread: threading.Thread | None = None
-        self.trace: Trace | None = None
+        self._live = live
+        self._schedulers: list[Scheduled] = []
         #: Without a thread, this keeps another caller's `close` out of a running cohort.
-        self._borrowed = threading.Lock()
-        self._borrower: threading.Thread | None = None
+        self._in_use = threading.Lock()
+        self._user: threading.Thread | None = None
+
+    def add(self, scheduler: Scheduled) -> None:
+        self._schedulers.append(scheduler)
 
     def start_thread(self) -> None:
         # A daemon, so that a stage which never returns cannot keep the interpreter from exiting.
@@ -60,77 +67,64 @@ class Lane:
         return result.result()
 
     def _call_here(self, function: Callable[[], T]) -> T:
-        with self._borrowed, self.placement.entered():
+        with self._in_use, self.placement.entered():
             try:
-                self._borrower = threading.current_thread()
+                self._user = threading.current_thread()
                 return function()
             finally:
-                self._borrower = None
-                if self.executor.closed and not self.executor.live:
+                self._user = None
+                if self._live.all_over():
                     self._close_stages()
 
     def is_current(self) -> bool:
-        return threading.current_thread() in (self.thread, self._borrower)
+        return threading.current_thread() in (self.thread, self._user)
 
     def work_until(self, done: Callable[[], bool]) -> None:
         while not done():
             try:
                 self._round(done)
             except Exception as error:
-                # Stages' exceptions stop at their station, so this is the runtime's or the device's.
+                # Stages' exceptions stop at their scheduler, so this is the runtime's or the device's.
                 _log.exception("lane '%s' died", self.name)
                 self.die(describe(error))
 
     def _round(self, done: Callable[[], bool]) -> None:
         idle = True
-        for station in self.stations:
+        for scheduler in self._schedulers:
             self.read_inbox()
-            if station.has_work():
+            if scheduler.has_work():
                 idle = False
-                station.turn()
-        if idle and not done() and not any(station.has_work() for station in self.stations):
-            self._handle(self.inbox.get())
+                scheduler.turn()
+        if idle and not done() and not any(scheduler.has_work() for scheduler in self._schedulers):
+            self.inbox.get()()
 
     def read_inbox(self) -> None:
         # Only what is there now: a flood of submits must not keep seats from stepping.
         for _ in range(self.inbox.qsize()):
-            self._handle(self.inbox.get())
-
-    def _handle(self, item: Any) -> None:
-        if type(item) is Seat:
-            item._station.review(item)
-        else:
-            item()
+            self.inbox.get()()
 
     def die(self, cause: str) -> None:
         """The loop goes on, but only to finish the seats of the requests that this fails."""
-        self.executor.collapse(f"lane '{self.name}' died: {cause}")
+        self._live.break_down(f"lane '{self.name}' died: {cause}")
 
     def join(self, timeout: float) -> bool:
         """Once the executor has closed: whether the lane has ended, with its stages closed, in time."""
         if self.thread is not None:
             self.thread.join(timeout)
             return not self.thread.is_alive()
-        if not self._borrowed.acquire(timeout=timeout):
+        if not self._in_use.acquire(timeout=timeout):
             return False
-        self._borrowed.release()
+        self._in_use.release()
         self.call(self._close_stages)
         return True
 
     def _close_stages(self) -> None:
-        while self.stations:
-            station = self.stations.pop()
-            try:
-                station.stage.close()
-            except Exception:
-                _log.exception("stage '%s' failed in close", station.id)
-            # A handle that the application keeps must not keep the weights.
-            del station.stage
+        while self._schedulers:
+            self._schedulers.pop().close()
 
     def _serve(self) -> None:
-        executor = self.executor
         with self.placement.entered():
-            self.work_until(lambda: executor.closed and not executor.live)
+            self.work_until(self._live.all_over)
             # A `call` that raced with the close would wait for ever.
             self.read_inbox()
             self._close_stages()

@@ -8,51 +8,51 @@ import os
 from time import perf_counter
 
 from .._errors import LoadError, describe
-from .._plugins.stage_check import stage_faults
-from .._plugins.wiring import Blueprint
-from ..hookspecs import IStage
-from .artifacts import locate_artifacts
-from .context import StageContext
-from .devices import Placement, resolve_device
+from .._seats.devices import Placement, resolve_device
+from .._stages.check import stage_faults
+from .._stages.context import StageContext
+from .._stages.interface import IStage
+from .._stages.shared import SharedResources
+from .._topology.wiring import CheckedTopology
+from .artifacts import fetch, locate_artifacts
 from .executor import Executor
 from .lane import Lane
-from .shared import SharedResources
-from .station import Station
+from .scheduler import Scheduler
 
 _log = logging.getLogger(__name__)
 
 
 def load_executor(
-    blueprint: Blueprint,
+    topology: CheckedTopology,
     shared: SharedResources,
     config_root: str | os.PathLike[str] | None,
     *,
     static_cohorts: bool,
 ) -> Executor:
-    config = blueprint.config
+    config = topology.config
     artifacts = locate_artifacts(config, config_root)
-    placements = _place_lanes(blueprint)
-    executor = Executor(blueprint, static_cohorts=static_cohorts)
+    placements = _place_lanes(topology)
+    executor = Executor(topology, static_cohorts=static_cohorts)
     try:
         for name, placement in placements.items():
-            executor.lanes[name] = Lane(name, placement, executor)
+            executor.lanes[name] = Lane(name, placement, executor.live)
             if len(placements) > 1 or not static_cohorts:
                 executor.lanes[name].start_thread()
-        for stage_id in blueprint.graph.order:
+        for stage_id in topology.graph.order:
             lane, stage = executor.lanes[config.lane_of(stage_id)], config.stages[stage_id]
             context = StageContext(
                 stage_id=stage_id,
-                config=blueprint.settings[stage_id],
+                config=topology.settings[stage_id],
                 device=lane.placement.device,
                 threads=lane.placement.threads,
-                max_batch=blueprint.width(stage_id),
+                max_batch=topology.slots(stage_id),
                 shared=shared,
-                artifact=artifacts[stage_id],
+                fetch=functools.partial(fetch, stage_id, artifacts[stage_id]),
             )
             _log.info("loading %s (%s) on %s", stage_id, stage.artifact or stage.runner, context.device)
             start = perf_counter()
             # On the lane's own thread: thread pools, cuBLAS workspaces and the like belong to a thread.
-            lane.call(functools.partial(_build, lane, context))
+            lane.call(functools.partial(_build, executor, lane, context))
             _log.debug("loaded %s in %.2f s", stage_id, perf_counter() - start)
     except BaseException as error:
         # After Ctrl-C a lane may be deep in a download. It closes its stages when that returns.
@@ -61,10 +61,10 @@ def load_executor(
     return executor
 
 
-def _place_lanes(blueprint: Blueprint) -> dict[str, Placement]:
+def _place_lanes(topology: CheckedTopology) -> dict[str, Placement]:
     import torch
 
-    config = blueprint.config
+    config = topology.config
     used = {config.lane_of(stage_id) for stage_id in config.stages}
     lanes = {name: lane for name, lane in config.lanes.items() if name in used}
     devices = {name: resolve_device(name, lane.device) for name, lane in lanes.items()}
@@ -74,16 +74,24 @@ def _place_lanes(blueprint: Blueprint) -> dict[str, Placement]:
     return {name: Placement(devices[name], lane.threads or share) for name, lane in lanes.items()}
 
 
-def _build(lane: Lane, context: StageContext) -> None:
-    blueprint, stage_id = lane.executor.blueprint, context.stage_id
-    runner = blueprint.runners[stage_id]
+def _build(executor: Executor, lane: Lane, context: StageContext) -> None:
+    topology, stage_id = executor.topology, context.stage_id
+    runner = topology.runners[stage_id]
     try:
         stage = runner.build(context)
         if not isinstance(stage, IStage):
             raise LoadError(f"build must return an msr.IStage, not {type(stage).__name__}")
-        station = Station(stage_id, stage, runner, context.max_batch, lane)
+        scheduler = Scheduler(
+            stage_id,
+            stage,
+            runner,
+            context.max_batch,
+            lane,
+            executor.live,
+            static_cohorts=executor.static_cohorts,
+        )
         # Listed before it is checked, so that it is closed if anything below fails.
-        lane.stations.append(station)
+        lane.add(scheduler)
         if faults := stage_faults(stage):
             raise LoadError("; ".join(faults))
         stage.preallocate()
@@ -93,6 +101,6 @@ def _build(lane: Lane, context: StageContext) -> None:
         _log.debug("stage '%s' failed to load", stage_id, exc_info=True)
         cause = str(error) if isinstance(error, LoadError) else describe(error)
         raise LoadError(
-            f"stage '{stage_id}' ({blueprint.origins[stage_id]}) failed to load: {cause}"
+            f"stage '{stage_id}' ({topology.origins[stage_id]}) failed to load: {cause}"
         ) from error
-    lane.executor.stations[stage_id] = station
+    executor.schedulers[stage_id] = scheduler

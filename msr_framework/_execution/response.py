@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from .._runner import FinishReason
+from .._outcomes import FinishReason
 
 
 @attrs.frozen(kw_only=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from .._errors import Refused, choices
+from .._seats.channels import StreamChannel
 from .._topology.config import MultiStageConfig
-from .channels import StreamChannel
 
 
 class Sinks:

@@ -1,1 +1,1 @@
-"""Finding plugins, and holding a topology against what they declare."""
+"""Finding plugins, and the runners and topologies that they bring."""

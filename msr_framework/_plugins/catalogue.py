@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from .._errors import TopologyError, choices
-from .._topology.config import MultiStageConfig, rechecked
-from .._topology.toml_file import FILE_IN_FOLDER
 from .discovery import Plugin, installed_plugins
 from .registry import broken_plugins
 
 CORE = "msr-framework"
-TopologySource = str | os.PathLike[str] | MultiStageConfig
 
 
 def core_topologies() -> dict[str, Path]:
@@ -43,18 +38,3 @@ def find_topology(name: str) -> Path:
         claimants = " and ".join(f"{distribution} ({file})" for file, distribution in claims[name])
         raise TopologyError([f"topology '{name}' is claimed by {claimants}; give a path, or uninstall one"])
     return claims[name][0][0]
-
-
-def open_topology(source: TopologySource, overrides: Mapping[str, Any] | None = None) -> MultiStageConfig:
-    if isinstance(source, MultiStageConfig):
-        return rechecked(source, overrides)
-    if isinstance(source, str) and _is_a_name(source):
-        source = find_topology(source)
-    return MultiStageConfig.load(source, overrides)
-
-
-def _is_a_name(source: str) -> bool:
-    path = Path(source)
-    return (
-        path.name == source and path.suffix.lower() != ".toml" and not os.path.isfile(path / FILE_IN_FOLDER)
-    )

@@ -13,7 +13,7 @@ import pluggy
 
 from .. import hookspecs
 from .._errors import choices, describe
-from .._runner import Runner
+from .._stages.runner import Runner
 
 _log = logging.getLogger(__name__)
 _HOOKS = ("msr_runners", "msr_topologies", "msr_commands")

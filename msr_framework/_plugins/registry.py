@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from .._errors import choices
-from .._runner import Runner
+from .._stages.runner import Runner
 from .discovery import Plugin, installed_plugins
 
 

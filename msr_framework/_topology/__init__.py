@@ -1,1 +1,1 @@
-"""Topologies as plain values, and routes as pure functions of them."""
+"""Topologies as plain values, their checks, and routes as pure functions of them."""

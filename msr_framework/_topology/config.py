@@ -14,7 +14,7 @@ from .._errors import TopologyError
 from .overrides import apply_overrides
 from .shape import SCHEMA_VERSION, shape_problems
 from .strict import FILE_KEY, Problem, file_keys, structure
-from .toml_file import read_topology
+from .toml_file import locate_topology, read_topology
 
 V = TypeVar("V")
 
@@ -90,6 +90,15 @@ class MultiStageConfig(_Document):
 
 
 _ONLY_LANE = "main"
+TopologySource = str | os.PathLike[str] | MultiStageConfig
+
+
+def open_topology(source: TopologySource, overrides: Mapping[str, Any] | None = None) -> MultiStageConfig:
+    if isinstance(source, MultiStageConfig):
+        return rechecked(source, overrides)
+    return MultiStageConfig.load(
+        locate_topology(source, Path()) if isinstance(source, str) else source, overrides
+    )
 
 
 def parse(

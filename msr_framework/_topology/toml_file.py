@@ -1,4 +1,4 @@
-"""Reading a topology file."""
+"""Finding and reading a topology file."""
 
 from __future__ import annotations
 
@@ -9,13 +9,25 @@ from typing import Any
 import tomli
 
 from .._errors import TopologyError
+from .._plugins.catalogue import find_topology
 
-FILE_IN_FOLDER = "topology.toml"
+_FILE_IN_FOLDER = "topology.toml"
 _MAX_BYTES = 1 << 20
 
 
+def locate_topology(source: str, folder: Path) -> Path:
+    """The path that a shipped topology's name stands for, or else `source` from `folder`."""
+    path = Path(source)
+    bare = path.name == source and path.suffix.lower() != ".toml"
+    return (
+        find_topology(source)
+        if bare and not os.path.isfile(folder / path / _FILE_IN_FOLDER)
+        else folder / path
+    )
+
+
 def read_topology(path: Path) -> tuple[Path, dict[str, Any]]:
-    file = (path / FILE_IN_FOLDER if os.path.isdir(path) else path).absolute()
+    file = (path / _FILE_IN_FOLDER if os.path.isdir(path) else path).absolute()
     try:
         if file.stat().st_size > _MAX_BYTES:
             raise TopologyError([f"{file}: a topology file may have at most 1 MiB"])

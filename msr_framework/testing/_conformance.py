@@ -9,7 +9,7 @@ from typing import Any
 
 from .._errors import Refused
 from .._kinds import kind_named
-from .._runner import Runner
+from .._stages.runner import Runner
 from ._harness import Harness
 from ._trial import Chunks, Trial
 from ._values import cut, difference, length, references_from

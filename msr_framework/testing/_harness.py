@@ -8,17 +8,16 @@ from typing import Any, Self
 
 import attrs
 
-from .._doors.door import open_executor
-from .._doors.runtime import drive
 from .._errors import RequestFailed
-from .._execution.context import StageContext
-from .._execution.intake import admit
-from .._execution.shared import SharedResources
 from .._kinds import kind_named
 from .._plugins.registry import StageRegistry
-from .._runner import Runner
+from .._runtimes.cohorts import drive
+from .._runtimes.loaded import open_executor
+from .._stages.context import StageContext
+from .._stages.interface import IStage
+from .._stages.runner import Runner
+from .._stages.shared import SharedResources
 from .._topology.config import parse, to_raw
-from ..hookspecs import IStage
 from ._trial import Chunks as Chunks
 from ._trial import Observer, Trial, observed
 
@@ -93,9 +92,9 @@ class Harness:
 
     def _play(self, trials: Sequence[Trial]) -> None:
         executor = self._executor
-        jobs = [executor.intake.plan(trial.payload, trial.sinks) for trial in trials]
+        jobs = [executor.intake.new_job(trial.payload, trial.sinks) for trial in trials]
         for job in jobs:
-            admit(job)
+            executor.intake.admit(job)
         self._observer.trials = {job.id: trial for job, trial in zip(jobs, trials, strict=True)}
         for job, trial in zip(jobs, trials, strict=True):
             executor.accept(job, timeout=self._timeout)

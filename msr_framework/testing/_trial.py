@@ -9,14 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from .._errors import LoadError
-from .._execution.channels import StreamChannel
 from .._execution.job import Job
 from .._execution.response import Response
-from .._execution.seat import Seat
 from .._execution.sinks import Sinks
-from .._plugins.stage_check import defines, stage_faults
-from .._runner import FinishReason, Runner, Step
-from ..hookspecs import IStage
+from .._outcomes import FinishReason, Step
+from .._seats.channels import StreamChannel
+from .._seats.seat import Seat
+from .._stages.check import defines, stage_faults
+from .._stages.interface import IStage
+from .._stages.runner import Runner
 
 T = TypeVar("T")
 
@@ -66,7 +67,8 @@ class Trial:
         return {port: list(channel._chunks) for port, channel in self._channels.items()}
 
     def begin(self, job: Job) -> None:
-        self.job, self.seat = job, weakref.ref(job.seats[0])
+        (task,) = job.tasks.values()
+        self.job, self.seat = job, weakref.ref(task.seat)
         self._advance()
 
     def stepped(self) -> None:
@@ -77,7 +79,7 @@ class Trial:
 
     def _advance(self) -> None:
         if self.steps == self._cancel_after:
-            self.job.cancel()
+            self.job.state.cancel()
         for channel, left, paced in self._feeds:
             if paced and left:
                 channel.push(left.popleft())
@@ -117,7 +119,7 @@ class Observer(IStage):
 
     def _watched(self, seats: Sequence[Seat], call: Callable[[], T], *, stepping: bool = False) -> T:
         trials = [self.trials[seat.request_id] for seat in seats]
-        before = {seat: seat._failure for seat in seats}
+        before = {seat: seat._status.failure for seat in seats}
         try:
             answer = call()
         except Exception as error:
@@ -125,8 +127,10 @@ class Observer(IStage):
                 trial.raised = trial.raised or error
             raise
         for seat, trial in zip(seats, trials, strict=True):
-            trial.wrong_emit = seat._muted
-            trial.chose_to_fail |= not before[seat] and bool(seat._failure) and not seat._muted
+            trial.wrong_emit = seat._outputs.rejected
+            trial.chose_to_fail |= (
+                not before[seat] and bool(seat._status.failure) and not seat._outputs.rejected
+            )
             if stepping:
                 trial.stepped()
         return answer

@@ -16,8 +16,8 @@ class Whoami(msr.IStage):
         prompt = seat.inputs["prompt"].value
         if prompt == "fault":
             # Only a device fault kills a lane, and a CPU has none to offer.
-            seat._lane.die("the device fell off the bus")
-            return msr.Step.DONE
+            seat.inputs["prompt"]._placement.fault = lambda: "the device fell off the bus"
+            raise RuntimeError("a kernel failed")
         seat.emit("text", f"{os.getpid()} ")
         seat.state["sent"] += 1
         if seat.state["sent"] == int(prompt):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from .._errors import MediaError, RequestFailed
 from .._media.audio import audio_encoding, join_audio
 from .._media.video import join_video, video_container
-from .._runner import FinishReason
+from .._outcomes import FinishReason
 
 if TYPE_CHECKING:
     import asyncio
@@ -139,8 +139,15 @@ class StreamChannel:
         finally:
             self._sleepers -= 1
 
-    def _full(self) -> bool:
-        return self._limit is not None and len(self._chunks) >= self._limit
+    def _claim(
+        self, role: str, cancel: Callable[[], None], notify: Callable[[], None], *, bounded: bool = False
+    ) -> None:
+        """Serve a request. `notify` tells it of a pushed chunk, or of room in a sink."""
+        self._role, self._cancel_request, self._notify = role, cancel, notify
+        self._limit = self._capacity if bounded else None
+
+    def _take_all(self) -> list[Any]:
+        return [self._chunks.popleft() for _ in range(len(self._chunks))]
 
     def _put(self, chunk: Any) -> None:
         with self._lock:

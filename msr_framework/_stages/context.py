@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from .._errors import LoadError
-from .artifacts import download
 from .shared import SharedResources
 
 if TYPE_CHECKING:
@@ -28,12 +27,8 @@ class StageContext:
     #: The number of slots: 1 unless the runner batches.
     max_batch: int
     shared: SharedResources
-    _artifact: str | Path | None = None
+    _fetch: Callable[[Sequence[str]], Path]
 
     def fetch(self, *globs: str) -> Path:
         """The artifact's local path. From the hub, only files that match a glob are downloaded."""
-        if self._artifact is None:
-            raise LoadError(
-                f"it needs an artifact: set stages.{self.stage_id}.artifact to hf:owner/repo or a path"
-            )
-        return self._artifact if isinstance(self._artifact, Path) else download(self._artifact, globs)
+        return self._fetch(globs)

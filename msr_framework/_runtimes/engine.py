@@ -1,4 +1,4 @@
-"""The long-lived door: requests join and leave between steps, from any thread."""
+"""`Engine`: requests join and leave between steps, from any thread."""
 
 from __future__ import annotations
 
@@ -9,17 +9,16 @@ from typing import Any, Self
 import attrs
 
 from .._errors import Refused, RequestFailed
-from .._execution.channels import StreamChannel
-from .._execution.intake import admit
 from .._execution.response import Response
-from .._execution.shared import SharedResources
 from .._execution.sinks import Sinks
 from .._kinds import kind_named
-from .._plugins.catalogue import TopologySource
 from .._plugins.registry import StageRegistry
+from .._seats.channels import StreamChannel
+from .._stages.shared import SharedResources
+from .._topology.config import TopologySource
 from .._topology.shape import REQUEST
-from .door import Door, open_executor
-from .runtime import RequestSlot
+from .cohorts import RequestSlot
+from .loaded import LoadedTopology, open_executor
 
 
 class Request(RequestSlot):
@@ -28,7 +27,7 @@ class Request(RequestSlot):
     @property
     def progress(self) -> dict[str, tuple[float, float]]:
         """Stage id to (done, total), for the stages that report it."""
-        return dict(self._job.progress)
+        return dict(self._job.state.progress)
 
     def done(self) -> bool:
         return self._job.outcome.done()
@@ -39,7 +38,7 @@ class Request(RequestSlot):
 
     def cancel(self) -> None:
         """Safe from any thread, at any time."""
-        self._job.cancel()
+        self._job.state.cancel()
 
     def __await__(self) -> Generator[Any, None, Response]:
         import asyncio
@@ -84,7 +83,7 @@ class EngineStatus:
     error: str
 
 
-class Engine(Door):
+class Engine(LoadedTopology):
     """Batches continuously, on any mix of routes, for as long as the application runs."""
 
     _max_pending: int | None = None
@@ -112,17 +111,17 @@ class Engine(Door):
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise Refused(f"a timeout is a number of seconds or None, not {timeout!r}")
         executor = self._executor
-        executor.check_open()
-        job = executor.intake.plan(payload, sinks)
-        admit(job)
+        executor.live.check_open()
+        job = executor.intake.new_job(payload, sinks)
+        executor.intake.admit(job)
         try:
             executor.accept(job, timeout=timeout, max_pending=self._max_pending)
             executor.start([job])
         except KeyboardInterrupt:
             # The caller gets no handle, so nothing else would ever end a request that was accepted.
-            if job.id in executor.live:
-                job.started = True
-                job.cancel()
+            if job.id in executor.live.jobs:
+                job.state.start()
+                job.state.cancel()
             raise
         return Request(job)
 
@@ -134,7 +133,7 @@ class Engine(Door):
         if outputs is None:
             supplied = [name for name, value in fields.items() if value is not None]
             # With none in reach, asking for all of them gets the refusal that says why.
-            outputs = self._executor.blueprint.graph.reachable(supplied) or kinds
+            outputs = self._executor.topology.graph.reachable(supplied) or kinds
         channels = {name: StreamChannel() for name in ([outputs] if isinstance(outputs, str) else outputs)}
         payload = {f"{REQUEST}:{name}": value for name, value in fields.items()}
         request = self.submit(payload, Sinks(**channels), timeout=timeout)
@@ -150,10 +149,10 @@ class Engine(Door):
 
     def status(self) -> EngineStatus:
         executor = self._executor
-        with executor.lock:
+        with executor.live.lock:
             return EngineStatus(
-                live=len(executor.live),
+                live=len(executor.live.jobs),
                 pending=executor.pending(),
-                slots_held={s.id: s.width - len(s.free_slots) for s in executor.stations.values()},
-                error=executor.fault or ("the engine is closed" if executor.closed else ""),
+                slots_held={s.id: s.slots - len(s.free_slots) for s in executor.schedulers.values()},
+                error=executor.live.fault or ("the engine is closed" if executor.live.closed else ""),
             )

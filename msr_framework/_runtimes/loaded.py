@@ -1,4 +1,4 @@
-"""What the two doors have in common."""
+"""What `Engine` and `MultiStageRuntime` have in common."""
 
 from __future__ import annotations
 
@@ -8,15 +8,14 @@ from typing import Any, NoReturn, Self
 
 from .._execution.executor import Executor
 from .._execution.loading import load_executor
-from .._execution.shared import SharedResources
-from .._plugins.catalogue import TopologySource, open_topology
 from .._plugins.registry import StageRegistry
-from .._plugins.wiring import check_wiring
-from .._topology.config import MultiStageConfig
-from ..hookspecs import IStage
+from .._stages.interface import IStage
+from .._stages.shared import SharedResources
+from .._topology.config import MultiStageConfig, TopologySource, open_topology
+from .._topology.wiring import check_wiring
 
 
-class Door:
+class LoadedTopology:
     _executor: Executor
 
     def __init__(self, executor: Executor | None = None) -> None:
@@ -27,22 +26,22 @@ class Door:
     @property
     def config(self) -> MultiStageConfig:
         """The topology, with any overrides applied."""
-        return self._executor.blueprint.config
+        return self._executor.topology.config
 
     @property
     def fields(self) -> dict[str, str]:
         """The request fields that the topology reads: name to kind."""
-        return dict(self._executor.blueprint.graph.fields)
+        return dict(self._executor.topology.graph.fields)
 
     @property
     def terminals(self) -> dict[str, str]:
         """What a sink may be attached to: name to kind."""
-        return self._executor.blueprint.terminals
+        return self._executor.topology.terminals
 
     def stage(self, stage_id: str) -> IStage | None:
         """The built stage, for a caller who knows its runner. None for an unknown id, and after `close`."""
-        station = self._executor.stations.get(stage_id)
-        return None if station is None or self._executor.closed else station.stage
+        scheduler = self._executor.schedulers.get(stage_id)
+        return None if scheduler is None or self._executor.live.closed else scheduler.stage
 
     def close(self) -> None:
         """Cancel what is live, close the stages and join the threads."""
@@ -67,6 +66,6 @@ def open_executor(
     *,
     static_cohorts: bool,
 ) -> Executor:
-    blueprint = check_wiring(open_topology(source, overrides), runners)
+    topology = check_wiring(open_topology(source, overrides), runners)
     shared = SharedResources() if shared is None else shared
-    return load_executor(blueprint, shared, config_root, static_cohorts=static_cohorts)
+    return load_executor(topology, shared, config_root, static_cohorts=static_cohorts)

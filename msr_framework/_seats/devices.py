@@ -30,14 +30,14 @@ def resolve_device(lane: str, name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-class Parcel(NamedTuple):
+class Transfer(NamedTuple):
     """A chunk on its way to another lane, with the events after which its tensors are written."""
 
     chunk: Any
     written: list[torch.cuda.Event]
 
 
-def pack(chunk: Any) -> Parcel:
+def send(chunk: Any) -> Transfer:
     """On the producer's thread, whose current stream is the one that wrote the chunk."""
     import torch
 
@@ -48,7 +48,7 @@ def pack(chunk: Any) -> Parcel:
         return tensor
 
     _map_tensors(chunk, note)
-    return Parcel(chunk, [torch.cuda.current_stream(d).record_event() for d in devices if d.type == "cuda"])
+    return Transfer(chunk, [torch.cuda.current_stream(d).record_event() for d in devices if d.type == "cuda"])
 
 
 def to_host(chunk: Any) -> Any:
@@ -82,6 +82,7 @@ class Placement:
         self.device = device
         self.threads = threads
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.on_cuda = self.stream is not None
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -96,25 +97,25 @@ class Placement:
                 stack.enter_context(torch.cuda.stream(self.stream))
             yield
 
-    def unpack(self, parcel: Parcel) -> Any:
+    def receive(self, transfer: Transfer) -> Any:
         """On the consumer's thread: the chunk on this lane's device, safe to use on its stream."""
         import torch
 
         if self.stream is None:
-            for event in parcel.written:
+            for event in transfer.written:
                 event.synchronize()
-            return to_host(parcel.chunk)
+            return to_host(transfer.chunk)
 
         def fetch(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.is_cuda:
                 reader = torch.cuda.current_stream(tensor.device)
-                for event in parcel.written:
+                for event in transfer.written:
                     reader.wait_event(event)
                 # Or the allocator would hand the memory back to the producer while we still read it.
                 tensor.record_stream(reader)
             return tensor.to(self.device)
 
-        return _map_tensors(parcel.chunk, fetch)
+        return _map_tensors(transfer.chunk, fetch)
 
     def synchronize(self) -> None:
         if self.stream is not None:

@@ -1,4 +1,4 @@
-"""The door for one static cohort at a time: submit, run, take."""
+"""`MultiStageRuntime`: one static cohort at a time: submit, run, take."""
 
 from __future__ import annotations
 
@@ -6,22 +6,19 @@ import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import wait
-from time import perf_counter
 from typing import Any, Self
 
 from .._errors import Refused
 from .._execution.executor import PATIENCE_SECONDS, Executor
-from .._execution.intake import admit
 from .._execution.job import Job
 from .._execution.response import Response
-from .._execution.shared import SharedResources
 from .._execution.sinks import Sinks
-from .._plugins.catalogue import TopologySource
 from .._plugins.registry import StageRegistry
-from .._plugins.wiring import check_wiring
-from .._topology.config import MultiStageConfig, rechecked
+from .._stages.shared import SharedResources
+from .._topology.config import MultiStageConfig, TopologySource, rechecked
 from .._topology.routes import Route
-from .door import Door, open_executor
+from .._topology.wiring import check_wiring
+from .loaded import LoadedTopology, open_executor
 
 
 class RequestSlot:
@@ -39,7 +36,7 @@ class RequestSlot:
         return self._job.route
 
 
-class MultiStageRuntime(Door):
+class MultiStageRuntime(LoadedTopology):
     """Runs requests that share a route as one cohort."""
 
     def __init__(self, executor: Executor | None = None) -> None:
@@ -69,10 +66,10 @@ class MultiStageRuntime(Door):
     def submit(self, payload: Mapping[str, Any], sinks: Sinks) -> RequestSlot:
         """Seat a request in the cohort, or raise `Refused`. The payload is borrowed until `take`."""
         with self._lock:
-            self._executor.check_open()
-            job = self._executor.intake.plan(payload, sinks)
+            self._executor.live.check_open()
+            job = self._executor.intake.new_job(payload, sinks)
             self._check_room(job.route)
-            admit(job)
+            self._executor.intake.admit(job)
             self._executor.accept(job)
             self._cohort.append(job)
             return RequestSlot(job)
@@ -93,7 +90,7 @@ class MultiStageRuntime(Door):
     def cancel(self, slot: RequestSlot) -> None:
         """Cancel one member. Safe from any thread, at any time."""
         if isinstance(slot, RequestSlot):
-            slot._job.cancel()
+            slot._job.state.cancel()
 
     def take(self) -> None:
         """Free every seat and reset every stage. If a `reset` raised, its error is raised at the end."""
@@ -101,14 +98,14 @@ class MultiStageRuntime(Door):
             self._check_idle("take")
             cohort, self._cohort, self._has_run = self._cohort, [], False
             for job in cohort:
-                job.cancel()
+                job.state.cancel()
                 job.conclude()
             errors = []
-            for station in () if self._executor.closed else self._executor.stations.values():
+            for scheduler in () if self._executor.live.closed else self._executor.schedulers.values():
                 try:
-                    station.lane.call(station.stage.reset)
+                    scheduler.lane.call(scheduler.stage.reset)
                 except Exception as error:
-                    error.add_note(f"raised by reset() of stage '{station.id}'")
+                    error.add_note(f"raised by reset() of stage '{scheduler.id}'")
                     errors.append(error)
             if errors:
                 raise errors[0]
@@ -126,9 +123,11 @@ class MultiStageRuntime(Door):
         if route != seated:
             routes = f"({', '.join(route.stages)}) than the cohort's ({', '.join(seated.stages)})"
             raise Refused(f"this request takes another route {routes}", retryable=True)
-        narrowest = min((self._executor.stations[s] for s in route.stages), key=lambda station: station.width)
-        if len(self._cohort) >= narrowest.width:
-            limit = f"stage '{narrowest.id}' takes {narrowest.width} at a time"
+        narrowest = min(
+            (self._executor.schedulers[s] for s in route.stages), key=lambda scheduler: scheduler.slots
+        )
+        if len(self._cohort) >= narrowest.slots:
+            limit = f"stage '{narrowest.id}' takes {narrowest.slots} at a time"
             raise Refused(f"the cohort is full: {limit}", retryable=True)
 
 
@@ -137,16 +136,16 @@ def drive(executor: Executor, jobs: list[Job]) -> None:
     lane = next(iter(executor.lanes.values()))
     outcomes = [job.outcome for job in jobs]
     for job in jobs:
-        job.submitted = perf_counter()
+        job.state.restart_clock()
     try:
         executor.start(jobs)
         if lane.thread is None:
-            lane.call(lambda: lane.work_until(lambda: not executor.live))
+            lane.call(lambda: lane.work_until(lambda: not executor.live.jobs))
         wait(outcomes)
     except BaseException:
         if lane.thread is None:
             executor.unwind()
         for job in jobs:
-            job.cancel()
+            job.state.cancel()
         wait(outcomes, PATIENCE_SECONDS)
         raise

@@ -1,35 +1,16 @@
-"""What a plugin declares about a stage, and the words in which a stage answers."""
+"""What a plugin declares about a stage."""
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import attrs
 from attrs import validators
 
-if TYPE_CHECKING:
-    from ._execution.context import StageContext
-    from .hookspecs import IStage
-
-
-class Step(enum.Enum):
-    """A step's answer. `FAILED` is what `seat.fail` returns."""
-
-    MORE = "more"
-    BLOCKED = "blocked"
-    DONE = "done"
-    FAILED = "failed"
-
-
-class FinishReason(enum.StrEnum):
-    """How a seat, a channel or a terminal ended."""
-
-    COMPLETED = "completed"
-    CANCELLED = "cancelled"
-    FAILED = "failed"
+from .context import StageContext
+from .interface import IStage
 
 
 @attrs.frozen

@@ -6,7 +6,7 @@ import inspect
 
 import pluggy
 
-from ..hookspecs import IStage
+from .interface import IStage
 
 _manager = pluggy.PluginManager("msr")
 #: Method name to its parameters. They are compared here, since pluggy accepts swapped or missing ones.

@@ -8,16 +8,16 @@ from typing import Any
 import attrs
 
 from .._errors import choices
-from .._runner import Port, Runner
-from .._topology.config import MultiStageConfig, to_raw, topology_error
-from .._topology.routes import Graph, Wire
-from .._topology.shape import REQUEST
-from .._topology.strict import Problem, structure
-from .registry import StageRegistry, origin, why_unusable
+from .._plugins.registry import StageRegistry, origin, why_unusable
+from .._stages.runner import Port, Runner
+from .config import MultiStageConfig, to_raw, topology_error
+from .routes import Graph, Wire
+from .shape import REQUEST
+from .strict import Problem, structure
 
 
 @attrs.frozen
-class Blueprint:
+class CheckedTopology:
     """A topology that has passed every check, with all that is needed from the registry."""
 
     config: MultiStageConfig
@@ -30,11 +30,11 @@ class Blueprint:
     def terminals(self) -> dict[str, str]:
         return {name: self.runners[s].ports[port].kind for name, (s, port) in self.graph.terminals.items()}
 
-    def width(self, stage_id: str) -> int:
+    def slots(self, stage_id: str) -> int:
         return self.config.stages[stage_id].max_batch if self.runners[stage_id].batches else 1
 
 
-def check_wiring(config: MultiStageConfig, registry: StageRegistry | None) -> Blueprint:
+def check_wiring(config: MultiStageConfig, registry: StageRegistry | None) -> CheckedTopology:
     registry = StageRegistry.discover() if registry is None else registry
     runners = {name: registry[s.runner] for name, s in config.stages.items() if s.runner in registry}
     problems: list[Problem] = []
@@ -57,7 +57,7 @@ def check_wiring(config: MultiStageConfig, registry: StageRegistry | None) -> Bl
     if problems:
         raise topology_error(config.path, problems)
     origins = {stage_id: origin(registry, runner.name) for stage_id, runner in runners.items()}
-    return Blueprint(config, Graph(config.stages, wires, config.terminals), runners, origins, settings)
+    return CheckedTopology(config, Graph(config.stages, wires, config.terminals), runners, origins, settings)
 
 
 def _input_problems(config: MultiStageConfig, stage_id: str, runner: Runner) -> Iterator[Problem]:

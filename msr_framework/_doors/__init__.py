@@ -1,1 +1,0 @@
-"""The two ways in: one static cohort at a time, or a long-lived engine."""

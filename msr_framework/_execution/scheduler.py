@@ -1,0 +1,255 @@
+"""A stage with its slots: the step loop. All but `new_task` and `admit` runs on the stage's lane."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import heapq
+import json
+import logging
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+from .._errors import Refused, describe
+from .._kinds import kind_named
+from .._outcomes import FinishReason, Step
+from .._seats.seat import Seat
+from .._seats.status import Phase, SeatStatus, failure_message
+from .._seats.waker import Waker
+from .._stages.check import defines
+from .._stages.interface import IStage
+from .._stages.runner import Runner
+from .heap import Heap
+from .job import Job
+from .lane import Lane
+from .live import LiveRequests
+from .task import Task
+from .trace import Trace
+
+_log = logging.getLogger(__name__)
+_MORE, _BLOCKED, _DONE = Step.MORE, Step.BLOCKED, Step.DONE
+
+
+class Scheduler:
+    def __init__(
+        self,
+        stage_id: str,
+        stage: IStage,
+        runner: Runner,
+        slots: int,
+        lane: Lane,
+        live: LiveRequests,
+        *,
+        static_cohorts: bool,
+    ) -> None:
+        self.id = stage_id
+        self.stage = stage
+        self.slots = slots
+        self.lane = lane
+        self.trace: Trace | None = None
+        self._live, self._static_cohorts = live, static_cohorts
+        self._ports = {name: kind_named(port.kind) for name, port in runner.ports.items()}
+        self._together = defines(stage, "step_cohort")
+        self.clear()
+
+    def clear(self) -> None:
+        #: A heap, so that the rows in use stay low and a batched stage can skip the rest.
+        self.free_slots = list(range(self.slots))
+        self._queue: Heap[Task] = Heap()
+        self._ready: list[Task] = []
+
+    def new_task(self, job: Job) -> Task:
+        status = SeatStatus(job.state, self.id, Waker(self.lane.inbox.put))
+        task = Task(status, self._ports, self.lane.placement, job.task_finished)
+        status.waker.connect(functools.partial(self._review, task))
+        return task
+
+    def admit(self, task: Task) -> None:
+        """On the caller's thread, before the request starts."""
+        try:
+            answer = self.stage.admit(task.seat)
+        except Exception as error:
+            reason = str(error) if isinstance(error, ValueError) and str(error) else describe(error)
+            raise Refused(f"stage '{self.id}' refused the request: {reason}") from error
+        if task.status.failure or answer is Step.FAILED:
+            raise Refused(
+                f"stage '{self.id}' refused the request: {task.status.failure or 'no reason given'}"
+            )
+        task.seat.state = None
+        task.status.phase = Phase.EARLY
+
+    def has_work(self) -> bool:
+        return bool(self._ready or (self.free_slots and self._queue.items))
+
+    def turn(self) -> None:
+        """Give free slots to the newcomers, then give every ready seat one step."""
+        while self.free_slots and self._queue.items:
+            self._prepare(self._queue.pop())
+        tasks, self._ready = self._ready, []
+        if not self._together:
+            for task in tasks:
+                if self._may_step(task):
+                    self._settle(task, self._call(task, "step", self.stage.step))
+        elif cohort := [task for task in tasks if self._may_step(task)]:
+            for task, answer in zip(cohort, self._step_cohort(cohort), strict=True):
+                self._settle(task, answer)
+
+    def close(self) -> None:
+        try:
+            self.stage.close()
+        except Exception:
+            _log.exception("stage '%s' failed in close", self.id)
+        # A handle that the application keeps must not keep the weights.
+        del self.stage
+
+    def _review(self, task: Task) -> None:
+        """Move a seat on if anything now allows it. Looking twice does no harm."""
+        status = task.status
+        phase = status.phase
+        if phase is Phase.FINISHED:
+            return
+        if status.request.ending:
+            self._finish(task, status.request.reason)
+            return
+        if not status.inputs_closed and task.inputs_closed():
+            status.inputs_closed = True
+            status.waker.note_change()
+        if phase is Phase.EARLY:
+            if task.can_prepare():
+                status.phase = Phase.QUEUED
+                self._queue.push(status.request.id, status.request.id, task)
+        elif phase is Phase.PAUSED or (
+            status.waker.changed and (phase is Phase.ASLEEP or phase is Phase.WAITING)
+        ):
+            status.phase = Phase.READY
+            self._ready.append(task)
+
+    def _prepare(self, task: Task) -> None:
+        status = task.status
+        if not status.request.ending:
+            with self._live.lock:
+                self._live.got_slot(status.request)
+                status.slot = heapq.heappop(self.free_slots)
+            if self._call(task, "prepare", self.stage.prepare) is Step.FAILED:
+                status.fail("prepare gave no reason")
+            status.prepared = not status.failure
+        self._settle(task, _MORE)
+
+    def _may_step(self, task: Task) -> bool:
+        status = task.status
+        if status.request.ending:
+            self._review(task)
+            return False
+        if task.outputs.room() <= 0:
+            # A reader notifies only a paused seat, so look again once the pause is there for it to see.
+            status.phase = Phase.PAUSED
+            if task.outputs.room() <= 0:
+                return False
+            status.phase = Phase.READY
+        status.waker.begin_step()
+        return True
+
+    def _settle(self, task: Task, answer: object) -> None:
+        status = task.status
+        if answer is not _MORE and answer is not _BLOCKED and answer is not _DONE:
+            status.fail(
+                f"a step must return Step.MORE, BLOCKED, DONE or seat.fail(why), not {reprlib.repr(answer)}"
+            )
+        if status.request.ending:
+            self._finish(task, status.request.reason)
+        elif answer is _DONE:
+            self._finish(task, FinishReason.COMPLETED)
+        elif answer is _MORE or status.waker.changed:
+            status.phase = Phase.READY
+            self._ready.append(task)
+        elif status.waker.expected:
+            status.phase = Phase.WAITING
+        elif status.inputs_closed:
+            status.fail(
+                "it has stalled: it returned BLOCKED having read nothing, and all its inputs have closed"
+            )
+            self._finish(task, FinishReason.FAILED)
+        else:
+            status.phase = Phase.ASLEEP
+            task.resume_producers()
+
+    def _finish(self, task: Task, reason: FinishReason) -> None:
+        status = task.status
+        if status.phase is Phase.QUEUED:
+            self._queue.remove(status.request.id)
+        status.phase = Phase.FINISHED
+        report = None
+        try:
+            task.end_abandon_callbacks()
+            self._call(task, "finish", lambda seat: self.stage.finish(seat, reason))
+            report = self._call(task, "diagnostics", self._diagnostics)
+        finally:
+            if status.slot is not None:
+                heapq.heappush(self.free_slots, status.slot)
+            status.slot = None
+            task.finish(report)
+
+    def _diagnostics(self, seat: Seat) -> dict[str, Any] | None:
+        report = self.stage.diagnostics(seat)
+        if report is None:
+            return None
+        if not isinstance(report, Mapping):
+            raise TypeError(f"diagnostics must be a mapping, not {reprlib.repr(report)}")
+        json.dumps(dict(report))
+        # The stage may reuse its mapping for the next request.
+        return copy.deepcopy(dict(report))
+
+    def _call(self, task: Task, name: str, method: Callable[[Seat], Any]) -> Any:
+        status = task.status
+        status.in_call = True
+        start = perf_counter()
+        try:
+            return method(task.seat)
+        except BaseException as error:
+            self._blame([task], name, error)
+            return None
+        finally:
+            end = perf_counter()
+            status.in_call = False
+            status.busy += end - start
+            if self.trace is not None:
+                self.trace.call(f"lane {self.lane.name}", self.id, name, [status.request.id], start, end)
+
+    def _step_cohort(self, cohort: list[Task]) -> Sequence[object]:
+        for task in cohort:
+            task.status.in_call = True
+        start = perf_counter()
+        try:
+            answers = self.stage.step_cohort([task.seat for task in cohort])
+            if not isinstance(answers, list | tuple) or len(answers) != len(cohort):
+                raise TypeError(
+                    f"expected a Step for each of {len(cohort)} seats, got {reprlib.repr(answers)}"
+                )
+            return answers
+        except BaseException as error:
+            message = self._blame(cohort, "step_cohort", error)
+            if self._static_cohorts:
+                self._live.fail_all(message, self.id)
+            return [None] * len(cohort)
+        finally:
+            end = perf_counter()
+            for task in cohort:
+                task.status.in_call = False
+                task.status.busy += end - start
+            if self.trace is not None:
+                requests = [task.status.request.id for task in cohort]
+                self.trace.call(f"lane {self.lane.name}", self.id, "step_cohort", requests, start, end)
+
+    def _blame(self, tasks: list[Task], call: str, error: BaseException) -> str:
+        """Even `sys.exit()` in a stage fails only its requests. Ctrl-C belongs to the caller, though."""
+        if isinstance(error, KeyboardInterrupt) and self.lane.thread is None:
+            raise error
+        message = failure_message(self.id, describe(error), call)
+        _log.warning("%s", message, exc_info=error)
+        if fault := self.lane.placement.fault():
+            self.lane.die(f"{fault} (found when {message})")
+        for task in tasks:
+            task.status.fail(describe(error), call)
+        return message

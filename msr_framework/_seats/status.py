@@ -1,0 +1,61 @@
+"""The executor's record of a seat."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from .request_state import RequestState
+from .waker import Waker
+
+
+class Phase:
+    """Plain constants: looking up an enum's member costs as much as a call, and steps look up many."""
+
+    ADMITTING: Final = "admitting"
+    #: Its inputs do not let it prepare yet.
+    EARLY: Final = "early"
+    #: It waits for a slot.
+    QUEUED: Final = "queued"
+    READY: Final = "ready"
+    #: It could step, but a sink or a consumer is full.
+    PAUSED: Final = "paused"
+    #: It returned BLOCKED.
+    ASLEEP: Final = "asleep"
+    #: It returned `seat.wait()`.
+    WAITING: Final = "waiting"
+    FINISHED: Final = "finished"
+
+    #: A consumer in one of these can make its producer pause. Pausing for any other could deadlock.
+    BUSY: Final = (READY, PAUSED, WAITING)
+
+
+class SeatStatus:
+    """The stage's `Scheduler` alone writes these fields, but for `failure`, which `fail` sets."""
+
+    __slots__ = (
+        "busy", "failure", "in_call", "inputs_closed", "phase", "prepared", "request", "slot", "stage_id",
+        "waker",
+    )  # fmt: skip
+
+    def __init__(self, request: RequestState, stage_id: str, waker: Waker) -> None:
+        self.request, self.stage_id, self.waker = request, stage_id, waker
+        self.phase: str = Phase.ADMITTING
+        self.slot: int | None = None
+        self.prepared = False
+        self.in_call = False
+        #: Whether the lane has seen every input closed.
+        self.inputs_closed = False
+        self.busy = 0.0
+        self.failure = ""
+
+    def fail(self, why: str, call: str = "") -> None:
+        if self.failure or (self.phase is Phase.FINISHED and not self.in_call):
+            return
+        self.failure = why
+        # In `admit` it is a refusal, and the request has not begun.
+        if self.phase is not Phase.ADMITTING:
+            self.request.fail(failure_message(self.stage_id, why, call), self.stage_id)
+
+
+def failure_message(stage_id: str, why: str, call: str) -> str:
+    return f"stage '{stage_id}' failed{call and f' in {call}'}: {why}"

@@ -89,9 +89,9 @@ class CountingChannel(msr.StreamChannel):
         super()._end(reason, error)
 
 
-def ask(door, text, channel=None, **options):
+def ask(runtime, text, channel=None, **options):
     channel = CountingChannel() if channel is None else channel
-    return door.submit({"request:text": text}, msr.Sinks(text=channel), **options), channel
+    return runtime.submit({"request:text": text}, msr.Sinks(text=channel), **options), channel
 
 
 class Gate:

@@ -109,12 +109,12 @@ def step_bytes(config, requests, prompt):
     return 2 * (weights + requests * (prompt + REPLY / 2) * position)
 
 
-def submit(door, prompt=PROMPT, reply=REPLY, **sampling):
+def submit(runtime, prompt=PROMPT, reply=REPLY, **sampling):
     payload = {
         "request:prompt": "".join(RANDOM.choices(string.ascii_letters, k=prompt)),
         "request:sampling": {"min_tokens": reply, "max_tokens": reply, **sampling},
     }
-    return door.submit(payload, msr.Sinks(text=msr.StreamChannel()))
+    return runtime.submit(payload, msr.Sinks(text=msr.StreamChannel()))
 
 
 def written(responses):
@@ -202,10 +202,10 @@ def serve_in_cohorts(runtime, arrivals):
     return served
 
 
-def waits(name, serve, door, arrivals):
+def waits(name, serve, runtime, arrivals):
     start = time.perf_counter()
-    served = serve(door, arrivals)
-    row = {"door": name, "tokens_s": written([r for r, _ in served]) / (time.perf_counter() - start)}
+    served = serve(runtime, arrivals)
+    row = {"runtime": name, "tokens_s": written([r for r, _ in served]) / (time.perf_counter() - start)}
     first = [1000 * (late + response.timings.first_chunk["text"]) for response, late in served]
     whole = [1000 * (late + response.timings.total) for response, late in served]
     for label, times in (("first_text", first), ("reply", whole)):

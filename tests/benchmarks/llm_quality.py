@@ -23,7 +23,10 @@ WINDOW = 1024
 def native_logits(backend, tokens):
     """A feed for each token, since a feed gives the logits of its last."""
     feeds = [Feed(0, position, [token]) for position, token in enumerate(tokens)]
-    pieces = (feeds[first : first + backend.piece] for first in range(0, len(feeds), backend.piece))
+    pieces = (
+        feeds[first : first + backend.max_feed_tokens]
+        for first in range(0, len(feeds), backend.max_feed_tokens)
+    )
     return torch.stack([logits for piece in pieces for logits in backend.forward(piece)])
 
 
@@ -38,7 +41,7 @@ def main():
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     checkpoint = Checkpoint(folder)
     weights = PackedWeights(checkpoint, _step.instruction_sets()[0])
-    backend = NativeBackend(weights, checkpoint.rope(WINDOW), NativeBackend.piece, THREADS)
+    backend = NativeBackend(weights, checkpoint.rope(WINDOW), NativeBackend.max_feed_tokens, THREADS)
 
     count = fp32_loss = int8_loss = divergence = agreed = 0
     for first in range(0, len(tokens) - 1, WINDOW):

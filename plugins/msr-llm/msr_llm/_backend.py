@@ -26,15 +26,15 @@ class Feed:
 class Backend(Protocol):
     """A cache of `max_batch` rows of `max_seq` positions. Calls come one at a time."""
 
-    piece: int
+    max_feed_tokens: int
     """The most tokens in one feed."""
-    budget: int
+    prompt_tokens_per_step: int
     """No further prompt is read in a step that has this many prompt tokens."""
-    grain: int
+    reuse_multiple: int
     """What a later request may reuse without changing a bit of its result.
 
     1: any position, since a position's values do not depend on the pass that computed it.
-    Otherwise a divisor of `piece`: only prompts' positions, in multiples of it.
+    Otherwise a divisor of `max_feed_tokens`: only prompts' positions, in multiples of it.
     """
 
     def embed(self, tokens: Sequence[int]) -> Tensor:

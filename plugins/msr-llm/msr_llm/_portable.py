@@ -22,7 +22,9 @@ class PortableBackend:
     """
 
     def __init__(self, decoder: Decoder, rope: tuple[Tensor, Tensor], max_batch: int) -> None:
-        self.piece = self.grain = self.budget = 64 if decoder.device.type == "cpu" else 512
+        self.max_feed_tokens = self.reuse_multiple = self.prompt_tokens_per_step = (
+            64 if decoder.device.type == "cpu" else 512
+        )
         self._decoder, self._max_batch = decoder, max_batch
         self._cos, self._sin = (table.to(decoder.device, decoder.dtype) for table in rope)
         self._cache = KvCache(decoder.shape, max_batch, len(self._cos), decoder.dtype, decoder.device)

@@ -24,7 +24,7 @@ class PrefixCache:
         best = max(range(len(shared)), key=lambda row: (shared[row], row in self._free))
         # The last position is always computed, for its logits.
         length = min(shared[best], len(keys) - 1)
-        length -= length % self._backend.grain
+        length -= length % self._backend.reuse_multiple
         # Going on in place saves a copy, but is not worth the loss of another conversation.
         in_place = best in self._free and 4 * shared[best] >= 3 * len(self._keys[best])
         row = best if in_place else self._free[0]

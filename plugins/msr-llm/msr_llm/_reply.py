@@ -51,11 +51,11 @@ class Reply:
         name = -1 - int.from_bytes(hashlib.sha256(values.numpy().data).digest())
         self.keys = [name if token == image_token else token for token in self.prompt]
 
-    def next_feed(self, row: int, piece: int) -> Feed:
+    def next_feed(self, row: int, most_tokens: int) -> Feed:
         start = self.position
         if not self.unread:
             return Feed(row, start, [self.last])
-        end = start + piece
+        end = start + most_tokens
         embeds = None if self.embeds is None else self.embeds[start:end]
         return Feed(row, start, self.prompt[start:end], sample=end >= len(self.prompt), embeds=embeds)
 

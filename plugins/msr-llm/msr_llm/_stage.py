@@ -135,13 +135,13 @@ class Backbone(msr.IStage):
         plan = [(seat, self._feed(seat.state)) for seat in seats if not seat.state.unread]
         # The oldest prompt goes first so that none starves, then the shortest, which are soonest answered.
         readers = sorted((seat for seat in seats if seat.state.unread), key=lambda seat: seat.state.arrival)
-        budget = self._backend.budget
+        tokens_left = self._backend.prompt_tokens_per_step
         for seat in readers[:1] + sorted(readers[1:], key=lambda seat: seat.state.unread):
-            if budget <= 0:
+            if tokens_left <= 0:
                 break
             feed = self._feed(seat.state)
             plan.append((seat, feed))
-            budget -= len(feed.tokens)
+            tokens_left -= len(feed.tokens)
         return plan
 
     def _feed(self, reply: Reply) -> Feed:
@@ -149,13 +149,13 @@ class Backbone(msr.IStage):
             # Claimed only now, so that requests that arrive together share what the first of them read.
             reply.row, reply.position = self._prefixes.claim(reply.keys)
             self._backend.begin(reply.row, reply.prompt, reply.sampling, self._eos)
-        return reply.next_feed(reply.row, self._backend.piece)
+        return reply.next_feed(reply.row, self._backend.max_feed_tokens)
 
     def _record(self, reply: Reply, feed: Feed) -> None:
         end = feed.start + len(feed.tokens)
         if reply.unread:
             self._prefixes.extend(feed.row, reply.keys[feed.start : end])
-        elif self._backend.grain == 1:
+        elif self._backend.reuse_multiple == 1:
             self._prefixes.extend(feed.row, feed.tokens)
         reply.position = end
 

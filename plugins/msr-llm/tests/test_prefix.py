@@ -8,8 +8,8 @@ from msr_llm._prefix import PrefixCache
 class Rows:
     """A backend whose cache holds the keys themselves."""
 
-    def __init__(self, grain=1):
-        self.grain = grain
+    def __init__(self, reuse_multiple=1):
+        self.reuse_multiple = reuse_multiple
         self.held = {}
 
     def copy_prefix(self, source, target, length):
@@ -39,13 +39,13 @@ def test_a_live_request_shares_its_prefix_but_not_its_row():
     assert read(cache, rows, [1, 2, 3]) == (1, 2)
 
 
-@pytest.mark.parametrize("grain", [1, 4])
-def test_what_is_reused_is_always_the_prompts_own_start(grain):
-    rng, cache, live = random.Random(0), PrefixCache(rows := Rows(grain), 3), []
+@pytest.mark.parametrize("reuse_multiple", [1, 4])
+def test_what_is_reused_is_always_the_prompts_own_start(reuse_multiple):
+    rng, cache, live = random.Random(0), PrefixCache(rows := Rows(reuse_multiple), 3), []
     for _ in range(2000):
         if len(live) == 3 or (live and rng.random() < 0.5):
             cache.release(live.pop(rng.randrange(len(live))))
         keys = rng.choices([0, 1], weights=[9, 1], k=rng.randint(1, 12))
         row, length = read(cache, rows, keys, release=False)
-        assert row not in live and length < len(keys) and length % grain == 0
+        assert row not in live and length < len(keys) and length % reuse_multiple == 0
         live.append(row)

@@ -24,9 +24,9 @@ def useful_threads(weights: PackedWeights, available: int) -> int:
 
 
 class NativeBackend:
-    piece = 48
-    budget = 96
-    grain = 1
+    max_feed_tokens = 48
+    prompt_tokens_per_step = 96
+    reuse_multiple = 1
 
     def __init__(
         self, weights: PackedWeights, rope: tuple[Tensor, Tensor], max_batch: int, threads: int
@@ -42,7 +42,7 @@ class NativeBackend:
             weights.instructions,
             attrs.astuple(shape),
             weights.head_norms,
-            (max_batch, max_seq, max_batch + self.budget + self.piece, threads),
+            (max_batch, max_seq, max_batch + self.prompt_tokens_per_step + self.max_feed_tokens, threads),
             weights.data,
             raw(weights.embedding),
             FORMATS[weights.embedding.dtype],

@@ -24,13 +24,19 @@ class CudaBackend:
     past what the row is known to hold, which does no harm.
     """
 
-    piece, budget = 1024, 2048
+    max_feed_tokens, prompt_tokens_per_step = 1024, 2048
     # A prompt's values do not depend on where it is cut, but decoding sums in another order.
-    grain = 16
+    reuse_multiple = 16
 
     def __init__(self, weights: Weights, rope: tuple[Tensor, Tensor], max_batch: int) -> None:
         device, self._max_seq = weights.embedding.device, len(rope[0])
-        most = max(min(self.budget + self.piece, max_batch * min(self.piece, self._max_seq)), max_batch)
+        most = max(
+            min(
+                self.prompt_tokens_per_step + self.max_feed_tokens,
+                max_batch * min(self.max_feed_tokens, self._max_seq),
+            ),
+            max_batch,
+        )
         self._embedding, self._max_batch = weights.embedding, max_batch
         self._forward = Forward(weights, rope, max_batch, most)
         self._sampler = self._forward.sampler

@@ -5,10 +5,13 @@ These names, `hookspecs` and `testing` are the public API. Importing it imports 
 
 import logging
 
+from ._artifact import Artifact
 from ._errors import LoadError, MediaError, Refused, RequestFailed, TopologyError
 from ._execution.response import Response, Timings
 from ._execution.sinks import Sinks
-from ._media.audio import Audio
+from ._functions.annotations import Kind, Messages
+from ._functions.decorator import stage
+from ._media.audio import Audio, Resampler
 from ._media.image import load_image
 from ._media.video import Video
 from ._outcomes import FinishReason, Step
@@ -27,6 +30,7 @@ from ._topology.routes import Route
 from .hookspecs import IStage, hookimpl
 
 __all__ = [
+    "Artifact",
     "Audio",
     "AudioStreamChannel",
     "Engine",
@@ -34,8 +38,10 @@ __all__ = [
     "FinishReason",
     "IStage",
     "Input",
+    "Kind",
     "LoadError",
     "MediaError",
+    "Messages",
     "MultiStageConfig",
     "MultiStageRuntime",
     "Port",
@@ -44,6 +50,7 @@ __all__ = [
     "Request",
     "RequestFailed",
     "RequestSlot",
+    "Resampler",
     "Response",
     "Route",
     "Runner",
@@ -62,6 +69,7 @@ __all__ = [
     "hookimpl",
     "load_image",
     "parse_overrides",
+    "stage",
 ]
 
 # Without a handler, logging would print warnings for an application that never asked.

@@ -39,6 +39,21 @@ class MediaError(ValueError):
     """A media file cannot be read or written."""
 
 
+class FunctionError(Exception):
+    """Carries what a function stage raised to its scheduler, which reports it under the function's name."""
+
+    def __init__(self, name: str, raised: BaseException) -> None:
+        super().__init__(name, raised)
+        self.name, self.raised = name, raised
+
+
+def forked(what: str) -> str:
+    return (
+        f"this {what} was made before the process forked, and its threads do not exist in the child; "
+        "load the topology in the child after the fork, or start it with multiprocessing's 'spawn' method"
+    )
+
+
 def choices(wrong: object, legal: Iterable[object]) -> str:
     """The tail of a message about an unknown name: the nearest legal one, then all of them."""
     names = [str(name) for name in legal]

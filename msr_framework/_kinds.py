@@ -51,6 +51,14 @@ def _instance_of(cls: type, wanted: str) -> Callable[[Any], Any]:
     return check
 
 
+def _check_flag(chunk: Any) -> bool:
+    # A comparison of arrays or tensors gives a boolean of their own type.
+    flag = chunk.item() if getattr(chunk, "shape", None) == () else chunk
+    if not isinstance(flag, bool):
+        raise TypeError(f"expected a bool, got {type(chunk).__name__}")
+    return flag
+
+
 def _check_messages(chunk: Any) -> Any:
     if not isinstance(chunk, list | tuple):
         raise TypeError(f"expected a list of messages, got {type(chunk).__name__}")
@@ -70,6 +78,7 @@ _KINDS = {
     kind.name: kind
     for kind in (
         KindRules("text", _instance_of(str, "a str"), "".join, travels=False),
+        KindRules("flag", _check_flag, travels=False),
         KindRules("messages", _check_messages, travels=False),
         KindRules("options", _instance_of(Mapping, "a mapping")),
         *(KindRules(name, as_tensor, _join_tensors) for name in ("tokens", "embeds", "hidden", "codec")),

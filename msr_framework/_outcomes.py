@@ -18,3 +18,4 @@ class FinishReason(enum.StrEnum):
     COMPLETED = "completed"
     CANCELLED = "cancelled"
     FAILED = "failed"
+    SKIPPED = "skipped"

@@ -3,7 +3,9 @@
 import subprocess
 import sys
 import textwrap
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
+from typing import Annotated
 
 import pytest
 import torch
@@ -127,3 +129,41 @@ def test_a_cuda_fault_wakes_every_waiter_and_submit_says_so():
     assert ["lane 'gpu' died" in line and "CUDA" in line for line in done.stdout.splitlines()] == [
         True
     ] * 3, done
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_function_works_on_its_lanes_stream_between_two_other_lanes(is_async):
+    blocks = Annotated[tuple, msr.Kind("blocks")]
+
+    def changed(chunk, ctx):
+        assert torch.cuda.current_stream() != torch.cuda.default_stream() and chunk[0].device == ctx.device
+        block = torch.zeros_like(chunk[0])
+        dawdle(True)
+        block += chunk[0] + 1
+        return block, {"twice": [block * 2], "name": "kept"}
+
+    def add_one(chunks: Iterator[blocks], ctx: msr.StageContext) -> Iterator[blocks]:
+        for chunk in chunks:
+            yield changed(chunk, ctx)
+
+    async def async_add_one(chunks: AsyncIterator[blocks], ctx: msr.StageContext) -> AsyncIterator[blocks]:
+        async for chunk in chunks:
+            yield changed(chunk, ctx)
+
+    stages = {
+        "make": {"runner": "make", "lane": "a", "inputs": {"text": "request:text"}},
+        "add": {"runner": "add", "lane": "b", "when": "request:add", "inputs": {"chunks": "make:blocks"}},
+        "use": {"runner": "use", "lane": "c", "inputs": {"blocks": ["add:blocks", "make:blocks"]}},
+    }
+    stages = {name: stage | {"max_batch": 4} for name, stage in stages.items()}
+    config = config_of(stages, {"seen": "use:seen"}, {lane: {"device": "cuda"} for lane in "abc"})
+    function = msr.stage(async_add_one if is_async else add_one, name="add")
+    runners = msr.StageRegistry([producer("cuda", True), function, consumer("cuda", False)])
+    with msr.Engine.load(config, runners=runners) as engine:
+        channels = [msr.StreamChannel() for _ in range(8)]
+        for number, channel in enumerate(channels):
+            payload = {"request:text": str(number), "request:add": number % 2 == 1}
+            engine.submit(payload, msr.Sinks(seen=channel), timeout=PATIENCE)
+        for number, (seen,) in enumerate(channels):
+            expected = torch.arange(1.0, CHUNKS + 1) + 1000 * number + number % 2
+            assert torch.equal(seen, expected[:, None].expand(-1, 3))

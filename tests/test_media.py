@@ -1,6 +1,7 @@
 """Audio, image and video files."""
 
 import io
+import itertools
 import struct
 import wave
 
@@ -197,3 +198,27 @@ def test_a_mistyped_camera_tag_does_not_stop_the_rotation(picture):
     resolution_as_text = struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
     exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + orientation + resolution_as_text + bytes(4)
     assert msr.load_image(encoded(picture, "JPEG", exif=exif)).shape == (48, 32, 3)
+
+
+@pytest.mark.parametrize("rates", [(48000, 16000), (22050, 24000), (8000, 44100), (16000, 16000)])
+@pytest.mark.parametrize("sizes", [(1,), (0, 7, 160), (480, 4801), (100_000,)])
+def test_a_resamplers_chunks_join_to_the_whole_however_the_stream_is_cut(rates, sizes):
+    whole = torch.rand(2, 2000 if sizes == (1,) else 70_000, generator=torch.Generator().manual_seed(0)) - 0.5
+    resampler = msr.Resampler(rates[1])
+    for samples in (whole, whole[:, :5], whole[:, :0]):
+        parts, start = [], 0
+        for size in itertools.cycle(sizes):
+            parts.append(resampler.push(msr.Audio(samples[:, start : start + size], rates[0])))
+            if (start := start + size) >= samples.shape[1]:
+                break
+        parts.append(resampler.flush())
+        assert {part.sample_rate for part in parts} == {rates[1]}
+        expected = msr.Audio(samples, rates[0]).mono(rates[1]).samples
+        assert torch.equal(torch.cat([part.samples for part in parts]), expected)
+
+
+def test_a_resampler_refuses_a_change_of_rate_within_a_stream():
+    resampler = msr.Resampler(16000)
+    resampler.push(msr.Audio(torch.zeros(10), 8000))
+    with pytest.raises(ValueError, match="from 8000 to 16000 Hz"):
+        resampler.push(msr.Audio(torch.zeros(10), 16000))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from .._execution.artifacts import locate_artifacts
+from .._execution.artifacts import check_artifacts
 from .._topology.config import open_topology
 from .._topology.overrides import parse_overrides
 from .._topology.wiring import CheckedTopology, check_wiring
@@ -19,7 +19,7 @@ def command(topology: Topology, settings: Settings = None) -> None:
     """Check a topology against its plugins, without loading anything."""
     checked = checked_topology(topology, settings)
     config = checked.config
-    locate_artifacts(config)
+    check_artifacts(checked)
     rows = {
         "stages": {stage_id: f"lane {config.lane_of(stage_id)}" for stage_id in checked.graph.order},
         "fields": checked.graph.fields,

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Annotated
 
 import attrs
@@ -13,7 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from .._errors import choices
-from .._topology.routes import Wire
+from .._topology.config import to_raw
+from .._topology.routes import Condition, Wire, port_of, producer_of
 from .._topology.shape import REQUEST
 from .._topology.wiring import CheckedTopology
 from .check import checked_topology
@@ -24,10 +26,11 @@ from .console import Settings, Topology, UsageError, console, write
 class _View:
     """What is drawn in full: the whole topology, or one request's route through it."""
 
-    wires: list[Wire]
-    terminals: list[str]
+    wires: Sequence[Wire]
+    terminals: Mapping[str, tuple[str, ...]]
     #: Stage to the reason why it is off the route.
     dropped: dict[str, str]
+    may_skip: Collection[str] = ()
 
 
 def command(
@@ -44,7 +47,7 @@ def command(
     """Draw a topology, or the route that given fields and outputs take."""
     checked = checked_topology(topology, settings)
     graph = checked.graph
-    view = _View(list(graph.wires), list(graph.terminals), {})
+    view = _View(graph.wires, graph.terminals, {})
     if fields or outputs:
         view = _route_view(checked, fields or list(graph.fields), outputs)
     if mermaid:
@@ -54,6 +57,7 @@ def command(
     if fields or outputs:
         lines = [f"route: {', '.join(stage for stage in graph.order if stage not in view.dropped)}"]
         lines += [f"{stage} drops out: {why}" for stage, why in view.dropped.items()]
+        lines += [f"{s} may be skipped: {_why_skipped(s, view)}" for s in graph.order if s in view.may_skip]
         write("\n".join(lines) + "\n", sys.stdout)
 
 
@@ -64,13 +68,36 @@ def _route_view(checked: CheckedTopology, fields: list[str], outputs: list[str] 
             if name not in known:
                 raise UsageError(f"this topology has no {what} '{name}'; {choices(name, known)}")
     outputs = outputs or graph.reachable(fields) or list(graph.terminals)
-    route, wires = graph.resolve(fields, outputs)
+    plan = graph.resolve(fields, outputs)
     dropped = {
         stage: f"it needs {' and '.join(missing)}" if missing else "no attached terminal needs it"
         for stage, missing in graph.missing_fields(fields).items()
-        if stage not in route.stages
+        if stage not in plan.route.stages
     }
-    return _View(wires, outputs, dropped)
+    return _View(plan.wires, plan.terminals, dropped, plan.may_skip)
+
+
+def _why_skipped(stage_id: str, view: _View) -> str:
+    wires = [wire for wire in view.wires if wire.consumer == stage_id]
+    if conditions := [str(wire) for wire in wires if isinstance(wire, Condition)]:
+        return f"it runs {' and '.join(conditions)}"
+    needs = [
+        " or ".join(wire.sources)
+        for wire in wires
+        if wire.required and wire.constant is None and producer_of(wire.sources[-1]) in view.may_skip
+    ]
+    return f"it needs {' and '.join(needs)}"
+
+
+def _origin(wire: Wire) -> str:
+    if isinstance(wire, Condition):
+        return str(wire)
+    return " or ".join([*wire.sources, *([] if wire.constant is None else [_constant(wire)])])
+
+
+def _constant(wire: Wire) -> str:
+    text = json.dumps(to_raw(wire.constant), ensure_ascii=False, default=repr)
+    return text if len(text) <= 32 else f"{text[:31]}…"
 
 
 def _draw(checked: CheckedTopology, view: _View) -> None:
@@ -83,9 +110,13 @@ def _draw(checked: CheckedTopology, view: _View) -> None:
         rows.add_column(vertical="middle", overflow="fold", ratio=5)
         rows.add_column(vertical="middle", overflow="fold", ratio=5)
         for stage_id in stage_ids:
-            into = [f"{wire.source} ─▶" for wire in view.wires if wire.consumer == stage_id]
-            onward = [f"─▶ {wire.consumer}:{wire.input}" for wire in view.wires if wire.producer == stage_id]
-            onward += [f"═▶ [{t}]" for t in view.terminals if checked.graph.terminals[t][0] == stage_id]
+            into = [f"{_origin(wire)} ─▶" for wire in view.wires if wire.consumer == stage_id]
+            onward = [
+                f"─▶ {w.consumer}:{w.name}" for w in view.wires if stage_id in map(producer_of, w.sources)
+            ]
+            onward += [
+                f"═▶ [{t}]" for t, sources in view.terminals.items() if stage_id in map(producer_of, sources)
+            ]
             label = Text.assemble(
                 (stage_id, "bold"), f" ×{checked.slots(stage_id)}\n", config.stages[stage_id].runner
             )
@@ -107,18 +138,24 @@ def _mermaid(checked: CheckedTopology, view: _View) -> Iterator[str]:
         yield f"  subgraph l{index}[{_label(_lane_title(checked, lane))}]"
         for stage_id in stage_ids:
             why = [f"drops out: {view.dropped[stage_id]}"] if stage_id in view.dropped else []
-            yield f"    {nodes[stage_id]}[{_label(stage_id, checked.runners[stage_id].name, *why)}]"
+            yield f"    {nodes[stage_id]}[{_label(stage_id, checked.config.stages[stage_id].runner, *why)}]"
         yield "  end"
-    for wire in graph.wires:
-        source = (
-            f"{fields[wire.port]}([{_label(wire.port)}])"
-            if wire.producer == REQUEST
-            else nodes[wire.producer]
-        )
-        arrow = "-->" if wire in view.wires else "-.->"
-        yield f"  {source} {arrow}|{_label(wire.kind)}| {nodes[wire.consumer]}"
-    for index, (name, (stage_id, _)) in enumerate(graph.terminals.items()):
-        yield f"  {nodes[stage_id]} {'==>' if name in view.terminals else '-.->'} t{index}[[{_label(name)}]]"
+    taken = {(wire.key, source) for wire in view.wires for source in wire.sources}
+    for index, wire in enumerate(graph.wires):
+        for rank, source in enumerate(wire.sources):
+            producer, port = producer_of(source), port_of(source)
+            node = f"{fields[port]}([{_label(port)}])" if producer == REQUEST else nodes[producer]
+            text = str(wire) if isinstance(wire, Condition) else f"{'else ' * bool(rank)}{wire.kind}"
+            arrow = "-->" if (wire.key, source) in taken else "-.->"
+            yield f"  {node} {arrow}|{_label(text)}| {nodes[wire.consumer]}"
+        if wire.constant is not None:
+            text = f"{'else ' * bool(wire.sources)}{wire.kind}"
+            arrow = "-.->" if wire.consumer in view.dropped else "-->"
+            yield f"  c{index}[/{_label(_constant(wire))}/] {arrow}|{_label(text)}| {nodes[wire.consumer]}"
+    for index, (name, sources) in enumerate(graph.terminals.items()):
+        for rank, source in enumerate(sources):
+            arrow = "==>" if source in view.terminals.get(name, ()) else "-.->"
+            yield f"  {nodes[producer_of(source)]} {arrow}{'|else|' * bool(rank)} t{index}[[{_label(name)}]]"
 
 
 def _label(*lines: str) -> str:

@@ -8,14 +8,17 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import attrs
 import typer
 
+from .._functions.decorator import FunctionRunner
 from .._plugins.catalogue import CORE, core_topologies
+from .._plugins.code import RunnerNotFound
 from .._plugins.discovery import Plugin, installed_plugins
-from .._plugins.registry import StageRegistry, origin, why_unusable
+from .._plugins.registry import StageRegistry, find_runner, origin
 from .._stages.runner import Runner
 from .._topology.strict import file_keys
 from .console import UsageError, write
@@ -54,10 +57,13 @@ def _offers(plugin: Plugin) -> dict[str, list[str]]:
 
 def _description(name: str) -> Iterator[str]:
     registry = StageRegistry.discover()
-    if name not in registry:
-        raise UsageError(why_unusable(registry, name))
-    runner = registry[name]
+    try:
+        runner = find_runner(registry, name, Path())
+    except RunnerNotFound as error:
+        raise UsageError(str(error)) from error
     yield f"{origin(registry, name)}, {'several requests' if runner.batches else 'one request'} at a time"
+    if isinstance(runner, FunctionRunner) and (text := inspect.cleandoc(runner.__doc__ or "")):
+        yield text
     for title, rows in _sections(runner).items():
         yield f"{title}:" if rows else f"{title}: none"
         width = max((len(key) for key, _ in rows), default=0)

@@ -84,6 +84,8 @@ def _save(name: str, media: Any, path: Path) -> str | None:
 def _report(response: Response) -> None:
     for stage_id, report in response.stage_diagnostics.items():
         note(f"{stage_id}: {', '.join(f'{key} {value}' for key, value in report.items())}")
+    if response.skipped:
+        note(f"skipped: {', '.join(response.skipped)}")
     firsts = [f"first {name} {seconds:.2f} s" for name, seconds in response.timings.first_chunk.items()]
     note(", ".join([*firsts, f"total {response.timings.total:.2f} s"]))
     if not response.ok:

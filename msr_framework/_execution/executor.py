@@ -6,11 +6,13 @@ import atexit
 import contextlib
 import functools
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from time import monotonic
 
-from .._errors import Refused
+from .._errors import Refused, forked
+from .._functions.decorator import FunctionRunner
 from .._seats.waker import Waker
 from .._topology.wiring import CheckedTopology
 from .deadlines import Deadlines
@@ -38,11 +40,35 @@ class Executor:
         self.intake = Intake(topology, self.schedulers, self._ended)
         self._deadlines = Deadlines()
         self._trace: Trace | None = None
+        self._pid = os.getpid()
         atexit.register(self.close)
 
-    def accept(self, job: Job, *, timeout: float | None = None, max_pending: int | None = None) -> None:
+    def fork_problem(self) -> str:
+        """Why it cannot work in this process, if that is a fork's child. One that has no threads can."""
+        if self._pid == os.getpid():
+            return ""
+        has_threads = any(lane.thread for lane in self.lanes.values()) or any(
+            isinstance(runner, FunctionRunner) for runner in self.topology.runners.values()
+        )
+        return forked("runtime" if self.static_cohorts else "engine") if has_threads else ""
+
+    def check_process(self) -> None:
+        """Before any lock is taken: one that a thread held at the fork is held for ever."""
+        if problem := self.fork_problem():
+            raise Refused(problem)
+
+    def accept(
+        self,
+        job: Job,
+        *,
+        timeout: float | None = None,
+        max_pending: int | None = None,
+        max_live: int | None = None,
+    ) -> None:
         with self.live.lock:
             self.live.check_open()
+            if max_live is not None and len(self.live.jobs) >= max_live:
+                raise Refused(f"the engine is full: max_live is {max_live}", retryable=True)
             if max_pending is not None and self.pending(newcomer=job) > max_pending:
                 raise Refused(f"the engine is full: max_pending is {max_pending}", retryable=True)
             job.claim_channels(bounded=not self.static_cohorts)
@@ -73,7 +99,7 @@ class Executor:
         with path.open("w", encoding="utf-8") as file:
             trace = self._trace = Trace(file, [f"lane {name}" for name in self.lanes])
             for scheduler in self.schedulers.values():
-                scheduler.trace = trace
+                scheduler.trace_to(trace.call)
             try:
                 yield
             finally:
@@ -92,6 +118,9 @@ class Executor:
             job.conclude()
 
     def close(self, patience: float | None = None) -> None:
+        if self.fork_problem():
+            # The requests and the stages are the parent's.
+            return
         was_open = self.live.close()
         atexit.unregister(self.close)
         for job in list(self.live.jobs.values()):
@@ -118,7 +147,7 @@ class Executor:
         self.live.remove(job)
         self._deadlines.remove(job.state)
         if self._trace is not None:
-            self._trace.request(job.state)
+            self._trace.request(job.state, job.branches.decisions)
         if self.live.all_over():
             self._wake_lanes()
 

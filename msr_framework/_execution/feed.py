@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._kinds import KindRules
@@ -32,8 +32,9 @@ class Feed:
         channel: StreamChannel,
         receivers: Sequence[Receiver],
         request: RequestState,
+        on_close: Callable[[], None],
     ) -> None:
-        self.key, self.channel = key, channel
+        self.key, self.channel, self._on_close = key, channel, on_close
         self._kind, self._receivers, self._request = kind, receivers, request
 
     def forward(self) -> None:
@@ -47,4 +48,8 @@ class Feed:
             except (TypeError, ValueError) as error:
                 self._request.fail(f"{self.key} takes kind '{kind.name}': {error}")
                 return
-            deliver(self._receivers, kind, chunks, close=channel._closed_by_writer and not channel._cancelled)
+            close = channel._closed_by_writer and not channel._cancelled
+            deliver(self._receivers, kind, chunks, close=close)
+        # Outside the channel's lock, which the job takes while it holds its own.
+        if close:
+            self._on_close()

@@ -10,11 +10,10 @@ from typing import Any
 from .._errors import Refused, choices
 from .._kinds import KindRules, kind_named
 from .._seats.channels import StreamChannel
-from .._seats.devices import send, to_host
-from .._seats.receivers import Receiver, Terminal
+from .._topology.routes import Condition, port_of
 from .._topology.shape import REQUEST
 from .._topology.wiring import CheckedTopology
-from .feed import Feed, deliver
+from .connections import Connections
 from .job import Job
 from .scheduler import Scheduler
 from .sinks import Sinks, checked_sinks
@@ -36,39 +35,31 @@ class Intake:
     def new_job(self, payload: Mapping[str, Any], sinks: Sinks) -> Job:
         channels = checked_sinks(sinks, self._terminals)
         values = self._checked_payload(payload)
-        route, wires = self._resolve(frozenset(key.partition(":")[2] for key in values), tuple(channels))
-        job = Job(next(_request_ids), route, self._on_end)
-        tasks = job.tasks = {stage_id: self._schedulers[stage_id].new_task(job) for stage_id in route.stages}
-        readers: dict[str, list[Receiver]] = {key: [] for key in values}
-        for wire in wires:
-            consumer, producer, kind = tasks[wire.consumer], tasks.get(wire.producer), kind_named(wire.kind)
-            queue = consumer.add_input(
-                wire.input, kind, wire.streaming, [producer.status] if producer else []
-            )
-            if producer is None:
-                readers[wire.source].append(queue)
-                continue
-            here, there = producer.placement, consumer.placement
-            far = kind.travels and here is not there and (here.on_cuda or there.on_cuda)
-            producer.outputs.connect(wire.port, queue, send if far else None, may_pause=wire.streaming)
-        for name, channel in channels.items():
-            stage_id, port = self._graph.terminals[name]
-            producer = tasks[stage_id]
-            terminal = job.terminals[name] = Terminal(name, channel, job.state, [producer.status])
-            far = producer.placement.on_cuda and kind_named(self._terminals[name]).travels
-            bounded = channel.capacity is not None
-            producer.outputs.connect(port, terminal, to_host if far else None, may_pause=bounded)
-        for key, value in values.items():
-            if isinstance(value, StreamChannel):
-                job.feeds.append(Feed(key, self._kinds[key], value, readers[key], job.state))
+        plan = self._resolve(frozenset(map(port_of, values)), tuple(channels))
+        job = Job(next(_request_ids), plan, self._on_end)
+        job.tasks.update(
+            {stage_id: self._schedulers[stage_id].new_task(job) for stage_id in plan.route.stages}
+        )
+        connections = Connections(job, values)
+        for wire in plan.wires:
+            if isinstance(wire, Condition):
+                connections.add_condition(wire)
             else:
-                deliver(readers[key], self._kinds[key], [value], close=True)
+                connections.add_input(wire)
+        for name, sources in plan.terminals.items():
+            connections.add_terminal(name, self._terminals[name], sources, channels[name])
+        connections.deliver_fields(self._graph.fields)
         return job
 
     def admit(self, job: Job) -> None:
-        """Ask each stage on the route."""
+        """Ask each stage on the route. One that may be skipped cannot refuse until it is chosen."""
         for stage_id, task in job.tasks.items():
-            self._schedulers[stage_id].admit(task)
+            try:
+                self._schedulers[stage_id].admit(task)
+            except Refused as refusal:
+                if not job.branches.may_skip(stage_id):
+                    raise
+                job.branches.hold_refusal(task, str(refusal))
 
     def _checked_payload(self, payload: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(payload, Mapping):

@@ -11,7 +11,8 @@ from typing import Any
 from .._errors import Refused
 from .._seats.receivers import Terminal
 from .._seats.request_state import RequestState
-from .._topology.routes import Route
+from .._topology.routes import Plan
+from .branches import Branches
 from .feed import Feed
 from .response import Response, Timings
 from .task import Task
@@ -21,11 +22,12 @@ _claiming = threading.Lock()
 
 
 class Job:
-    def __init__(self, request_id: int, route: Route, on_end: Callable[[Job], None]) -> None:
+    def __init__(self, request_id: int, plan: Plan, on_end: Callable[[Job], None]) -> None:
         self.id = request_id
-        self.route = route
+        self.route = plan.route
         self.state = RequestState(request_id)
-        #: `Intake` fills these three.
+        self.branches = Branches(plan, self.state)
+        #: Filled before the request starts.
         self.tasks: dict[str, Task] = {}
         self.terminals: dict[str, Terminal] = {}
         self.feeds: list[Feed] = []
@@ -60,6 +62,14 @@ class Job:
         self.state.start()
         for feed in self.feeds:
             feed.forward()
+        self.advance()
+
+    def advance(self) -> None:
+        """Decide the branches that now can be, and end what no open terminal waits for."""
+        with self._lock:
+            self.branches.advance()
+        if not self.state.ending and all(terminal.channel.reason for terminal in self.terminals.values()):
+            self.state.cancel()
 
     def task_finished(self, task: Task, diagnostics: Any) -> None:
         """Close the task's ports. After the last task, the request is over."""
@@ -71,8 +81,8 @@ class Job:
             last = self._finished_tasks == len(self.tasks)
         if last:
             self.conclude()
-        elif not self.state.ending and all(terminal.channel.reason for terminal in self.terminals.values()):
-            self.state.cancel()
+        else:
+            self.advance()
 
     def conclude(self) -> None:
         """Close what is still open and give the response. If a Ctrl-C cuts this short, call it again."""
@@ -88,6 +98,7 @@ class Job:
             self._on_end(self)
             # Breaking the cycles frees payloads and tensors now, and not at the collector's next pass.
             self.tasks, self.feeds, self.terminals = {}, [], {}
+            self.branches.clear()
             self.outcome.set_result(response)
 
     def _response(self) -> Response:
@@ -96,13 +107,15 @@ class Job:
             queued=(state.first_slot or now) - state.submitted,
             first_chunk=dict(state.first_chunk),
             total=now - state.submitted,
-            busy={stage_id: task.status.busy for stage_id, task in self.tasks.items()},
+            busy={s: task.status.busy + state.busy.get(s, 0.0) for s, task in self.tasks.items()},
         )
         return Response(
             request_id=self.id,
             ok=not state.failure.error,
             error=state.failure.error,
             failed_stage=state.failure.stage_id,
+            refused=state.failure.refused,
+            skipped=self.branches.skipped,
             terminal_reasons={name: t.channel.reason or state.reason for name, t in self.terminals.items()},
             stage_diagnostics={s: self._diagnostics[s] for s in self.route.stages if s in self._diagnostics},
             timings=timings,

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import logging
-import os
 from time import perf_counter
 
 from .._errors import LoadError, describe
 from .._seats.devices import Placement, resolve_device
+from .._stages.calls import SideCalls
 from .._stages.check import stage_faults
 from .._stages.context import StageContext
 from .._stages.interface import IStage
 from .._stages.shared import SharedResources
 from .._topology.wiring import CheckedTopology
-from .artifacts import fetch, locate_artifacts
+from .artifacts import check_artifacts, fetch
 from .executor import Executor
 from .lane import Lane
 from .scheduler import Scheduler
@@ -25,12 +25,11 @@ _log = logging.getLogger(__name__)
 def load_executor(
     topology: CheckedTopology,
     shared: SharedResources,
-    config_root: str | os.PathLike[str] | None,
     *,
     static_cohorts: bool,
 ) -> Executor:
     config = topology.config
-    artifacts = locate_artifacts(config, config_root)
+    check_artifacts(topology)
     placements = _place_lanes(topology)
     executor = Executor(topology, static_cohorts=static_cohorts)
     try:
@@ -47,7 +46,9 @@ def load_executor(
                 threads=lane.placement.threads,
                 max_batch=topology.slots(stage_id),
                 shared=shared,
-                fetch=functools.partial(fetch, stage_id, artifacts[stage_id]),
+                placement=lane.placement,
+                calls=SideCalls(stage_id),
+                fetch=functools.partial(fetch, topology, stage_id),
             )
             _log.info("loading %s (%s) on %s", stage_id, stage.artifact or stage.runner, context.device)
             start = perf_counter()
@@ -82,10 +83,9 @@ def _build(executor: Executor, lane: Lane, context: StageContext) -> None:
         if not isinstance(stage, IStage):
             raise LoadError(f"build must return an msr.IStage, not {type(stage).__name__}")
         scheduler = Scheduler(
-            stage_id,
+            context,
             stage,
             runner,
-            context.max_batch,
             lane,
             executor.live,
             static_cohorts=executor.static_cohorts,

@@ -34,6 +34,10 @@ class Response:
     error: str
     #: The stage that `error` blames, if any: a timeout or a lost lane blames none.
     failed_stage: str | None
+    #: Whether `error` is a refusal in `admit`, which was held because the stage might have been skipped.
+    refused: bool
+    #: The stages of the route that were skipped, in the route's order.
+    skipped: tuple[str, ...]
     terminal_reasons: Mapping[str, FinishReason]
     stage_diagnostics: Mapping[str, Mapping[str, Any]]
     timings: Timings

@@ -1,4 +1,4 @@
-"""A stage with its slots: the step loop. All but `new_task` and `admit` runs on the stage's lane."""
+"""A stage with its slots: the step loop. From `has_work` on, all runs on the stage's lane."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-from .._errors import Refused, describe
+from .._errors import FunctionError, Refused, describe
 from .._kinds import kind_named
 from .._outcomes import FinishReason, Step
 from .._seats.seat import Seat
 from .._seats.status import Phase, SeatStatus, failure_message
 from .._seats.waker import Waker
+from .._stages.calls import Stopwatch, TraceCall
 from .._stages.check import defines
+from .._stages.context import StageContext
 from .._stages.interface import IStage
 from .._stages.runner import Runner
 from .heap import Heap
@@ -26,7 +28,6 @@ from .job import Job
 from .lane import Lane
 from .live import LiveRequests
 from .task import Task
-from .trace import Trace
 
 _log = logging.getLogger(__name__)
 _MORE, _BLOCKED, _DONE = Step.MORE, Step.BLOCKED, Step.DONE
@@ -35,20 +36,22 @@ _MORE, _BLOCKED, _DONE = Step.MORE, Step.BLOCKED, Step.DONE
 class Scheduler:
     def __init__(
         self,
-        stage_id: str,
+        ctx: StageContext,
         stage: IStage,
         runner: Runner,
-        slots: int,
         lane: Lane,
         live: LiveRequests,
         *,
         static_cohorts: bool,
     ) -> None:
-        self.id = stage_id
+        self.id = ctx.stage_id
         self.stage = stage
-        self.slots = slots
+        self.slots = ctx.max_batch
         self.lane = lane
-        self.trace: Trace | None = None
+        self._side_calls = ctx._calls
+        self._trace: TraceCall | None = None
+        #: When the call that it is in on its lane began.
+        self._call_start: float | None = None
         self._live, self._static_cohorts = live, static_cohorts
         self._ports = {name: kind_named(port.kind) for name, port in runner.ports.items()}
         self._together = defines(stage, "step_cohort")
@@ -67,18 +70,27 @@ class Scheduler:
         return task
 
     def admit(self, task: Task) -> None:
-        """On the caller's thread, before the request starts."""
+        """On the caller's thread, before the request starts. Raises `Refused`."""
+        status = task.status
         try:
-            answer = self.stage.admit(task.seat)
+            with Stopwatch(self._side_calls, "admit"):
+                if self.stage.admit(task.seat) is Step.FAILED:
+                    status.fail("no reason given")
         except Exception as error:
             reason = str(error) if isinstance(error, ValueError) and str(error) else describe(error)
             raise Refused(f"stage '{self.id}' refused the request: {reason}") from error
-        if task.status.failure or answer is Step.FAILED:
-            raise Refused(
-                f"stage '{self.id}' refused the request: {task.status.failure or 'no reason given'}"
-            )
-        task.seat.state = None
-        task.status.phase = Phase.EARLY
+        finally:
+            task.seat.state = None
+            refusal = status.end_admission()
+        if refusal:
+            raise Refused(f"stage '{self.id}' refused the request: {refusal}")
+
+    def busy_since(self) -> float | None:
+        """When its oldest open call began, on its lane or beside it."""
+        return min(filter(None, (self._call_start, self._side_calls.oldest_start())), default=None)
+
+    def trace_to(self, trace: TraceCall) -> None:
+        self._trace = self._side_calls.trace = trace
 
     def has_work(self) -> bool:
         return bool(self._ready or (self.free_slots and self._queue.items))
@@ -110,14 +122,15 @@ class Scheduler:
         phase = status.phase
         if phase is Phase.FINISHED:
             return
-        if status.request.ending:
-            self._finish(task, status.request.reason)
+        if status.request.ending or task.skipped:
+            self._finish(task, FinishReason.SKIPPED if task.skipped else status.request.reason)
             return
         if not status.inputs_closed and task.inputs_closed():
             status.inputs_closed = True
             status.waker.note_change()
         if phase is Phase.EARLY:
             if task.can_prepare():
+                task.drop_missing_inputs()
                 status.phase = Phase.QUEUED
                 self._queue.push(status.request.id, status.request.id, task)
         elif phase is Phase.PAUSED or (
@@ -204,23 +217,23 @@ class Scheduler:
     def _call(self, task: Task, name: str, method: Callable[[Seat], Any]) -> Any:
         status = task.status
         status.in_call = True
-        start = perf_counter()
+        start = self._call_start = perf_counter()
         try:
             return method(task.seat)
         except BaseException as error:
             self._blame([task], name, error)
             return None
         finally:
-            end = perf_counter()
+            end, self._call_start = perf_counter(), None
             status.in_call = False
             status.busy += end - start
-            if self.trace is not None:
-                self.trace.call(f"lane {self.lane.name}", self.id, name, [status.request.id], start, end)
+            if self._trace is not None:
+                self._trace(f"lane {self.lane.name}", self.id, name, [status.request.id], start, end)
 
     def _step_cohort(self, cohort: list[Task]) -> Sequence[object]:
         for task in cohort:
             task.status.in_call = True
-        start = perf_counter()
+        start = self._call_start = perf_counter()
         try:
             answers = self.stage.step_cohort([task.seat for task in cohort])
             if not isinstance(answers, list | tuple) or len(answers) != len(cohort):
@@ -234,18 +247,20 @@ class Scheduler:
                 self._live.fail_all(message, self.id)
             return [None] * len(cohort)
         finally:
-            end = perf_counter()
+            end, self._call_start = perf_counter(), None
             for task in cohort:
                 task.status.in_call = False
                 task.status.busy += end - start
-            if self.trace is not None:
+            if self._trace is not None:
                 requests = [task.status.request.id for task in cohort]
-                self.trace.call(f"lane {self.lane.name}", self.id, "step_cohort", requests, start, end)
+                self._trace(f"lane {self.lane.name}", self.id, "step_cohort", requests, start, end)
 
     def _blame(self, tasks: list[Task], call: str, error: BaseException) -> str:
         """Even `sys.exit()` in a stage fails only its requests. Ctrl-C belongs to the caller, though."""
         if isinstance(error, KeyboardInterrupt) and self.lane.thread is None:
             raise error
+        if isinstance(error, FunctionError):
+            call, error = error.name, error.raised
         message = failure_message(self.id, describe(error), call)
         _log.warning("%s", message, exc_info=error)
         if fault := self.lane.placement.fault():

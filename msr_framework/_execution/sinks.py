@@ -7,6 +7,7 @@ from typing import Any
 from .._errors import Refused, choices
 from .._seats.channels import StreamChannel
 from .._topology.config import MultiStageConfig
+from .._topology.shape import as_tuple
 
 
 class Sinks:
@@ -28,7 +29,10 @@ class Sinks:
 
     def attached_terminals(self, config: MultiStageConfig) -> list[str]:
         """The `stage:port` ids of the terminals that have a channel."""
-        return [source for name, source in config.terminals.items() if name in attached(self)]
+        channels = attached(self)
+        return [
+            s for name, sources in config.terminals.items() if name in channels for s in as_tuple(sources)
+        ]
 
 
 def attached(sinks: Sinks) -> dict[str, StreamChannel]:

@@ -16,7 +16,10 @@ from .._seats.status import SeatStatus
 
 
 class Task:
-    __slots__ = ("_inputs", "_on_abandon", "_on_finish", "outputs", "placement", "queues", "seat", "status")
+    __slots__ = (
+        "_held", "_inputs", "_on_abandon", "_on_finish", "outputs", "placement", "queues", "seat", "skipped",
+        "status",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -26,6 +29,7 @@ class Task:
         on_finish: Callable[[Task, Any], None],
     ) -> None:
         self.status, self.placement = status, placement
+        self.skipped = self._held = False
         self.queues: dict[str, InputQueue] = {}
         self.outputs = Outputs(ports, status)
         self._inputs: dict[str, SeatInput] = {}
@@ -41,6 +45,18 @@ class Task:
         self._inputs[name] = SeatInput(queue, kind, self.status, self.placement)
         return queue
 
+    def hold(self) -> None:
+        """Keep it from a slot until `release` or `skip`, which any thread may call."""
+        self._held = True
+
+    def release(self) -> None:
+        self._held = False
+        self.status.waker.notify()
+
+    def skip(self) -> None:
+        self.skipped = True
+        self.status.waker.notify()
+
     def inputs_closed(self) -> bool:
         for queue in self.queues.values():  # noqa: SIM110 - this runs for every chunk, and all() is slower
             if not queue.closed:
@@ -48,9 +64,16 @@ class Task:
         return True
 
     def can_prepare(self) -> bool:
-        queues = self.queues.values()
+        if self._held:
+            return False
+        queues = [queue for queue in self.queues.values() if not queue.missing]
         begun = [queue.closed or bool(queue.chunks) for queue in queues if queue.streaming]
         return all(queue.closed for queue in queues if not queue.streaming) and (any(begun) or not begun)
+
+    def drop_missing_inputs(self) -> None:
+        for name, queue in self.queues.items():
+            if queue.missing:
+                del self._inputs[name]
 
     def resume_producers(self) -> None:
         for queue in self.queues.values():

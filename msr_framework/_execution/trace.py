@@ -1,4 +1,4 @@
-"""A timeline in the Trace Event format, which Perfetto opens: a row for each lane, and one for requests."""
+"""A timeline in the Trace Event format, which Perfetto opens: rows for lanes, functions and requests."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from time import perf_counter
 from typing import Any, TextIO
 
 from .._seats.request_state import RequestState
+from .branches import Decision
 
 _log = logging.getLogger(__name__)
 
@@ -20,19 +21,19 @@ class Trace:
 
     def __init__(self, file: TextIO, rows: Sequence[str]) -> None:
         self._file = file
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._origin = perf_counter()
-        self._rows = {name: row for row, name in enumerate(rows, 1)}
+        self._rows: dict[str, int] = {}
         file.write(
             '{"traceEvents": [\n{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "msr"}}'
         )
-        for name, row in self._rows.items():
-            self._write(ph="M", tid=row, name="thread_name", args={"name": name})
+        for name in rows:
+            self._row(name)
 
     def call(self, row: str, stage_id: str, call: str, requests: list[int], start: float, end: float) -> None:
         self._write(
             ph="X",
-            tid=self._rows[row],
+            tid=self._row(row),
             name=f"{stage_id} {call}",
             cat=stage_id,
             ts=self._micros(start),
@@ -40,7 +41,7 @@ class Trace:
             args={"requests": requests},
         )
 
-    def request(self, state: RequestState) -> None:
+    def request(self, state: RequestState, decisions: Sequence[Decision]) -> None:
         now, name = perf_counter(), f"request {state.id}"
         marks = [
             ("b", name, state.submitted),
@@ -50,11 +51,19 @@ class Trace:
         marks += [
             ("n", f"first {terminal}", state.submitted + at) for terminal, at in state.first_chunk.items()
         ]
+        marks += [("n", f"{d.stage_id} {'runs' if d.runs else 'skipped'}: {d.why}", d.at) for d in decisions]
         for phase, label, at in [*marks, ("e", name, now)]:
             self._write(ph=phase, tid=0, id=state.id, cat="request", name=label, ts=self._micros(at))
 
     def close(self) -> None:
         self._append("\n]}\n", last=True)
+
+    def _row(self, name: str) -> int:
+        with self._lock:
+            if name not in self._rows:
+                self._rows[name] = len(self._rows) + 1
+                self._write(ph="M", tid=self._rows[name], name="thread_name", args={"name": name})
+            return self._rows[name]
 
     def _micros(self, moment: float) -> float:
         return round((moment - self._origin) * 1e6, 3)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -73,13 +73,8 @@ class Audio:
         mixed = Audio(self.samples if self.samples.ndim == 1 else self.samples.mean(0), self.sample_rate)
         if sample_rate is None or sample_rate == self.sample_rate:
             return mixed
-        import av
-        import numpy as np
-
-        resampler = av.AudioResampler("flt", "mono", _as_rate(sample_rate))
-        frames = itertools.chain(mixed._frames(), [None])
-        parts = [out.to_ndarray()[0] for frame in frames for out in resampler.resample(frame)]
-        return Audio(np.concatenate([np.zeros(0, np.float32), *parts]), sample_rate)
+        resampler = Resampler(sample_rate)
+        return join_audio([resampler.push(mixed), resampler.flush()])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the format that the suffix names: .wav, .flac, .mp3, .m4a, .ogg, .opus or .webm."""
@@ -96,15 +91,54 @@ class Audio:
     def _layout(self) -> str:
         return "mono" if self.samples.ndim == 1 else f"{len(self.samples)}c"
 
-    def _frames(self) -> Iterator[av.AudioFrame]:
+    def _frames(self, first: int = 0) -> Iterator[av.AudioFrame]:
         import av
 
         planes = self.samples.detach().numpy()
         for start in range(0, planes.shape[-1], 1 << 16):
             interleaved = planes[..., start : start + (1 << 16)].T.reshape(1, -1).copy()
             frame = av.AudioFrame.from_ndarray(interleaved, format="flt", layout=self._layout)
-            frame.sample_rate, frame.pts = self.sample_rate, start
+            frame.sample_rate, frame.pts = self.sample_rate, first + start
             yield frame
+
+
+class Resampler:
+    """A stream's chunks to mono at one rate. Joined, the results equal `Audio.mono(rate)` of the whole."""
+
+    def __init__(self, rate: int) -> None:
+        self._rate = _as_rate(rate)
+        self._source_rate: int | None = None
+        self._count = 0
+        self._restart()
+
+    def push(self, audio: Audio) -> Audio:
+        """What this chunk completes. That may be no samples, since the last few depend on those to come."""
+        if not isinstance(audio, Audio):
+            raise TypeError(f"expected an msr.Audio, got {type(audio).__name__}")
+        if self._source_rate not in (None, audio.sample_rate):
+            change = f"from {self._source_rate} to {audio.sample_rate} Hz"
+            raise ValueError(f"the stream's rate changed {change}; flush() ends one stream before the next")
+        self._source_rate, mixed, first = audio.sample_rate, audio.mono(), self._count
+        self._count += len(mixed.samples)
+        return mixed if audio.sample_rate == self._rate else self._convert(mixed._frames(first))
+
+    def flush(self) -> Audio:
+        """The rest of the stream. The next `push` begins another."""
+        rest = self._convert([None])
+        self._restart()
+        return rest
+
+    def _restart(self) -> None:
+        import av
+
+        self._converter = av.AudioResampler("flt", "mono", self._rate)
+        self._source_rate, self._count = None, 0
+
+    def _convert(self, frames: Iterable[av.AudioFrame | None]) -> Audio:
+        import numpy as np
+
+        parts = [out.to_ndarray()[0] for frame in frames for out in self._converter.resample(frame)]
+        return Audio(np.concatenate([np.zeros(0, np.float32), *parts]), self._rate)
 
 
 def audio_encoding(path: str | os.PathLike[str]) -> tuple[str, str, int | None]:

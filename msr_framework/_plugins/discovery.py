@@ -6,6 +6,7 @@ import importlib.metadata
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import attrs
@@ -13,6 +14,7 @@ import pluggy
 
 from .. import hookspecs
 from .._errors import choices, describe
+from .._functions.decorator import FunctionRunner
 from .._stages.runner import Runner
 
 _log = logging.getLogger(__name__)
@@ -47,6 +49,7 @@ def _read(entry: importlib.metadata.EntryPoint) -> Plugin:
         plugin.faults += _hook_faults(manager, module)
         doing = "msr_runners"
         plugin.runners = [_runner(item) for result in manager.hook.msr_runners() for item in result]
+        plugin.runners += _function_stages(entry, module, plugin.runners)
         doing = "msr_topologies"
         plugin.topologies = {k: Path(v) for k, v in _merged(manager.hook.msr_topologies()).items()}
         doing = "msr_commands"
@@ -65,6 +68,26 @@ def _hook_faults(manager: pluggy.PluginManager, module: object) -> list[str]:
         f"{name} lacks @msr.hookimpl" for name in _HOOKS if name in dir(module) and name not in marked
     ]
     return misspelt + unmarked
+
+
+def _function_stages(
+    entry: importlib.metadata.EntryPoint, module: object, hooked: list[Runner]
+) -> list[Runner]:
+    """The module's public `@msr.stage`s, but for another package's and those that its hook has given."""
+    package = entry.module.partition(".")[0]
+    taken = {runner.__wrapped__ for runner in hooked if isinstance(runner, FunctionRunner)}
+    found = dict.fromkeys(
+        value
+        for name, value in (vars(module) if isinstance(module, ModuleType) else {"stage": module}).items()
+        if isinstance(value, FunctionRunner) and not name.startswith("_")
+    )
+    return [
+        runner
+        if runner.name.startswith(f"{entry.name}.")
+        else attrs.evolve(runner, name=f"{entry.name}.{runner.name}")
+        for runner in found
+        if runner.__module__.partition(".")[0] == package and runner.__wrapped__ not in taken
+    ]
 
 
 def _runner(item: object) -> Runner:

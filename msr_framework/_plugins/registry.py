@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from .._errors import choices
 from .._stages.runner import Runner
+from .code import RunnerNotFound, load_runner
 from .discovery import Plugin, installed_plugins
 
 
@@ -49,9 +51,18 @@ class StageRegistry:
         return self._claims[name][0][0]
 
 
+def find_runner(registry: StageRegistry, name: str, folder: Path, requires: Iterable[str] = ()) -> Runner:
+    """The registry's runner, or the one in a module or in a file from `folder`. Raises `RunnerNotFound`."""
+    if name in registry:
+        return registry[name]
+    if ":" in name and name not in registry._claims:
+        return load_runner(name, folder)
+    raise RunnerNotFound(why_unusable(registry, name, requires))
+
+
 def origin(registry: StageRegistry, name: str) -> str:
     """A runner as an error names it."""
-    distribution = registry._claims[name][0][1]
+    distribution = registry._claims[name][0][1] if name in registry else ""
     return f"runner '{name}'" + (f" of plugin {distribution}" if distribution else "")
 
 

@@ -65,6 +65,7 @@ class MultiStageRuntime(LoadedTopology):
 
     def submit(self, payload: Mapping[str, Any], sinks: Sinks) -> RequestSlot:
         """Seat a request in the cohort, or raise `Refused`. The payload is borrowed until `take`."""
+        self._executor.check_process()
         with self._lock:
             self._executor.live.check_open()
             job = self._executor.intake.new_job(payload, sinks)
@@ -76,6 +77,7 @@ class MultiStageRuntime(LoadedTopology):
 
     def run(self) -> list[Response]:
         """Drive the cohort to its end. The responses are in admission order."""
+        self._executor.check_process()
         with self._lock:
             self._check_idle("run")
             jobs = [] if self._has_run else list(self._cohort)
@@ -94,6 +96,7 @@ class MultiStageRuntime(LoadedTopology):
 
     def take(self) -> None:
         """Free every seat and reset every stage. If a `reset` raised, its error is raised at the end."""
+        self._executor.check_process()
         with self._lock:
             self._check_idle("take")
             cohort, self._cohort, self._has_run = self._cohort, [], False

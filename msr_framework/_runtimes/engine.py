@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Iterable, Mapping
+from time import perf_counter
 from typing import Any, Self
 
 import attrs
 
-from .._errors import Refused, RequestFailed
+from .._errors import Refused, RequestFailed, forked
+from .._execution.job import Job
 from .._execution.response import Response
 from .._execution.sinks import Sinks
 from .._kinds import kind_named
 from .._plugins.registry import StageRegistry
 from .._seats.channels import StreamChannel
+from .._seats.seat import Pending
 from .._stages.shared import SharedResources
 from .._topology.config import TopologySource
 from .._topology.shape import REQUEST
@@ -21,8 +24,13 @@ from .cohorts import RequestSlot
 from .loaded import LoadedTopology, open_executor
 
 
-class Request(RequestSlot):
+class Request(RequestSlot, Pending):
     """A request that an `Engine` has started. Await it, or call `result`."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._outcome = job.outcome
+        self._pid = os.getpid()
 
     @property
     def progress(self) -> dict[str, tuple[float, float]]:
@@ -34,6 +42,7 @@ class Request(RequestSlot):
 
     def result(self, timeout: float | None = None) -> Response:
         """Wait for the response, failed or not. A `TimeoutError` leaves the request running."""
+        self._check_process()
         return self._job.outcome.result(timeout)
 
     def cancel(self) -> None:
@@ -43,11 +52,16 @@ class Request(RequestSlot):
     def __await__(self) -> Generator[Any, None, Response]:
         import asyncio
 
+        self._check_process()
         try:
             return (yield from asyncio.wrap_future(self._job.outcome).__await__())
         except asyncio.CancelledError:
             self.cancel()
             raise
+
+    def _check_process(self) -> None:
+        if self._pid != os.getpid() and not self.done():
+            raise RuntimeError(forked("request"))
 
 
 class Reply:
@@ -79,7 +93,9 @@ class EngineStatus:
     pending: int
     #: Stage id to its slots in use.
     slots_held: Mapping[str, int]
-    #: Why the engine takes no more requests: a lane died, or it is closed. Empty while it works.
+    #: Each stage that is inside a call, to the seconds that its oldest call has taken.
+    busy_for: Mapping[str, float]
+    #: Why the engine takes no more requests: a lane died, it is closed, or this is a fork's child.
     error: str
 
 
@@ -87,6 +103,7 @@ class Engine(LoadedTopology):
     """Batches continuously, on any mix of routes, for as long as the application runs."""
 
     _max_pending: int | None = None
+    _max_live: int | None = None
 
     @classmethod
     def load(
@@ -98,12 +115,15 @@ class Engine(LoadedTopology):
         config_root: str | os.PathLike[str] | None = None,
         overrides: Mapping[str, Any] | None = None,
         max_pending: int | None = None,
+        max_live: int | None = None,
     ) -> Self:
         """Check a topology (a name, a path or a config), then build every stage and start the lanes."""
         if max_pending is not None and (type(max_pending) is not int or max_pending < 0):
             raise ValueError(f"max_pending is a count or None, not {max_pending!r}")
+        if max_live is not None and (type(max_live) is not int or max_live < 1):
+            raise ValueError(f"max_live is a positive count or None, not {max_live!r}")
         engine = cls(open_executor(source, shared, runners, config_root, overrides, static_cohorts=False))
-        engine._max_pending = max_pending
+        engine._max_pending, engine._max_live = max_pending, max_live
         return engine
 
     def submit(self, payload: Mapping[str, Any], sinks: Sinks, *, timeout: float | None = None) -> Request:
@@ -111,11 +131,12 @@ class Engine(LoadedTopology):
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise Refused(f"a timeout is a number of seconds or None, not {timeout!r}")
         executor = self._executor
+        executor.check_process()
         executor.live.check_open()
         job = executor.intake.new_job(payload, sinks)
         executor.intake.admit(job)
         try:
-            executor.accept(job, timeout=timeout, max_pending=self._max_pending)
+            executor.accept(job, timeout=timeout, max_pending=self._max_pending, max_live=self._max_live)
             executor.start([job])
         except KeyboardInterrupt:
             # The caller gets no handle, so nothing else would ever end a request that was accepted.
@@ -149,10 +170,15 @@ class Engine(LoadedTopology):
 
     def status(self) -> EngineStatus:
         executor = self._executor
+        if problem := executor.fork_problem():
+            return EngineStatus(live=0, pending=0, slots_held={}, busy_for={}, error=problem)
+        starts = {stage_id: scheduler.busy_since() for stage_id, scheduler in executor.schedulers.items()}
+        now = perf_counter()
         with executor.live.lock:
             return EngineStatus(
                 live=len(executor.live.jobs),
                 pending=executor.pending(),
                 slots_held={s.id: s.slots - len(s.free_slots) for s in executor.schedulers.values()},
+                busy_for={stage_id: now - start for stage_id, start in starts.items() if start is not None},
                 error=executor.live.fault or ("the engine is closed" if executor.live.closed else ""),
             )

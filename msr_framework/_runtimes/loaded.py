@@ -66,6 +66,6 @@ def open_executor(
     *,
     static_cohorts: bool,
 ) -> Executor:
-    topology = check_wiring(open_topology(source, overrides), runners)
+    topology = check_wiring(open_topology(source, overrides), runners, config_root)
     shared = SharedResources() if shared is None else shared
-    return load_executor(topology, shared, config_root, static_cohorts=static_cohorts)
+    return load_executor(topology, shared, static_cohorts=static_cohorts)

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from .._errors import MediaError, RequestFailed
+from .._errors import MediaError, RequestFailed, forked
 from .._media.audio import audio_encoding, join_audio
 from .._media.video import join_video, video_container
 from .._outcomes import FinishReason
@@ -49,6 +49,7 @@ class StreamChannel:
         self._closed_by_writer = False
         # Set when a request takes the channel.
         self._role: str | None = None
+        self._pid: int | None = None
         self._limit: int | None = None
         self._cancel_request: Callable[[], None] = _nothing
         self._notify: Callable[[], None] = _nothing
@@ -90,6 +91,7 @@ class StreamChannel:
         return self
 
     def __next__(self) -> Any:
+        self._check_process()
         with self._lock:
             while (chunk := self._take()) is _NOT_YET:
                 self._sleep()
@@ -103,6 +105,7 @@ class StreamChannel:
     async def __anext__(self) -> Any:
         import asyncio
 
+        self._check_process()
         while True:
             with self._lock:
                 if (chunk := self._take()) is _END:
@@ -115,6 +118,10 @@ class StreamChannel:
             except asyncio.CancelledError:
                 self.cancel()
                 raise
+
+    def _check_process(self) -> None:
+        if self._reason is None and self._pid is not None and self._pid != os.getpid():
+            raise RuntimeError(forked("channel's request"))
 
     def _check_writable(self) -> None:
         if self._role == "sink":
@@ -144,6 +151,7 @@ class StreamChannel:
     ) -> None:
         """Serve a request. `notify` tells it of a pushed chunk, or of room in a sink."""
         self._role, self._cancel_request, self._notify = role, cancel, notify
+        self._pid = os.getpid()
         self._limit = self._capacity if bounded else None
 
     def _take_all(self) -> list[Any]:
@@ -193,6 +201,7 @@ class _RecordingChannel(StreamChannel):
         return super()._take()
 
     def _recording(self, path: str | os.PathLike[str]) -> list[Any]:
+        self._check_process()
         with self._lock:
             if self._role is None and self._reason is None:
                 raise RuntimeError("this channel belongs to no request, so it would never end")

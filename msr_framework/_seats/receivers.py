@@ -31,12 +31,14 @@ class Receiver(Protocol):
 class InputQueue:
     """The chunks that wait on one input of one seat. Its producer puts, and that seat's lane takes."""
 
-    __slots__ = ("_consumer", "_producers", "chunks", "closed", "streaming")
+    __slots__ = ("_consumer", "_producers", "chunks", "closed", "missing", "streaming")
 
     def __init__(self, consumer: SeatStatus, producers: Sequence[SeatStatus], streaming: bool) -> None:
         self.streaming = streaming
         self.chunks: deque[Any] = deque()
         self.closed = False
+        #: Whether all its sources were skipped.
+        self.missing = False
         self._consumer, self._producers = consumer, producers
 
     def put(self, chunk: Any) -> None:
@@ -59,6 +61,9 @@ class InputQueue:
         if self.streaming and self._consumer.phase in Phase.BUSY:
             return BACKLOG - len(self.chunks)
         return UNLIMITED
+
+    def mark_missing(self) -> None:
+        self.missing = self.closed = True
 
     def take(self) -> list[Any]:
         chunks = self.chunks

@@ -15,6 +15,7 @@ _log = logging.getLogger(__name__)
 class Failure(NamedTuple):
     error: str
     stage_id: str | None
+    refused: bool = False
 
 
 class RequestState:
@@ -29,6 +30,8 @@ class RequestState:
         self.first_slot: float | None = None
         self.first_chunk: dict[str, float] = {}
         self.progress: dict[str, tuple[float, float]] = {}
+        #: Stage to the time of its calls that ran beside its lane.
+        self.busy: dict[str, float] = {}
         self._failures: list[Failure] = []
         self._on_cancel: list[Callable[[], object]] = []
         self._over = False
@@ -60,11 +63,11 @@ class RequestState:
             for callback in self._on_cancel:
                 callback()
 
-    def fail(self, error: str, stage_id: str | None = None) -> None:
+    def fail(self, error: str, stage_id: str | None = None, *, refused: bool = False) -> None:
         if not self._over:
             if self._failures:
                 _log.debug("request %d, which had failed already: %s", self.id, error)
-            self._failures.append(Failure(error, stage_id))
+            self._failures.append(Failure(error, stage_id, refused))
             self.cancel()
 
     def end(self) -> None:
@@ -76,6 +79,9 @@ class RequestState:
 
     def note_first_chunk(self, terminal: str) -> None:
         self.first_chunk[terminal] = perf_counter() - self.submitted
+
+    def add_busy(self, stage_id: str, seconds: float) -> None:
+        self.busy[stage_id] = self.busy.get(stage_id, 0.0) + seconds
 
     def note_progress(self, stage_id: str, done: float, total: float) -> None:
         self.progress[stage_id] = (done, total)

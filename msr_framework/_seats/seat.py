@@ -14,6 +14,12 @@ from .outputs import Outputs
 from .status import SeatStatus
 
 
+class Pending:
+    """Work that a seat can wait for."""
+
+    _outcome: Future[Any]
+
+
 class Seat:
     """One request at one stage. `state` is the stage's own; it is None at first and dropped afterwards."""
 
@@ -63,12 +69,21 @@ class Seat:
         self._status.fail(str(why) or "no reason given")
         return Step.FAILED
 
-    def wait(self, future: Future[Any]) -> Step:
-        """Sleep until the future is done, an input changes or the request ends: `return seat.wait(f)`."""
-        if not isinstance(future, Future):
-            raise TypeError(f"wait takes a concurrent.futures.Future, not {type(future).__name__}")
+    def wait(self, future: Future[Any] | Pending | None = None) -> Step:
+        """Sleep until `wake`, a change of an input or the request's end: `return seat.wait()`.
+
+        The end of a future, or of an engine's `Request`, wakes it too.
+        """
+        future = future._outcome if isinstance(future, Pending) else future
+        if not isinstance(future, Future | None):
+            wanted = "a concurrent.futures.Future, an msr.Request or nothing"
+            raise TypeError(f"wait takes {wanted}, not {type(future).__name__}")
         self._status.waker.expect(future)
         return Step.BLOCKED
+
+    def wake(self) -> None:
+        """End a `wait`, from any thread. During a step, it ends the wait that the step returns."""
+        self._status.waker.wake()
 
     def progress(self, done: float, total: float) -> None:
         """Say how far long work has come, for `Request.progress` and the command's progress bar."""

@@ -56,6 +56,11 @@ class SeatStatus:
         if self.phase is not Phase.ADMITTING:
             self.request.fail(failure_message(self.stage_id, why, call), self.stage_id)
 
+    def end_admission(self) -> str:
+        """Gives what the stage refused the request with, if it did."""
+        refusal, self.failure, self.phase = self.failure, "", Phase.EARLY
+        return refusal
+
 
 def failure_message(stage_id: str, why: str, call: str) -> str:
     return f"stage '{stage_id}' failed{call and f' in {call}'}: {why}"

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from .._seats.devices import Placement
+from .calls import SideCalls
 from .shared import SharedResources
 
 if TYPE_CHECKING:
@@ -27,8 +29,14 @@ class StageContext:
     #: The number of slots: 1 unless the runner batches.
     max_batch: int
     shared: SharedResources
-    _fetch: Callable[[Sequence[str]], Path]
+    _placement: Placement
+    _calls: SideCalls
+    _fetch: Callable[[Sequence[str], str | None], Path]
 
-    def fetch(self, *globs: str) -> Path:
-        """The artifact's local path. From the hub, only files that match a glob are downloaded."""
-        return self._fetch(globs)
+    def fetch(self, *globs: str, artifact: str | None = None) -> Path:
+        """The local path of the stage's artifact, or of an `Artifact` from its config.
+
+        From a folder on the hub, only files that match a glob are downloaded. With a single file come those
+        that have its name and the ending of a `*.ending` glob.
+        """
+        return self._fetch(globs, artifact)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, TypeVar
 
 import attrs
 
+from .._artifact import Artifact
 from .._errors import TopologyError
+from .extends import read_merged
+from .origins import Origins, base_at_fault
 from .overrides import apply_overrides
-from .shape import SCHEMA_VERSION, shape_problems
+from .shape import CONDITIONS, shape_problems, tables, version_problems
 from .strict import FILE_KEY, Problem, file_keys, structure
-from .toml_file import locate_topology, read_topology
+from .toml_file import locate_topology
 
 V = TypeVar("V")
 
@@ -39,10 +43,20 @@ class LaneConfig:
 
 @attrs.frozen(kw_only=True)
 class InputConfig:
-    """Where an input comes from: `stage:port` or `request:field`."""
+    """Where an input comes from: `stage:port` or `request:field`, the first of several, or a constant."""
+
+    source: str | tuple[str, ...] | None = attrs.field(default=None, metadata={FILE_KEY: "from"})
+    on_missing: Literal["skip", "fail"] | None = None
+    value: Any = attrs.field(default=None, converter=_deeply_frozen)
+    default: Any = attrs.field(default=None, converter=_deeply_frozen)
+
+
+@attrs.frozen(kw_only=True)
+class ConditionConfig:
+    """What a `when` or an `unless` tests: a flag, or whether a text is one of `equals`."""
 
     source: str = attrs.field(metadata={FILE_KEY: "from"})
-    on_missing: Literal["skip", "fail"] | None = None
+    equals: str | tuple[str, ...] | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -53,20 +67,30 @@ class StageConfig:
     lane: str | None = None
     artifact: str | None = None
     max_batch: int = 1
+    when: ConditionConfig | None = None
+    unless: ConditionConfig | None = None
     inputs: Mapping[str, InputConfig] = attrs.field(factory=dict, converter=_frozen)
     config: Mapping[str, Any] = attrs.field(factory=dict, converter=_frozen)
 
 
 @attrs.frozen(kw_only=True)
 class _Document:
-    """The keys of a topology file."""
+    """The keys of a topology, once its file is merged with those that it extends."""
 
     schema_version: int
     label: str = ""
     requires: tuple[str, ...] = ()
-    terminals: Mapping[str, str] = attrs.field(converter=_frozen)
+    terminals: Mapping[str, str | tuple[str, ...]] = attrs.field(converter=_frozen)
     lanes: Mapping[str, LaneConfig] = attrs.field(factory=dict, converter=_frozen)
     stages: Mapping[str, StageConfig] = attrs.field(converter=_frozen)
+
+
+@attrs.frozen(kw_only=True)
+class _File(_Document):
+    """With the keys that merging has used up, so that a misspelling of one gets its hint."""
+
+    extends: Any = None
+    remove: Any = None
 
 
 @attrs.frozen(kw_only=True)
@@ -75,14 +99,15 @@ class MultiStageConfig(_Document):
 
     #: The file that it was read from. Relative artifacts start at its folder.
     path: Path | None = attrs.field(default=None, eq=False)
+    _origins: Origins = attrs.field(factory=dict, eq=False, repr=False)
 
     @classmethod
     def load(
         cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
     ) -> MultiStageConfig:
-        """Read a `.toml` file, or a folder's `topology.toml`, and check its shape."""
-        file, raw = read_topology(Path(path))
-        return parse(raw, file, overrides)
+        """Read a `.toml` file, or a folder's `topology.toml`, with what it extends, and check its shape."""
+        file, raw, origins = read_merged(Path(path))
+        return parse(raw, file, overrides, origins)
 
     def lane_of(self, stage_id: str) -> str:
         """The name of the lane that a stage runs on."""
@@ -102,58 +127,71 @@ def open_topology(source: TopologySource, overrides: Mapping[str, Any] | None = 
 
 
 def parse(
-    raw: dict[str, Any], path: Path | None = None, overrides: Mapping[str, Any] | None = None
+    raw: dict[str, Any],
+    path: Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    origins: Origins | None = None,
 ) -> MultiStageConfig:
-    problems = apply_overrides(raw, to_raw(overrides or {}))
-    version = raw.get("schema_version")
-    if type(version) is int and version != SCHEMA_VERSION:
-        # Another version's keys are not ours to judge.
-        text = f"this release of msr-framework reads version {SCHEMA_VERSION}, not {version}"
-        raise topology_error(path, [("schema_version", text)])
-    problems += _expand_inputs(raw)
-    document, type_problems = structure(raw, _Document)
+    origins = dict(origins or {})
+    problems = apply_overrides(raw, to_raw(overrides or {}), origins)
+    if wrong_version := version_problems(raw):
+        raise topology_error(path, origins, wrong_version)
+    problems += [(key, "only a file can set this key") for key in ("extends", "remove") if key in raw]
+    for stage_id, stage in tables(raw.get("stages")).items():
+        problems += _expand_short_forms(f"stages.{stage_id}", stage)
+    document, type_problems = structure(raw, _File)
     problems += type_problems + shape_problems(raw)
     if document is None or problems:
-        raise topology_error(path, problems)
-    values = attrs.asdict(document, recurse=False)
+        raise topology_error(path, origins, problems)
+    values = {key: getattr(document, key) for key in file_keys(_Document)}
     values["lanes"] = document.lanes or {_ONLY_LANE: LaneConfig()}
-    return MultiStageConfig(**values, path=path)
+    return MultiStageConfig(**values, path=path, origins=origins)
 
 
 def rechecked(config: MultiStageConfig, overrides: Mapping[str, Any] | None = None) -> MultiStageConfig:
     """A config that the caller may have adjusted, put through the checks of a file."""
     raw = {key: to_raw(getattr(config, key)) for key in file_keys(_Document)}
-    return parse(raw, config.path, overrides)
+    return parse(raw, config.path, overrides, config._origins)
 
 
 def to_raw(value: Any) -> Any:
     """A copy made of what a TOML parser gives."""
-    if isinstance(value, LaneConfig | InputConfig | StageConfig):
+    if isinstance(value, LaneConfig | InputConfig | ConditionConfig | StageConfig):
         return {key: to_raw(getattr(value, field.name)) for key, field in file_keys(type(value)).items()}
     if isinstance(value, Mapping):
         return {key: to_raw(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [to_raw(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    return str(os.fspath(value)) if isinstance(value, os.PathLike | Artifact) else value
 
 
-def topology_error(path: Path | None, problems: Iterable[Problem]) -> TopologyError:
-    return TopologyError(f"{path or 'topology'}: {key}: {text}" for key, text in problems)
+def topology_error(path: Path | None, origins: Origins, problems: Iterable[Problem]) -> TopologyError:
+    lines = []
+    for key, text in problems:
+        # A base's key may be wrong only because of what was changed around it, so both files are named.
+        base = base_at_fault(origins, key)
+        lines.append(
+            f"{base}: {key}: {text} (inherited by {path})" if base else f"{path or 'topology'}: {key}: {text}"
+        )
+    return TopologyError(lines)
 
 
-def _expand_inputs(raw: dict[str, Any]) -> list[Problem]:
-    """Write `inputs.x = "a:b"` out as the table that it is short for."""
-    problems = []
-    stages = raw.get("stages")
-    for stage_id, stage in stages.items() if isinstance(stages, dict) else ():
-        inputs = stage.get("inputs") if isinstance(stage, dict) else None
-        if not isinstance(inputs, dict):
-            continue
-        for name, source in list(inputs.items()):
-            if isinstance(source, str):
-                inputs[name] = {"from": source}
-            elif not isinstance(source, dict):
-                text = f"expected 'stage:port', 'request:field' or a table with 'from', got {source!r}"
-                problems.append((f"stages.{stage_id}.inputs.{name}", text))
-                del inputs[name]
-    return problems
+def _expand_short_forms(where: str, stage: dict[str, Any]) -> Iterator[Problem]:
+    """Write `inputs.x = "a:b"` and `when = "a:b"` out as the tables that they are short for."""
+    expected = "expected 'stage:port', 'request:field'"
+    inputs = tables(stage).get("inputs", {})
+    for name, source in list(inputs.items()):
+        if isinstance(source, str) or (isinstance(source, list) and all(isinstance(s, str) for s in source)):
+            inputs[name] = {"from": source}
+        elif not isinstance(source, dict):
+            hint = "; a constant is { value = ... }, or after sources { from = ..., default = ... }"
+            got = reprlib.repr(inputs.pop(name))
+            yield (
+                f"{where}.inputs.{name}",
+                f"{expected}, a list of them or a table with 'from', got {got}{hint}",
+            )
+    for key in CONDITIONS:
+        if isinstance(stage.get(key), str):
+            stage[key] = {"from": stage[key]}
+        elif not isinstance(stage.get(key), dict | None):
+            yield f"{where}.{key}", f"{expected} or a table with 'from', got {reprlib.repr(stage.pop(key))}"

@@ -10,7 +10,9 @@ from typing import Any
 import tomli
 
 from .._errors import TopologyError, choices
-from .shape import tables
+from .._plugins.code import file_named_by
+from .origins import Origin
+from .shape import CONDITIONS, tables
 from .strict import Problem
 
 
@@ -22,11 +24,24 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
         if not equals:
             raise TopologyError([f"'{setting}' is not KEY=VALUE, like stages.llm.max_batch=4"])
         key, value = key.strip(), toml_or_text(text)
-        # A path typed at a prompt starts at the working folder, not at the topology's.
-        if key.split(".")[::2] == ["stages", "artifact"] and isinstance(value, str) and os.path.exists(value):
-            value = str(Path(value).absolute())
-        overrides[key] = value
+        overrides[key] = _from_the_working_folder(key, value) if isinstance(value, str) else value
     return overrides
+
+
+class _MaybePath(str):
+    """Text that names something in the working folder. Only the runner knows if it is meant as a path."""
+
+
+def _from_the_working_folder(key: str, text: str) -> str:
+    """A path typed at a prompt starts at the working folder, if it exists there, not at the topology's."""
+    match key.split("."):
+        case ["stages", _, "artifact"] if os.path.exists(text):
+            return str(Path(text).absolute())
+        case ["stages", _, "runner"] if (file := file_named_by(text, Path())) and os.path.exists(file[0]):
+            return ":".join(file)
+        case ["stages", _, "config", *_] if os.path.exists(text):
+            return _MaybePath(text)
+    return text
 
 
 def toml_or_text(text: str) -> Any:
@@ -38,9 +53,19 @@ def toml_or_text(text: str) -> Any:
     return parsed["value"][0] if len(parsed) == 1 and len(parsed["value"]) == 2 else text
 
 
-def apply_overrides(raw: dict[str, Any], overrides: Mapping[str, Any]) -> list[Problem]:
+def apply_overrides(
+    raw: dict[str, Any], overrides: Mapping[str, Any], origins: dict[str, Origin]
+) -> list[Problem]:
     stages, lanes = list(tables(raw.get("stages"))), list(tables(raw.get("lanes")))
-    problems = [problem for key, value in overrides.items() for problem in _assign(raw, key, value)]
+    problems = []
+    for key, value in overrides.items():
+        for inner in [inner for inner in origins if inner.startswith(f"{key}.")]:
+            del origins[inner]
+        origins[key] = Origin()
+        if isinstance(value, _MaybePath):
+            value = str(value)
+            origins[key] = Origin(None, Path.cwd(), value)
+        problems += _assign(raw, key, value)
 
     # A misspelt name would otherwise make a new table, and change nothing that runs.
     for name, stage in tables(raw.get("stages")).items():
@@ -58,9 +83,12 @@ def _assign(raw: dict[str, Any], key: str, value: Any) -> list[Problem]:
     *parents, last = key.split(".")
     table = raw
     for depth, name in enumerate(parents):
-        if depth == 3 and parents[2] == "inputs" and isinstance(table.get(name), str):
+        is_wire = parents[2] == "inputs" if depth == 3 else depth == 2 and name in CONDITIONS
+        if is_wire and isinstance(table.get(name), str | list):
             table[name] = {"from": table[name]}
-        table = table.setdefault(name, {})
+        if table.get(name) is None:
+            table[name] = {}
+        table = table[name]
         if not isinstance(table, dict):
             return [(key, f"cannot be set, since '{name}' is not a table")]
     table[last] = value

@@ -1,9 +1,11 @@
-"""Which stages a request passes through: a pure function of its fields and its sinks."""
+"""Which stages a request may pass through: a pure function of the fields it supplies and of its sinks."""
 
 from __future__ import annotations
 
 import graphlib
+import json
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import attrs
 
@@ -11,80 +13,159 @@ from .._errors import Refused
 from .shape import REQUEST
 
 
-@attrs.frozen
-class Wire:
-    """One wired input. `producer` is a stage id, or "request" with a field as `port`."""
+def producer_of(source: str) -> str:
+    return source.partition(":")[0]
 
-    producer: str
-    port: str
+
+def port_of(source: str) -> str:
+    return source.partition(":")[2]
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Wire:
+    """One wired input of a stage."""
+
     consumer: str
-    input: str
+    name: str
     kind: str
-    streaming: bool
+    #: Each is `stage:port` or `request:field`. The first that is there is taken.
+    sources: tuple[str, ...]
     required: bool
+    streaming: bool = False
+    #: What is taken if no source is, or None.
+    constant: Any = None
 
     @property
-    def source(self) -> str:
-        return f"{self.producer}:{self.port}"
+    def key(self) -> str:
+        return f"stages.{self.consumer}.inputs.{self.name}"
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Condition(Wire):
+    """A `when` or an `unless`, by its `name`. It has one source."""
+
+    equals: tuple[str, ...] | None
+
+    @property
+    def key(self) -> str:
+        return f"stages.{self.consumer}.{self.name}"
+
+    def lets_run(self, value: str | bool | None) -> bool:
+        """None is a request field that was not supplied."""
+        return (bool(value) if self.equals is None else value in self.equals) == (self.name == "when")
+
+    def __str__(self) -> str:
+        texts = " or ".join(json.dumps(text, ensure_ascii=False) for text in self.equals or ())
+        return f"{self.name} {self.sources[0]}{texts and f' equals {texts}'}"
 
 
 @attrs.frozen
 class Route:
-    """A request's active stages, producers first, and the edges between them.
+    """The stages that a request may run, producers first, and the edges between them.
 
-    An edge is a pair: `"stage:port"` and `"stage:input"`.
+    An edge is a pair: `"stage:port"` and `"stage:input"`, or `"stage:when"` or `"stage:unless"`.
     """
 
     stages: tuple[str, ...]
     edges: tuple[tuple[str, str], ...]
 
 
+@attrs.frozen
+class Plan:
+    """A route with what is needed to connect it. Wires and terminals keep only the sources that may win."""
+
+    route: Route
+    wires: tuple[Wire, ...]
+    terminals: Mapping[str, tuple[str, ...]]
+    may_skip: frozenset[str]
+
+
 class Graph:
     """A checked topology's wiring."""
 
-    def __init__(self, stages: Iterable[str], wires: Iterable[Wire], terminals: Mapping[str, str]) -> None:
+    def __init__(
+        self, stages: Iterable[str], wires: Iterable[Wire], terminals: Mapping[str, tuple[str, ...]]
+    ) -> None:
         self.wires = tuple(wires)
-        self.terminals = {name: source.partition(":")[::2] for name, source in terminals.items()}
-        self.fields = {wire.port: wire.kind for wire in self.wires if wire.producer == REQUEST}
+        self.terminals = terminals
+        self.fields = {port_of(s): w.kind for w in self.wires for s in w.sources if producer_of(s) == REQUEST}
         self.into = {stage: [wire for wire in self.wires if wire.consumer == stage] for stage in stages}
-        producers = {stage: [wire.producer for wire in wires] for stage, wires in self.into.items()}
+        producers = {
+            stage: [producer_of(source) for wire in wires for source in wire.sources]
+            for stage, wires in self.into.items()
+        }
         self.order = [s for s in graphlib.TopologicalSorter(producers).static_order() if s != REQUEST]
 
     def missing_fields(self, supplied: Collection[str]) -> dict[str, list[str]]:
         """For each stage, the fields that it cannot do without and did not get: none if it is available."""
-        missing: dict[str, list[str]] = {}
-        for stage in self.order:
-            lacks = set()
-            for wire in self.into[stage]:
-                if wire.required and wire.producer != REQUEST:
-                    lacks.update(missing[wire.producer])
-                elif wire.required and wire.port not in supplied:
-                    lacks.add(wire.source)
-            missing[stage] = sorted(lacks)
-        return missing
+        return _Availability(self, supplied).missing
 
     def reachable(self, supplied: Collection[str]) -> list[str]:
-        missing = self.missing_fields(supplied)
-        return [name for name, (stage, _) in self.terminals.items() if not missing[stage]]
+        available = _Availability(self, supplied)
+        return [name for name, sources in self.terminals.items() if not available.lacks(sources)]
 
-    def resolve(self, supplied: Collection[str], attached: Iterable[str]) -> tuple[Route, list[Wire]]:
-        """The route, and every wire that carries something on it, from the request too."""
-        missing = self.missing_fields(supplied)
-        active = set()
-        for terminal in attached:
-            stage, _ = self.terminals[terminal]
-            if missing[stage]:
-                raise Refused(
-                    f"terminal '{terminal}' cannot be reached without {' and '.join(missing[stage])}"
-                )
-            active.add(stage)
-        live = []
+    def resolve(self, supplied: Collection[str], attached: Iterable[str]) -> Plan:
+        available = _Availability(self, supplied)
+        terminals = {}
+        for name in attached:
+            if lacks := available.lacks(self.terminals[name]):
+                raise Refused(f"terminal '{name}' cannot be reached without {' and '.join(lacks)}")
+            terminals[name] = available.contenders(self.terminals[name])
+        active = {producer_of(source) for sources in terminals.values() for source in sources}
+        narrowed: dict[Wire, Wire] = {}
         for stage in reversed(self.order):
             for wire in self.into[stage] if stage in active else ():
-                if wire.port in supplied if wire.producer == REQUEST else not missing[wire.producer]:
-                    live.append(wire)
-                    active.add(wire.producer)
-        edges = [
-            (w.source, f"{w.consumer}:{w.input}") for w in self.wires if w in live and w.producer != REQUEST
+                sources = available.contenders(wire.sources)
+                active.update(map(producer_of, sources))
+                if isinstance(wire, Condition):
+                    narrowed[wire] = wire
+                elif sources or wire.constant is not None:
+                    narrowed[wire] = attrs.evolve(wire, sources=sources)
+        wires = tuple(narrowed[wire] for wire in self.wires if wire in narrowed)
+        edges = [(s, f"{w.consumer}:{w.name}") for w in wires for s in w.sources if producer_of(s) != REQUEST]
+        route = Route(tuple(stage for stage in self.order if stage in active), tuple(edges))
+        return Plan(route, wires, terminals, frozenset(route.stages) - available.sure)
+
+
+class _Availability:
+    """Which stages a set of fields makes available, and which of those no condition can skip."""
+
+    def __init__(self, graph: Graph, supplied: Collection[str]) -> None:
+        self.missing: dict[str, list[str]] = {}
+        self.sure = {REQUEST}
+        self._supplied = supplied
+        for stage in graph.order:
+            needed = [wire for wire in graph.into[stage] if wire.required and wire.constant is None]
+            self.missing[stage] = sorted({field for wire in needed for field in self.lacks(wire.sources)})
+            tested = any(isinstance(wire, Condition) for wire in graph.into[stage])
+            if not tested and all(self._has_a_sure_source(wire) for wire in needed):
+                self.sure.add(stage)
+
+    def lacks(self, sources: Iterable[str]) -> list[str]:
+        """What a request would have to add for one of the sources to be available."""
+        each = [self._lacks(source) for source in sources]
+        fewest = min(map(len, each))
+        if fewest != 1:
+            return next(fields for fields in each if len(fields) == fewest)
+        # Any one of these would do. As a set, they keep the message from growing with the graph.
+        return [
+            " or ".join(sorted({f for fields in each if len(fields) == 1 for f in fields[0].split(" or ")}))
         ]
-        return Route(tuple(stage for stage in self.order if stage in active), tuple(edges)), live
+
+    def contenders(self, sources: Iterable[str]) -> tuple[str, ...]:
+        """The available sources, up to the first that is sure to run."""
+        found = []
+        for source in sources:
+            if not self._lacks(source):
+                found.append(source)
+                if producer_of(source) in self.sure:
+                    break
+        return tuple(found)
+
+    def _has_a_sure_source(self, wire: Wire) -> bool:
+        return any(producer_of(source) in self.sure for source in self.contenders(wire.sources))
+
+    def _lacks(self, source: str) -> list[str]:
+        if producer_of(source) == REQUEST:
+            return [] if port_of(source) in self._supplied else [source]
+        return self.missing[producer_of(source)]

@@ -6,17 +6,19 @@ kind of mistake does not hide another.
 
 from __future__ import annotations
 
+import collections
 import graphlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from .._artifact import Artifact
 from .._errors import choices
-from .strict import Problem
+from .strict import Problem, structure
 
 SCHEMA_VERSION = 1
 REQUEST = "request"
-HUB_ARTIFACT = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<folder>[^@]*))?(?:@(?P<revision>.+))?")
+CONDITIONS = ("when", "unless")
 
 _NAME = re.compile(r"[\w-]+")
 _DEVICE = re.compile(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?")
@@ -29,6 +31,20 @@ def tables(value: object) -> dict[str, dict[str, Any]]:
     return {name: table for name, table in items if isinstance(table, dict)}
 
 
+def as_tuple(one_or_many: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (one_or_many,) if isinstance(one_or_many, str) else tuple(one_or_many or ())
+
+
+def version_problems(raw: dict[str, Any]) -> list[Problem]:
+    """To be reported alone: another version's keys are not ours to judge."""
+    version = raw.get("schema_version")
+    if type(version) is not int or version == SCHEMA_VERSION:
+        return []
+    return [
+        ("schema_version", f"this release of msr-framework reads version {SCHEMA_VERSION}, not {version}")
+    ]
+
+
 def shape_problems(raw: dict[str, Any]) -> list[Problem]:
     stages, lanes = tables(raw.get("stages")), tables(raw.get("lanes"))
     declared = list(raw["stages"]) if isinstance(raw.get("stages"), dict) else []
@@ -37,12 +53,12 @@ def shape_problems(raw: dict[str, Any]) -> list[Problem]:
         problems += _lane_problems(f"lanes.{name}", lane)
     for name, stage in stages.items():
         problems += _stage_problems(f"stages.{name}", stage, lanes)
-        for key, source in _sources(stage).items():
-            problems += _source_problems(f"stages.{name}.inputs.{key}", source, [*declared, REQUEST])
+        for key, sources in _sources(stage).items():
+            problems += _list_problems(f"stages.{name}.{key}", sources, [*declared, REQUEST])
     terminals = raw.get("terminals")
-    for name, source in terminals.items() if isinstance(terminals, dict) else ():
-        if isinstance(source, str):
-            problems += _source_problems(f"terminals.{name}", source, declared)
+    for name, sources in terminals.items() if isinstance(terminals, dict) else ():
+        if _are_sources(sources):
+            problems += _list_problems(f"terminals.{name}", as_tuple(sources), declared)
     return problems + list(_cycles(stages))
 
 
@@ -72,8 +88,13 @@ def _stage_problems(where: str, stage: dict[str, Any], lanes: dict[str, Any]) ->
     lane, artifact = stage.get("lane"), stage.get("artifact")
     if isinstance(lane, str) and lane not in lanes:
         yield f"{where}.lane", f"unknown lane '{lane}'; {choices(lane, lanes)}"
-    if isinstance(artifact, str) and artifact.startswith("hf:") and not HUB_ARTIFACT.fullmatch(artifact):
-        yield f"{where}.artifact", f"'{artifact}' is not hf:owner/repo[/folder][@revision]"
+    if isinstance(artifact, str):
+        yield from structure(artifact, Artifact, f"{where}.artifact")[1]
+    for name, entry in tables(stage.get("inputs")).items():
+        yield from _input_problems(f"{where}.inputs.{name}", entry)
+    for key in CONDITIONS:
+        if tables(stage).get(key, {}).get("equals") == []:
+            yield f"{where}.{key}.equals", "at least one text is needed"
     yield from _range_problems(f"{where}.max_batch", stage.get("max_batch"), _MAX_BATCH)
 
 
@@ -82,9 +103,37 @@ def _range_problems(where: str, value: object, most: int) -> Iterator[Problem]:
         yield where, f"must be from 1 to {most}, not {value}"
 
 
-def _sources(stage: dict[str, Any]) -> dict[str, str]:
-    wired = tables(stage.get("inputs"))
-    return {name: table["from"] for name, table in wired.items() if isinstance(table.get("from"), str)}
+def _input_problems(where: str, entry: dict[str, Any]) -> Iterator[Problem]:
+    given = [key for key in ("from", "value", "default", "on_missing") if entry.get(key) is not None]
+    if "value" in given and len(given) > 1:
+        hint = "; a constant that stands in for a source is its 'default'" if "from" in given else ""
+        yield where, f"a fixed 'value' takes no other key{hint}"
+    elif "value" not in given and "from" not in given:
+        yield where, "an input needs 'from', or a fixed 'value'"
+    elif "default" in given and "on_missing" in given:
+        yield where, "an input with a 'default' is never missing, so it takes no 'on_missing'"
+
+
+def _sources(stage: dict[str, Any]) -> dict[str, tuple[str, ...]]:
+    """By their key within the stage."""
+    wired = {f"inputs.{name}": table for name, table in tables(stage.get("inputs")).items()}
+    wired |= {key: table for key, table in tables(stage).items() if key in CONDITIONS}
+    return {key: as_tuple(table["from"]) for key, table in wired.items() if _are_sources(table.get("from"))}
+
+
+def _are_sources(value: object) -> bool:
+    return isinstance(value, str) or (
+        isinstance(value, list) and all(isinstance(item, str) for item in value)
+    )
+
+
+def _list_problems(where: str, sources: tuple[str, ...], producers: list[str]) -> Iterator[Problem]:
+    if not sources:
+        yield where, "at least one source is needed"
+    for source, count in collections.Counter(sources).items():
+        yield from _source_problems(where, source, producers)
+        if count > 1:
+            yield where, f"'{source}' is listed more than once"
 
 
 def _source_problems(where: str, source: str, producers: list[str]) -> Iterator[Problem]:
@@ -97,7 +146,9 @@ def _source_problems(where: str, source: str, producers: list[str]) -> Iterator[
 
 def _cycles(stages: dict[str, dict[str, Any]]) -> Iterator[Problem]:
     feeds = {
-        name: {source.partition(":")[0]: key for key, source in _sources(stage).items()}
+        name: {
+            source.partition(":")[0]: key for key, sources in _sources(stage).items() for source in sources
+        }
         for name, stage in stages.items()
         if name != REQUEST
     }
@@ -109,4 +160,4 @@ def _cycles(stages: dict[str, dict[str, Any]]) -> Iterator[Problem]:
             cycle = error.args[1]
             # Cutting the edge that is reported lets the next cycle show.
             key = feeds[cycle[1]].pop(cycle[0])
-            yield f"stages.{cycle[1]}.inputs.{key}", f"the stages form a cycle: {' -> '.join(cycle)}"
+            yield f"stages.{cycle[1]}.{key}", f"the stages form a cycle: {' -> '.join(cycle)}"

@@ -15,6 +15,7 @@ import attrs
 import cattrs
 from cattrs.gen import make_dict_structure_fn, override
 
+from .._artifact import Artifact
 from .._errors import choices
 
 T = TypeVar("T")
@@ -25,7 +26,13 @@ _Hook = Callable[[Any, Any], Any]
 #: Field metadata: the field's key in the file, where that is no Python name.
 FILE_KEY = "msr_file_key"
 
-_SCALARS = {bool: "true or false", int: "an integer", float: "a number", str: "a string"}
+_SCALARS = {
+    bool: "true or false",
+    int: "an integer",
+    float: "a number",
+    str: "a string",
+    Artifact: "a string",
+}
 _ARRAYS = (list, tuple, set, frozenset, collections.abc.Sequence)
 _TABLES = (dict, collections.abc.Mapping)
 
@@ -77,7 +84,7 @@ def _wrong(value: object, wanted: str) -> TypeError:
 
 
 def _scalar(value: Any, cls: Any) -> Any:
-    if type(value) is cls or (cls is float and type(value) is int):
+    if type(value) is cls or (cls, type(value)) in ((float, int), (Artifact, str)):
         return cls(value)
     raise _wrong(value, _SCALARS[cls])
 

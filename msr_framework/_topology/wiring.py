@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import attrs
 
 from .._errors import choices
-from .._plugins.registry import StageRegistry, origin, why_unusable
+from .._kinds import kind_named
+from .._plugins.code import RunnerNotFound
+from .._plugins.registry import StageRegistry, find_runner, origin
 from .._stages.runner import Port, Runner
-from .config import MultiStageConfig, to_raw, topology_error
-from .routes import Graph, Wire
-from .shape import REQUEST
-from .strict import Problem, structure
+from .config import MultiStageConfig, StageConfig, to_raw, topology_error
+from .origins import folder_of
+from .routes import Condition, Graph, Wire, port_of, producer_of
+from .settings import settings_of
+from .shape import REQUEST, as_tuple
+from .strict import Problem
 
 
 @attrs.frozen
@@ -21,78 +27,101 @@ class CheckedTopology:
     """A topology that has passed every check, with all that is needed from the registry."""
 
     config: MultiStageConfig
+    #: Where the relative artifacts of its own file start.
+    root: Path
     graph: Graph
     runners: Mapping[str, Runner]
+    #: Each stage's runner as an error names it.
     origins: Mapping[str, str]
     settings: Mapping[str, Any]
 
     @property
     def terminals(self) -> dict[str, str]:
-        return {name: self.runners[s].ports[port].kind for name, (s, port) in self.graph.terminals.items()}
+        firsts = {name: sources[0] for name, sources in self.graph.terminals.items()}
+        return {name: self.runners[producer_of(s)].ports[port_of(s)].kind for name, s in firsts.items()}
 
     def slots(self, stage_id: str) -> int:
         return self.config.stages[stage_id].max_batch if self.runners[stage_id].batches else 1
 
 
-def check_wiring(config: MultiStageConfig, registry: StageRegistry | None) -> CheckedTopology:
+def check_wiring(
+    config: MultiStageConfig,
+    registry: StageRegistry | None,
+    config_root: str | os.PathLike[str] | None = None,
+) -> CheckedTopology:
     registry = StageRegistry.discover() if registry is None else registry
-    runners = {name: registry[s.runner] for name, s in config.stages.items() if s.runner in registry}
+    folder = config.path.parent if config.path else Path()
+    root = (folder if config_root is None else Path(config_root)).absolute()
     problems: list[Problem] = []
     wires: list[Wire] = []
-    settings = {}
+    runners, settings = {}, {}
     for stage_id, stage in config.stages.items():
-        if stage_id not in runners:
-            problems.append(
-                (f"stages.{stage_id}.runner", why_unusable(registry, stage.runner, config.requires))
-            )
+        wires += _conditions(stage_id, stage)
+        key = f"stages.{stage_id}.runner"
+        its_folder = folder_of(config._origins, key, stage.runner, folder)
+        try:
+            runner = runners[stage_id] = find_runner(registry, stage.runner, its_folder, config.requires)
+        except RunnerNotFound as error:
+            problems.append((key, str(error)))
             continue
-        problems += _input_problems(config, stage_id, runners[stage_id])
-        wires += _wires(config, stage_id, runners[stage_id])
-        settings[stage_id], faults = _settings(stage.config, runners[stage_id], f"stages.{stage_id}.config")
+        problems += _input_problems(stage_id, stage, runner)
+        wires += _wires(stage_id, stage, runner)
+        settings[stage_id], faults = settings_of(config, stage_id, runner, root)
         problems += faults
-    problems += _edge_problems(config, wires, runners)
-    problems += _field_problems(wires)
-    for name, source in config.terminals.items():
-        problems += _port(f"terminals.{name}", source, runners)[1]
+    terminals = {name: as_tuple(sources) for name, sources in config.terminals.items()}
+    problems += [*_edge_problems(config, wires, runners), *_field_problems(wires)]
+    problems += _terminal_problems(terminals, runners)
     if problems:
-        raise topology_error(config.path, problems)
-    origins = {stage_id: origin(registry, runner.name) for stage_id, runner in runners.items()}
-    return CheckedTopology(config, Graph(config.stages, wires, config.terminals), runners, origins, settings)
+        raise topology_error(config.path, config._origins, problems)
+    origins = {stage_id: origin(registry, stage.runner) for stage_id, stage in config.stages.items()}
+    return CheckedTopology(config, root, Graph(config.stages, wires, terminals), runners, origins, settings)
 
 
-def _input_problems(config: MultiStageConfig, stage_id: str, runner: Runner) -> Iterator[Problem]:
-    wired, where = config.stages[stage_id].inputs, f"stages.{stage_id}.inputs"
-    for name, entry in wired.items():
+def _input_problems(stage_id: str, stage: StageConfig, runner: Runner) -> Iterator[Problem]:
+    where, its_runner = f"stages.{stage_id}.inputs", f"runner '{stage.runner}'"
+    for name, entry in stage.inputs.items():
         if name not in runner.inputs:
-            yield (
-                f"{where}.{name}",
-                f"runner '{runner.name}' has no such input; {choices(name, runner.inputs)}",
-            )
-        elif entry.on_missing == "skip" and not runner.inputs[name].optional:
-            yield (
-                f"{where}.{name}.on_missing",
-                f"runner '{runner.name}' requires this input: it cannot be skipped",
-            )
+            yield f"{where}.{name}", f"{its_runner} has no such input; {choices(name, runner.inputs)}"
+            continue
+        if entry.on_missing == "skip" and not runner.inputs[name].optional:
+            yield f"{where}.{name}.on_missing", f"{its_runner} requires this input: it cannot be skipped"
+        kind = kind_named(runner.inputs[name].kind)
+        for key, constant in (("value", entry.value), ("default", entry.default)):
+            try:
+                if constant is not None:
+                    kind.check(to_raw(constant))
+            except (TypeError, ValueError) as error:
+                yield f"{where}.{name}.{key}", f"this input takes kind '{kind.name}': {error}"
     for name, declared in runner.inputs.items():
-        if name not in wired and not declared.optional:
-            yield (
-                f"{where}.{name}",
-                f"runner '{runner.name}' requires this {declared.kind} input, and it is not wired",
+        if name not in stage.inputs and not declared.optional:
+            yield f"{where}.{name}", f"{its_runner} requires this {declared.kind} input, and it is not wired"
+
+
+def _wires(stage_id: str, stage: StageConfig, runner: Runner) -> Iterator[Wire]:
+    for name, entry in stage.inputs.items():
+        if declared := runner.inputs.get(name):
+            yield Wire(
+                consumer=stage_id,
+                name=name,
+                kind=declared.kind,
+                sources=as_tuple(entry.source),
+                required=not declared.optional or entry.on_missing == "fail",
+                streaming=declared.streaming,
+                constant=entry.default if entry.value is None else entry.value,
             )
 
 
-def _wires(config: MultiStageConfig, stage_id: str, runner: Runner) -> Iterator[Wire]:
-    for name, entry in config.stages[stage_id].inputs.items():
-        if declared := runner.inputs.get(name):
-            producer, _, port = entry.source.partition(":")
-            required = not declared.optional or entry.on_missing == "fail"
-            yield Wire(producer, port, stage_id, name, declared.kind, declared.streaming, required)
-
-
-def _settings(given: Mapping[str, Any], runner: Runner, where: str) -> tuple[Any, list[Problem]]:
-    if runner.config is None:
-        return None, [(f"{where}.{key}", f"runner '{runner.name}' takes no config") for key in given]
-    return structure(to_raw(given), runner.config, where)
+def _conditions(stage_id: str, stage: StageConfig) -> Iterator[Condition]:
+    for name, condition in (("when", stage.when), ("unless", stage.unless)):
+        if condition is not None:
+            yield Condition(
+                consumer=stage_id,
+                name=name,
+                kind="flag" if condition.equals is None else "text",
+                sources=(condition.source,),
+                required=producer_of(condition.source) != REQUEST,
+                equals=None if condition.equals is None else as_tuple(condition.equals),
+            )
 
 
 def _port(where: str, source: str, runners: Mapping[str, Runner]) -> tuple[Port | None, list[Problem]]:
@@ -105,29 +134,59 @@ def _port(where: str, source: str, runners: Mapping[str, Runner]) -> tuple[Port 
     return ports[name], []
 
 
+def _each_source(wires: Iterable[Wire]) -> list[tuple[Wire, str]]:
+    return [(wire, source) for wire in wires for source in wire.sources]
+
+
 def _edge_problems(
     config: MultiStageConfig, wires: list[Wire], runners: Mapping[str, Runner]
 ) -> Iterator[Problem]:
-    for wire in wires:
-        where = f"stages.{wire.consumer}.inputs.{wire.input}"
-        port, problems = _port(where, wire.source, runners)
+    for wire, source in _each_source(wires):
+        port, problems = _port(wire.key, source, runners)
         yield from problems
         if port is None:
             continue
         if port.kind != wire.kind:
-            yield where, f"this input takes kind '{wire.kind}', but {wire.source} gives '{port.kind}'"
-        lanes = config.lane_of(wire.producer), config.lane_of(wire.consumer)
+            yield wire.key, _wrong_kind(wire, source, port.kind)
+        lanes = config.lane_of(producer_of(source)), config.lane_of(wire.consumer)
         if port.transport == "device_tensor" and lanes[0] != lanes[1]:
             crossing = f"cannot cross from lane '{lanes[0]}' to lane '{lanes[1]}'"
-            yield (
-                where,
-                f"{wire.source} is a device_tensor port, which {crossing}; put both stages on one lane",
-            )
+            yield wire.key, f"{source} is a device_tensor port, which {crossing}; put both stages on one lane"
+
+
+def _wrong_kind(wire: Wire, source: str, kind: str) -> str:
+    if not isinstance(wire, Condition):
+        return f"this input takes kind '{wire.kind}', but {source} gives '{kind}'"
+    if kind == "text":
+        return f'{source} is text, which needs equals: {wire.name} = {{ from = "{source}", equals = "..." }}'
+    if kind == "flag":
+        return f'{source} is a flag, which takes no equals: {wire.name} = "{source}"'
+    return f"a condition reads a flag, or text with equals, but {source} gives '{kind}'"
 
 
 def _field_problems(wires: list[Wire]) -> Iterator[Problem]:
     first: dict[str, Wire] = {}
-    for wire in wires:
-        if wire.producer == REQUEST and (other := first.setdefault(wire.port, wire)).kind != wire.kind:
+    # Inputs first: they say what a field is, and a condition on it has to agree.
+    for wire, source in _each_source(sorted(wires, key=lambda wire: isinstance(wire, Condition))):
+        if producer_of(source) != REQUEST or (other := first.setdefault(source, wire)).kind == wire.kind:
+            continue
+        if isinstance(wire, Condition):
+            yield wire.key, f"{_wrong_kind(wire, source, other.kind)} (see {other.key})"
+        else:
             clash = f"as '{wire.kind}' here, but as '{other.kind}' by stage '{other.consumer}'"
-            yield f"stages.{wire.consumer}.inputs.{wire.input}", f"{wire.source} is read {clash}"
+            yield wire.key, f"{source} is read {clash}"
+
+
+def _terminal_problems(
+    terminals: Mapping[str, tuple[str, ...]], runners: Mapping[str, Runner]
+) -> Iterator[Problem]:
+    for name, sources in terminals.items():
+        kinds = {}
+        for source in sources:
+            port, problems = _port(f"terminals.{name}", source, runners)
+            yield from problems
+            if port is not None:
+                kinds[source] = port.kind
+        if len(set(kinds.values())) > 1:
+            found = " and ".join(f"{source} gives '{kind}'" for source, kind in kinds.items())
+            yield f"terminals.{name}", f"its sources must have one kind, but {found}"

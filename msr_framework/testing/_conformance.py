@@ -91,7 +91,7 @@ class _Check:
                 for empty in (Chunks(), "") if self._runner.inputs[name].kind == "text" else (Chunks(),):
                     trial = self._play_unless_refused(rule, {**example, name: empty})
                     if trial and not trial.response.ok and not trial.chose_to_fail:
-                        advice = "end cleanly, or return seat.fail(why)"
+                        advice = "end cleanly, or return seat.fail(why); a function may raise ValueError"
                         detail = f"with '{name}' empty, {trial.response.error}; {advice}"
                         raise ConformanceError(rule, detail) from trial.raised
                 self._repeat(rule, index, f"after a request whose '{name}' was empty")

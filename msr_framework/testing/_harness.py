@@ -101,6 +101,8 @@ class Harness:
             trial.begin(job)
         drive(executor, jobs)
         self._observer.trials = {}
+        if all(trial.response.ok for trial in trials):
+            self._observer.wait_until_idle(self._timeout)
 
     def _outcome(self, trial: Trial) -> Outcome:
         if not trial.response.ok:

@@ -8,10 +8,11 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from .._errors import LoadError
+from .._errors import FunctionError, LoadError
 from .._execution.job import Job
 from .._execution.response import Response
 from .._execution.sinks import Sinks
+from .._functions.stage import FunctionStage
 from .._outcomes import FinishReason, Step
 from .._seats.channels import StreamChannel
 from .._seats.seat import Seat
@@ -92,6 +93,9 @@ class Trial:
 class Observer(IStage):
     def __init__(self, stage: IStage) -> None:
         self.stage = stage
+        if isinstance(stage, FunctionStage):
+            # One chunk a step, so that each is seen as it was when it was yielded.
+            stage.most_ahead = 1
         self.trials: dict[int, Trial] = {}
 
     def preallocate(self) -> None:
@@ -117,6 +121,11 @@ class Observer(IStage):
     def close(self) -> None:
         self.stage.close()
 
+    def wait_until_idle(self, timeout: float | None) -> None:
+        """A cancelled request does not wait for its function, but the next trial should."""
+        if isinstance(self.stage, FunctionStage):
+            self.stage.caller.wait_until_idle(timeout)
+
     def _watched(self, seats: Sequence[Seat], call: Callable[[], T], *, stepping: bool = False) -> T:
         trials = [self.trials[seat.request_id] for seat in seats]
         before = {seat: seat._status.failure for seat in seats}
@@ -124,7 +133,11 @@ class Observer(IStage):
             answer = call()
         except Exception as error:
             for trial in trials:
-                trial.raised = trial.raised or error
+                trial.raised = trial.raised or (error.raised if isinstance(error, FunctionError) else error)
+                # A function has no `seat.fail`: this is its way to turn an input down.
+                trial.chose_to_fail |= isinstance(error, FunctionError) and isinstance(
+                    error.raised, ValueError
+                )
             raise
         for seat, trial in zip(seats, trials, strict=True):
             trial.wrong_emit = seat._outputs.rejected

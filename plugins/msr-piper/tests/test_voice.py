@@ -191,3 +191,26 @@ def test_speak_gives_one_chunk_for_each_piece_of_the_splitter():
         pieces, audio = msr.StreamChannel(), msr.AudioStreamChannel()
         assert engine.submit({"request:text": text}, msr.Sinks(pieces=pieces, audio=audio)).result().ok
     assert len(list(pieces)) == len(list(audio)) == 5
+
+
+def test_a_voice_on_the_hub_may_be_named_by_its_file(tmp_path):
+    voice = "hf:rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    line = [
+        "run",
+        "speak",
+        "--text",
+        "Hello.",
+        "--out-audio",
+        "out.wav",
+        f"--set=stages.tts.artifact={voice}",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "msr_framework", *line],
+        cwd=tmp_path,
+        env=os.environ | {"HF_HUB_CACHE": str(tmp_path / "empty")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and msr.Audio.load(tmp_path / "out.wav").duration > 0.2, done.stderr
+    files = sorted(path.name for path in tmp_path.glob("empty/*/snapshots/**/*") if path.is_file())
+    assert files == ["en_US-ljspeech-medium.onnx", "en_US-ljspeech-medium.onnx.json"]

@@ -16,7 +16,7 @@ class Whoami(msr.IStage):
         prompt = seat.inputs["prompt"].value
         if prompt == "fault":
             # Only a device fault kills a lane, and a CPU has none to offer.
-            seat.inputs["prompt"]._placement.fault = lambda: "the device fell off the bus"
+            self.ctx._placement.fault = lambda: "the device fell off the bus"
             raise RuntimeError("a kernel failed")
         seat.emit("text", f"{os.getpid()} ")
         seat.state["sent"] += 1

@@ -1,0 +1,146 @@
+"""Deciding, as conditions become known, which stages of one request run and which are skipped."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import attrs
+
+from .._kinds import kind_named
+from .._outcomes import FinishReason
+from .._seats.receivers import UNLIMITED
+from .._seats.request_state import RequestState
+from .._topology.routes import Condition, Plan, Wire, producer_of
+from .._topology.shape import REQUEST
+from .choice import Choice
+from .task import Task
+
+
+class Decision(NamedTuple):
+    stage_id: str
+    runs: bool
+    why: str
+    at: float
+
+
+class ConditionReader:
+    """Receives the value that a `when` or an `unless` tests."""
+
+    def __init__(self, condition: Condition, *, supplied: bool) -> None:
+        self.condition = condition
+        self._supplied = supplied
+        self._chunks: list[Any] = []
+        self._complete = False
+
+    def put(self, chunk: Any) -> None:
+        self._chunks.append(chunk)
+
+    def close(self, reason: FinishReason) -> None:
+        self._complete = reason is FinishReason.COMPLETED
+
+    def listens(self) -> bool:
+        return True
+
+    def room(self) -> int:
+        return UNLIMITED
+
+    def lets_run(self, runs: Mapping[str, bool]) -> bool | None:
+        """None while it is not known. Raises ValueError for several flags."""
+        if not self._supplied:
+            return self.condition.lets_run(None)
+        if runs.get(producer_of(self.condition.sources[0])) is False:
+            return False
+        if not self._complete:
+            return None
+        # No answer lets neither a `when` nor an `unless` run, so that a guard fails closed.
+        return bool(self._chunks) and self.condition.lets_run(
+            kind_named(self.condition.kind).join(self._chunks)
+        )
+
+
+@attrs.define
+class _Undecided:
+    task: Task
+    conditions: list[ConditionReader] = attrs.Factory(list)
+    choices: list[tuple[Wire, Choice]] = attrs.Factory(list)
+    #: What it said in `admit`, which counts only if it is chosen.
+    refusal: str = ""
+
+
+class Branches:
+    """Filled before the request starts. From then on, the job's lock guards it."""
+
+    def __init__(self, plan: Plan, request: RequestState) -> None:
+        self.decisions: list[Decision] = []
+        self._order, self._request = plan.route.stages, request
+        #: Whether a producer runs, once that is known.
+        self._runs = {name: True for name in (REQUEST, *self._order) if name not in plan.may_skip}
+        self._undecided: dict[str, _Undecided] = {}
+        self._terminals: list[Choice] = []
+
+    @property
+    def skipped(self) -> tuple[str, ...]:
+        return tuple(stage_id for stage_id in self._order if self._runs.get(stage_id) is False)
+
+    def may_skip(self, producer: str) -> bool:
+        return producer not in self._runs
+
+    def add_condition(self, task: Task, reader: ConditionReader) -> None:
+        self._entry(task).conditions.append(reader)
+
+    def add_input(self, task: Task, wire: Wire, choice: Choice) -> None:
+        self._entry(task).choices.append((wire, choice))
+
+    def add_terminal(self, choice: Choice) -> None:
+        self._terminals.append(choice)
+
+    def hold_refusal(self, task: Task, refusal: str) -> None:
+        self._entry(task).refusal = refusal
+
+    def advance(self) -> None:
+        """Decide all that now can be. Producers come first, so one pass does it."""
+        for stage_id in self._order if self._undecided else ():
+            if stage_id in self._undecided and not self._request.ending:
+                self._decide(stage_id, self._undecided[stage_id])
+        for choice in () if self._request.ending else self._terminals:
+            choice.update(self._runs)
+
+    def clear(self) -> None:
+        self._undecided, self._terminals = {}, []
+
+    def _entry(self, task: Task) -> _Undecided:
+        task.hold()
+        return self._undecided.setdefault(task.status.stage_id, _Undecided(task))
+
+    def _decide(self, stage_id: str, entry: _Undecided) -> None:
+        for _, choice in entry.choices:
+            choice.update(self._runs)
+        answers = [(reader.condition, self._test(reader)) for reader in entry.conditions]
+        against = [str(condition) for condition, answer in answers if answer is False]
+        against += [f"its input '{w.name}' is missing" for w, c in entry.choices if w.required and c.missing]
+        if against:
+            self._record(stage_id, False, against[0])
+            entry.task.skip()
+        elif all(answer for _, answer in answers) and all(choice.made for _, choice in entry.choices):
+            self._record(stage_id, True, " and ".join(str(condition) for condition, _ in answers))
+            if entry.refusal:
+                self._request.fail(entry.refusal, stage_id, refused=True)
+            entry.task.release()
+
+    def _test(self, reader: ConditionReader) -> bool | None:
+        try:
+            return reader.lets_run(self._runs)
+        except ValueError as error:
+            condition = reader.condition
+            producer = producer_of(condition.sources[0])
+            message = f"stage '{condition.consumer}' runs {condition}, but {error}"
+            self._request.fail(message, None if producer == REQUEST else producer)
+            return None
+
+    def _record(self, stage_id: str, runs: bool, why: str) -> None:
+        self._runs[stage_id] = runs
+        del self._undecided[stage_id]
+        if why:
+            self.decisions.append(Decision(stage_id, runs, why, perf_counter()))

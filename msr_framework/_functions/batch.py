@@ -1,0 +1,58 @@
+"""Several requests in one call of a function."""
+
+from __future__ import annotations
+
+import logging
+import reprlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .._errors import describe
+from .._seats.request_state import RequestState
+from .._stages.calls import Stopwatch
+from .call import Call
+
+_log = logging.getLogger(__name__)
+
+#: A call, and its inputs by name.
+Member = tuple[Call, dict[str, Any]]
+
+
+class Part:
+    """The requests of one call."""
+
+    def __init__(self, members: list[Member], stopwatch: Stopwatch) -> None:
+        self.members, self.stopwatch = members, stopwatch
+        self.inputs = {name: [inputs[name] for _, inputs in members] for name in members[0][1]}
+
+    def end(self, results: Any) -> None:
+        count = len(self.members)
+        if isinstance(results, list | tuple) and len(results) == count:
+            for (call, _), result in zip(self.members, results, strict=True):
+                call.results.append(result)
+                call.end()
+            return
+        wanted = f"a list with an item for each of {count} requests"
+        for call, _ in self.members:
+            call.end(TypeError(f"expected {wanted}, got {reprlib.repr(results)}"))
+
+
+class Batch:
+    """Iterating gives all its requests as one part and, if that call fails, each of them again alone."""
+
+    def __init__(self, calls: Sequence[Call], stopwatch: Callable[[list[RequestState]], Stopwatch]) -> None:
+        self._groups = deque([[(call, call.inputs) for call in calls]])
+        self._stopwatch = stopwatch
+
+    def __iter__(self) -> Iterator[Part]:
+        while self._groups:
+            if members := [member for member in self._groups.popleft() if not member[0].abandoned]:
+                yield Part(members, self._stopwatch([call.request for call, _ in members]))
+
+    def failed(self, part: Part, error: BaseException) -> None:
+        if len(part.members) == 1:
+            part.members[0][0].end(error)
+        else:
+            _log.info("a batch raised %s; calling again for each of its requests alone", describe(error))
+            self._groups += ([member] for member in part.members)

@@ -1,0 +1,62 @@
+"""A stage's `config` table as an instance of its runner's class, and the artifacts that it names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from .._artifact import HUB_ARTIFACT, Artifact
+from .._stages.runner import Runner
+from .config import MultiStageConfig, to_raw
+from .origins import folder_of
+from .strict import Problem, file_keys, structure
+
+
+def settings_of(
+    config: MultiStageConfig, stage_id: str, runner: Runner, root: Path
+) -> tuple[Any, list[Problem]]:
+    where, raw = f"stages.{stage_id}.config", to_raw(config.stages[stage_id].config)
+    if runner.config is None:
+        return None, [(f"{where}.{key}", f"runner '{runner.name}' takes no config") for key in raw]
+    settings: Any
+    settings, problems = structure(raw, runner.config, where)
+    # Only the class knows which strings are artifacts, so those are made absolute and it is built again.
+    relative = [(key, artifact) for key, artifact in artifacts_in(settings, where) if _is_relative(artifact)]
+    if not relative:
+        return settings, problems
+    changes = {key: str(located(config, key, artifact, root)) for key, artifact in relative}
+    return structure(_replaced(raw, where, changes), runner.config, where)
+
+
+def located(config: MultiStageConfig, key: str, artifact: str, root: Path) -> str | Path:
+    """A hub name as it is, or a path from the folder of whoever wrote it."""
+    if HUB_ARTIFACT.fullmatch(artifact):
+        return artifact
+    return (folder_of(config._origins, key, artifact, root) / os.path.expanduser(artifact)).absolute()
+
+
+def artifacts_in(value: Any, key: str) -> Iterator[tuple[str, Artifact]]:
+    if isinstance(value, Artifact):
+        yield key, value
+    elif attrs.has(type(value)):
+        for name, field in file_keys(type(value)).items():
+            yield from artifacts_in(getattr(value, field.name), f"{key}.{name}")
+    elif isinstance(value, Mapping | list | tuple):
+        for place, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from artifacts_in(item, f"{key}.{place}")
+
+
+def _is_relative(artifact: Artifact) -> bool:
+    return not HUB_ARTIFACT.fullmatch(artifact) and not Path(artifact).is_absolute()
+
+
+def _replaced(raw: Any, key: str, changes: Mapping[str, str]) -> Any:
+    if isinstance(raw, dict):
+        return {name: _replaced(item, f"{key}.{name}", changes) for name, item in raw.items()}
+    if isinstance(raw, list):
+        return [_replaced(item, f"{key}.{index}", changes) for index, item in enumerate(raw)]
+    return changes.get(key, raw)

@@ -1,0 +1,110 @@
+"""Nothing hangs or hides: `max_live`, `busy_for`, forks, and waking a seat."""
+
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import pytest
+from toys import DONE, PATIENCE, Gate, ask, chain, eventually, forever, speller, toy
+
+import msr_framework as msr
+
+
+def test_max_live_counts_requests_that_wait_behind_a_quick_first_stage(closing):
+    engine = closing(msr.Engine.load(*chain(speller(), toy("slow", step=forever), width=1), max_live=3))
+    requests = [ask(engine, "a")[0] for _ in range(3)]
+    eventually(lambda: engine.status().pending == 0)
+    with pytest.raises(msr.Refused, match="max_live is 3") as refusal:
+        ask(engine, "a", channel := msr.StreamChannel())
+    assert refusal.value.retryable
+    requests[0].cancel(), requests[0].result(PATIENCE)
+    assert not ask(engine, "a", channel)[0].done()
+
+
+@pytest.mark.parametrize("value", [0, -1, True, 1.5])
+def test_max_live_is_a_positive_count(value):
+    with pytest.raises(ValueError, match="max_live"):
+        msr.Engine.load(*chain(speller()), max_live=value)
+
+
+@pytest.mark.parametrize("call", ["admit", "prepare", "step", "step_cohort", "finish"])
+def test_busy_for_names_a_stage_that_has_not_returned(engine_of, call):
+    gate, answer = Gate(), [DONE] if call == "step_cohort" else DONE
+    methods = {"finish": lambda seat, reason: gate.hold(), "step_cohort": lambda seats: gate.hold() or answer}
+    engine = engine_of(speller(**{call: methods.get(call, lambda seat: gate.hold() or answer)}))
+    assert engine.status().busy_for == {}
+    threading.Thread(target=ask, args=(engine, "a")).start()
+    gate.reached()
+    (before,) = engine.status().busy_for.values()
+    assert 0 < before < engine.status().busy_for["spell"]
+    gate.open()
+    eventually(lambda: engine.status().busy_for == {})
+
+
+def test_a_forked_child_is_told_at_once_and_the_parent_goes_on():
+    program = """
+        import os, sys, warnings, msr_framework as msr
+        from toys import *
+        warnings.simplefilter("ignore")
+        engine, feed = msr.Engine.load(*chain(shouter())), msr.StreamChannel()
+        two_lanes = msr.MultiStageRuntime.load(*chain(speller(), shouter(), lanes=2))
+        no_threads = msr.MultiStageRuntime.load(*chain(shouter()))
+        request, channel = ask(engine, feed)
+        if os.fork() == 0:
+            for use in (lambda: engine.generate(text="a"), request.result, channel.__next__, two_lanes.run):
+                try:
+                    use()
+                except (msr.Refused, RuntimeError) as error:
+                    print("forked" in str(error) and "spawn" in str(error))
+            print("forked" in engine.status().error)
+            ask(no_threads, "a")
+            print(no_threads.run()[0].ok)
+            engine.close()
+            sys.exit()
+        print(os.wait()[1] == 0 and engine.generate(text="a").text == "A")
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert (done.stdout.split(), done.stderr) == (["True"] * 7, "")
+
+
+@pytest.mark.parametrize("early", [False, True], ids=["from another thread", "before the wait"])
+def test_wake_ends_a_wait(engine_of, early):
+    seats = []
+
+    def step(seat):
+        seats.append(seat)
+        if early:
+            seat.wake()
+        return seat.wait() if len(seats) == 1 else DONE
+
+    engine = engine_of(speller(step=step))
+    request, _ = ask(engine, "a")
+    if not early:
+        eventually(lambda: seats and not engine.status().busy_for)
+        assert not request.done()
+        seats[0].wake()
+    assert request.result(PATIENCE).ok and len(seats) == 2
+    seats[0].wake()
+
+
+def test_a_seat_waits_for_another_engines_request(engine_of):
+    gate, steps = Gate(), []
+    inner = engine_of(speller(prepare=lambda seat: gate.hold()))
+
+    def step(seat):
+        steps.append(seat)
+        seat.state = seat.state or ask(inner, seat.inputs["text"].value)
+        if not seat.state[0].done():
+            return seat.wait(seat.state[0])
+        seat.emit("text", "".join(seat.state[1]))
+        return DONE
+
+    _, channel = ask(engine_of(toy("outer", step=step)), "abc")
+    eventually(lambda: steps)
+    gate.open()
+    assert list(channel) == ["abc"] and len(steps) <= 2

@@ -78,7 +78,8 @@ class ModelMetrics:
             metrics.first.labels(model, terminal).observe(seconds)
         for stage, seconds in timings.busy.items():
             blameless = outcome == "failed" and stage != response.failed_stage
-            metrics.stages.labels(model, stage, "failed_elsewhere" if blameless else outcome).inc()
+            own = "skipped" if stage in response.skipped else "failed_elsewhere" if blameless else outcome
+            metrics.stages.labels(model, stage, own).inc()
             metrics.busy.labels(model, stage).inc(seconds)
         for kind in ("prompt", "completion"):
             if count := token_report(response).get(f"{kind}_tokens"):

@@ -39,10 +39,14 @@ class Model:
             for route, (fields, terminal) in _NEEDS.items()
             if terminal in self.terminals and self.fields.intersection(fields)
         ]
-        #: How many more requests may be open. The engine counts only those that wait for a first slot,
-        #: which behind a quick first stage are none.
-        self.room = max_pending + sum(stage.max_batch for stage in engine.config.stages.values())
+        #: Requests on their way to the engine, in `submit`.
+        self.submitting = 0
+        # Counted here and not by `max_live`, since an application may hand the server engines of its own.
+        self._max_live = max_pending + sum(stage.max_batch for stage in engine.config.stages.values())
         self._created = int(time.time())
+
+    def is_full(self) -> bool:
+        return self.engine.status().live + self.submitting >= self._max_live
 
     def need_field(self, field: str, param: str) -> None:
         if field not in self.fields:
@@ -56,6 +60,11 @@ class Model:
                 "runner": stage.runner,
                 "lane": config.lane_of(stage_id),
                 "inputs": {name: wire.source for name, wire in stage.inputs.items()},
+                "conditions": {
+                    key: {"from": test.source, "equals": test.equals}
+                    for key, test in (("when", stage.when), ("unless", stage.unless))
+                    if test is not None
+                },
             }
             for stage_id, stage in config.stages.items()
         }

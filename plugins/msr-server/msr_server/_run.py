@@ -42,12 +42,12 @@ class Run:
         self._ended = False
 
     async def __aenter__(self) -> Self:
-        if self._model.room <= 0:
+        if self._model.is_full():
             raise self._full()
-        self._model.room -= 1
+        self._model.submitting += 1
         task = asyncio.create_task(self._follow())
         _tasks.add(task)
-        task.add_done_callback(self._release)
+        task.add_done_callback(_tasks.discard)
         try:
             await self._accepted
         except asyncio.CancelledError:
@@ -65,6 +65,8 @@ class Run:
             chunks, self._unread = self._unread, []
             if chunks:
                 yield _with_text_joined(chunks)
+        if self.response.refused:
+            raise ApiError(self.response.error)
         if not self.response.ok:
             raise ApiError(self.response.error, status=500, code="request_failed")
         if _was_cancelled(self.response):
@@ -75,11 +77,8 @@ class Run:
 
     def details(self) -> dict[str, Any]:
         """What `msr_details` adds to the end of an answer."""
-        return {**self.route(), "timings": attrs.asdict(self.response.timings)}
-
-    def _release(self, task: asyncio.Task[None]) -> None:
-        _tasks.discard(task)
-        self._model.room += 1
+        response = self.response
+        return {**self.route(), "skipped": response.skipped, "timings": attrs.asdict(response.timings)}
 
     def _cancel(self) -> None:
         # By way of the channels, which also reaches a request whose `submit` has yet to return.
@@ -97,14 +96,19 @@ class Run:
             if not self._accepted.cancelled():
                 self._accepted.set_exception(self._refusal(error))
             return
+        finally:
+            self._model.submitting -= 1
         del payload
         if not self._accepted.cancelled():
             self._accepted.set_result(None)
         await asyncio.gather(*(self._read(name, channel) for name, channel in self._channels.items()))
         self.response = response = await self._request
         outcome = "failed" if not response.ok else "cancelled" if _was_cancelled(response) else "completed"
-        metrics.ended(outcome, response)
-        if not response.ok:
+        if response.refused:
+            metrics.refused("refused")
+        else:
+            metrics.ended(outcome, response)
+        if not response.ok and not response.refused:
             _log.warning("a request to %s failed: %r", self._model.name, response.error)
         self._ended = True
         self._changed.set()

@@ -195,3 +195,14 @@ def test_a_key_or_a_public_address_allows_any_host_name(start):
     public = start("omni", loopback=False)
     assert public.fetch("/v1/models", headers=named).status == 200
     assert public.fetch("/v1/models", headers=named | {"Origin": "http://other.example"}).status == 403
+
+
+def test_a_branch_shows_what_it_skipped_and_its_held_refusal_is_a_400(start, monkeypatch):
+    server = start("branches")
+    reply = server.chat("<b>", "branches", extra_body={"msr_details": True})
+    assert (reply.choices[0].message.content, reply.msr["skipped"]) == ("not that", ["echo"])
+    assert server.metric("msr_stage_requests_total", stage="echo", outcome="skipped") == 1
+    monkeypatch.setattr(server.engines["branches"].stage("echo"), "admit", lambda seat: seat.fail("too long"))
+    with pytest.raises(openai.BadRequestError, match="refused the request: too long"):
+        server.chat("hello", "branches")
+    assert server.metric("msr_requests_total", outcome="refused") == 1

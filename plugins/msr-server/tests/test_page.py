@@ -129,6 +129,18 @@ def test_models_that_only_speak_or_only_transcribe_work_too(page, media):
     expect(page.locator("#timings")).to_contain_text("First transcript")
 
 
+def test_conditions_and_skipped_stages_are_shown(page, start):
+    page.goto(start("branches").url)
+    expect(page.locator(".condition")).to_have_text(
+        ['runs unless prompt equals "<b>"', 'runs when prompt equals "<b>"']
+    )
+    expect(ask(page, "<b>").locator(".words")).to_have_text("not that")
+    expect(page.locator("#stages .skipped b")).to_have_text(["echo"])
+    expect(page.locator("#stages .on")).to_contain_text("reads a constant")
+    expect(ask(page, "hello").locator(".words")).to_have_text("hello")
+    expect(page.locator("#stages .skipped b")).to_have_text(["refusal"])
+
+
 def test_a_failure_is_shown(page):
     expect(ask(page, "one crash").locator(".error")).to_contain_text("it was told to")
     upload(page, "notes.wav", "audio/wav", b"words")

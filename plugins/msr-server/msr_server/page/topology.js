@@ -4,21 +4,27 @@ import { byId, element } from "./elements.js";
 const GUTTER = 40;
 const owner = (end) => end.split(":")[0];
 const duration = (s) => (s < 1 ? `${Math.round(s * 1000)} ms` : `${s.toFixed(2)} s`);
+// An input or a terminal has one source or a list of them. A constant has none.
+const listed = (sources) => [sources ?? []].flat();
+const short = (source) => source.replace(/^request:/, "");
+const sourcesOf = ({ inputs, conditions }) =>
+  [...Object.values(inputs), ...Object.values(conditions).map(({ from }) => from)].flatMap(listed);
 let redraw = () => {};
 new ResizeObserver(() => redraw()).observe(byId("stages"));
 
-export function showTopology(topology, { route, timings } = {}) {
+export function showTopology(topology, { route, skipped = [], timings } = {}) {
   const state = (on) => (route ? (on ? "on" : "off") : "");
   const cards = new Map();
   for (const id of producersFirst(topology.stages)) {
-    cards.set(id, card(topology, id, state(route?.stages.includes(id)), timings?.busy[id]));
+    const own = skipped.includes(id) ? "off skipped" : state(route?.stages.includes(id));
+    cards.set(id, card(topology, id, own, timings?.busy[id]));
   }
   const edges = Object.entries(topology.stages).flatMap(([id, stage]) =>
-    Object.values(stage.inputs)
+    sourcesOf(stage)
       .filter((source) => cards.has(owner(source)))
       .map((source) => {
         const taken = route?.edges.some(([from, to]) => from === source && owner(to) === id);
-        return { from: owner(source), to: id, state: state(taken) };
+        return { from: owner(source), to: id, state: state(taken && !skipped.includes(id) && !skipped.includes(owner(source))) };
       }),
   );
   byId("label").textContent = topology.label;
@@ -32,7 +38,7 @@ function producersFirst(stages) {
   const order = new Set();
   const visit = (id) => {
     if (!Object.hasOwn(stages, id) || order.has(id)) return;
-    Object.values(stages[id].inputs).map(owner).forEach(visit);
+    sourcesOf(stages[id]).map(owner).forEach(visit);
     order.add(id);
   };
   Object.keys(stages).forEach(visit);
@@ -41,14 +47,18 @@ function producersFirst(stages) {
 
 function card(topology, id, state, busy) {
   const stage = topology.stages[id];
-  const reads = Object.values(stage.inputs).map((source) => source.replace(/^request:/, ""));
-  const terminals = Object.keys(topology.terminals).filter((name) => owner(topology.terminals[name]) === id);
-  const note = state === "off" ? "not on the route" : busy === undefined ? "" : `busy ${duration(busy)}`;
+  const reads = Object.values(stage.inputs).map((sources) => listed(sources).map(short).join(" or ") || "a constant");
+  const terminals = Object.keys(topology.terminals).filter((name) =>
+    listed(topology.terminals[name]).map(owner).includes(id),
+  );
+  const reasons = { off: "not on the route", "off skipped": "skipped" };
+  const note = reasons[state] ?? (busy === undefined ? "" : `busy ${duration(busy)}`);
   const node = element(
     "li",
     state,
     element("div", "", element("b", "", id), element("code", "", stage.runner), element("span", "busy", note)),
     element("div", "", `reads ${reads.join(", ")}`),
+    ...Object.entries(stage.conditions).map(conditionLine),
     element(
       "div",
       "",
@@ -59,6 +69,11 @@ function card(topology, id, state, busy) {
   );
   node.dataset.stage = id;
   return node;
+}
+
+function conditionLine([key, { from, equals }]) {
+  const texts = listed(equals).map((text) => JSON.stringify(text));
+  return element("div", "condition", `runs ${key} ${short(from)}${texts.length ? ` equals ${texts.join(" or ")}` : ""}`);
 }
 
 function drawEdges(cards, edges) {

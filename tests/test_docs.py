@@ -12,7 +12,7 @@ import msr_framework as msr
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
-BLOCK = re.compile(r"(?:Replace `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
+BLOCK = re.compile(r"(?:(?:Write|Replace) `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 
 
 def small(text):
@@ -33,7 +33,9 @@ def small_voice_chat(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", ["embedding.md", "static-cohorts.md", "tutorial-model.md", "../README.md"])
+@pytest.mark.parametrize(
+    "page", ["embedding.md", "functions.md", "static-cohorts.md", "tutorial-model.md", "../README.md"]
+)
 def test_a_pages_python_runs_as_one_program(page, small_voice_chat):
     program = "\n".join(blocks(page, "python"))
     done = subprocess.run(
@@ -42,13 +44,13 @@ def test_a_pages_python_runs_as_one_program(page, small_voice_chat):
     assert program and done.returncode == 0, done.stderr
 
 
-def test_the_tutorial_ends_with_an_installed_plugin_on_a_branch_of_voice_chat(small_voice_chat):
+def test_the_tutorial_goes_from_a_function_to_an_installed_plugin(small_voice_chat):
     folder, output = small_voice_chat, ""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "PYTHONPATH": str(folder / "site")}
     for file, language, code in BLOCK.findall((DOCS / "tutorial.md").read_text("utf-8")):
         if file:
-            assert (folder / file).exists()
+            assert (folder / file).exists() == file.startswith("msr-stats/")
             (folder / file).write_text(code)
         elif language == "sh":
             # Into a folder of the test's own, and with no package index.
@@ -60,7 +62,7 @@ def test_the_tutorial_ends_with_an_installed_plugin_on_a_branch_of_voice_chat(sm
             )
             output += done.stdout + done.stderr
             assert done.returncode == 0, output
-    assert output.count('stats: {"words": ') == 2 and 'stats: {"words": 3, "seconds": 1.5}' in output
+    assert output.count('stats: {"words": ') == 3 and 'stats: {"words": 3, "seconds": 1.5}' in output
     assert (folder / "hello.wav").exists()
 
 
@@ -69,6 +71,19 @@ def test_the_reference_topology_passes_the_checks(tmp_path):
     config = msr.MultiStageConfig.load(tmp_path)
     msr.MultiStageRuntime.check_loadable(config)
     assert list(config.stages) == ["llm", "sentences", "tts"]
+
+
+@pytest.mark.parametrize(("page", "block"), [("../README.md", 1), ("functions.md", 0)])
+def test_a_pages_topology_fits_its_function(page, block, tmp_path):
+    (tmp_path / "steps.py").write_text(blocks(page, "python")[block])
+    (tmp_path / "topology.toml").write_text(*blocks(page, "toml"))
+    config = msr.MultiStageConfig.load(tmp_path)
+    msr.MultiStageRuntime.check_loadable(config)
+    assert any(stage.runner.startswith("steps.py:") for stage in config.stages.values())
+
+
+def test_the_branching_page_shows_the_guard_that_ships():
+    assert blocks("branching.md", "toml") == [(DOCS / "examples/guard/topology.toml").read_text("utf-8")]
 
 
 def test_every_public_name_is_in_the_manual():

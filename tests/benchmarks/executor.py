@@ -1,6 +1,8 @@
-"""What the executor costs for one seat's step, beside an empty Python call, as the load grows."""
+"""What the executor costs for a seat's step and a function's call, beside an empty Python call."""
 
 import time
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from measure import in_turns, report
 
@@ -70,6 +72,57 @@ def microseconds(seats, waiting=0, steps=STEPS, source=Source, relay=False):
     return (stage.end - stage.start) / (steps * (1 + relay)) * 1e6
 
 
+class Echo(msr.IStage):
+    def step(self, seat):
+        seat.emit("text", seat.inputs["text"].value)
+        return DONE
+
+
+ECHO = msr.Runner("echo", build=Echo, inputs={"text": msr.Input("text")}, ports={"text": msr.Port("text")})
+
+
+@msr.stage
+def plain(text: str) -> str:
+    return text
+
+
+@msr.stage
+async def coroutine(text: str) -> str:
+    return text
+
+
+@msr.stage
+def generator(text: str) -> Iterator[str]:
+    yield from text
+
+
+@msr.stage
+async def async_generator(text: str) -> AsyncIterator[str]:
+    for letter in text:
+        yield letter
+
+
+def per_request(runner, text="x", requests=3000):
+    """One request at a time, from `submit` to its response, so that each change of thread counts."""
+    stages = {"a": {"runner": runner.name, "inputs": {"text": "request:text"}}}
+    topology = {"stages": stages, "terminals": {"text": "a:text"}, "lanes": {"a": {"device": "cpu"}}}
+    with msr.Engine.load(
+        parse({"schema_version": 1, **topology}), runners=msr.StageRegistry([runner])
+    ) as engine:
+        start = time.perf_counter()
+        for _ in range(requests):
+            engine.submit({"request:text": text}, msr.Sinks(text=msr.StreamChannel())).result()
+        return (time.perf_counter() - start) / requests / len(text) * 1e6
+
+
+def thread_pool(calls=10_000):
+    with ThreadPoolExecutor(1) as pool:
+        start = time.perf_counter()
+        for _ in range(calls):
+            pool.submit(plain, "x").result()
+        return (time.perf_counter() - start) / calls * 1e6
+
+
 def empty_call():
     def nothing():
         pass
@@ -94,10 +147,19 @@ CASES = {
     "1 seat, 100,000 chunks": lambda: microseconds(1, steps=100_000),
 }
 
+CALLS = {
+    "a request through an IStage": lambda: per_request(ECHO),
+    "a request through a plain function": lambda: per_request(plain),
+    "a request through a coroutine": lambda: per_request(coroutine),
+    "a chunk from a generator": lambda: per_request(generator, "x" * 50_000, 1),
+    "a chunk from an async generator": lambda: per_request(async_generator, "x" * 50_000, 1),
+    "a call through ThreadPoolExecutor": thread_pool,
+}
+
 if __name__ == "__main__":
-    figures = in_turns({"an empty Python call": empty_call, **CASES}, rounds=3, warmups=0)
+    figures = in_turns({"an empty Python call": empty_call, **CASES, **CALLS}, rounds=3, warmups=0)
     call = figures["an empty Python call"]
     report(
         "executor",
-        [{"case": name, "us a step": us, "empty calls": us / call} for name, us in figures.items()],
+        [{"case": name, "us": us, "empty calls": us / call} for name, us in figures.items()],
     )

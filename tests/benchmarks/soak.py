@@ -1,10 +1,12 @@
-"""Resident memory over many requests, a third of them cancelled or failing: `toys`, `voice`, or both."""
+"""Memory and threads over many requests, a third cancelled or failing: `toys`, `branches`, `voice`."""
 
 import collections
 import contextlib
 import logging
 import random
 import sys
+import threading
+from collections.abc import AsyncIterator, Iterator
 
 import clips
 import psutil
@@ -39,29 +41,80 @@ def soak(name, engine, count, at_once, submit):
         if checkpoint:
             memory = psutil.Process().memory_info().rss / 2**20
             held = sum(engine.status().slots_held.values())
-            rows.append({"requests": number, "resident MiB": memory, "slots held": held, **outcomes})
+            rows.append(
+                {
+                    "requests": number,
+                    "resident MiB": memory,
+                    "threads": threading.active_count(),
+                    "slots held": held,
+                    **outcomes,
+                }
+            )
     report(f"soak_{name}", rows)
 
 
+@msr.stage(batch=True)
+def guard(text: list[str]) -> list[bool | None]:
+    return [None if "neither" in item else "other" not in item for item in text]
+
+
+def checked(words, fails_at):
+    for word in words.split():
+        if word == fails_at:
+            raise OSError("asked to fail")
+        yield word + " "
+
+
+@msr.stage
+def chosen(text: Iterator[str]) -> Iterator[str]:
+    for piece in text:
+        yield from checked(piece, "first")
+
+
+@msr.stage
+def fixed(text: str) -> str:
+    return text
+
+
+@msr.stage
+async def last(text: AsyncIterator[str]) -> AsyncIterator[str]:
+    async for piece in text:
+        for word in checked(piece, "second"):
+            yield word
+
+
 def toys():
-    logging.disable(logging.WARNING)
     inputs, ports = {"text": msr.Input("text", streaming=True)}, {"text": msr.Port("text")}
-    runners = msr.StageRegistry([msr.Runner("toy", build=Toy, inputs=inputs, ports=ports, batches=True)])
     stages = {
-        name: {"runner": "toy", "lane": name, "max_batch": 8, "inputs": {"text": source}}
+        name: {"runner": "toy", "lane": name, "inputs": {"text": source}}
         for name, source in {"first": "request:text", "second": "first:text"}.items()
     }
-    lanes = {name: {"device": "cpu"} for name in stages}
-    config = parse(
-        {"schema_version": 1, "stages": stages, "terminals": {"text": "second:text"}, "lanes": lanes}
-    )
+    runner = msr.Runner("toy", build=Toy, inputs=inputs, ports=ports, batches=True)
+    soak_without_models("toys", [runner], stages, ["fine"] * 8)
+
+
+def branches():
+    stages = {
+        "guard": {"runner": "guard", "inputs": {"text": "request:text"}},
+        "first": {"runner": "chosen", "when": "guard:flag", "inputs": {"text": "request:text"}},
+        "other": {"runner": "fixed", "unless": "guard:flag", "inputs": {"text": {"value": "no"}}},
+        "second": {"runner": "last", "lane": "second", "inputs": {"text": ["first:text", "other:text"]}},
+    }
+    fates = ["fine"] * 4 + ["other"] * 3 + ["neither"]
+    soak_without_models("branches", [guard, chosen, fixed, last], stages, fates)
+
+
+def soak_without_models(name, runners, stages, good_fates):
+    logging.disable(logging.WARNING)
+    topology = {
+        "terminals": {"text": "second:text"},
+        "lanes": {lane: {"device": "cpu"} for lane in ("first", "second")},
+        "stages": {stage_id: stage | {"max_batch": 8} for stage_id, stage in stages.items()},
+    }
     chance = random.Random(0)
 
     def submit():
-        fate, feed = (
-            chance.choice(["fine"] * 8 + ["first", "second", "cancel", "cancel"]),
-            msr.StreamChannel(),
-        )
+        fate, feed = chance.choice([*good_fates, "first", "second", "cancel", "cancel"]), msr.StreamChannel()
         request = engine.submit({"request:text": feed}, msr.Sinks(text=msr.StreamChannel()), timeout=3600)
         feed.push(f"a few words and then {fate}")
         if fate != "cancel":
@@ -74,8 +127,10 @@ def toys():
 
         return conclude
 
-    with msr.Engine.load(config, runners=runners) as engine:
-        soak("toys", engine, 100_000, 6, submit)
+    with msr.Engine.load(
+        parse({"schema_version": 1, **topology}), runners=msr.StageRegistry(runners)
+    ) as engine:
+        soak(name, engine, 100_000, 6, submit)
 
 
 def voice():
@@ -100,5 +155,5 @@ def voice():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["toys", "voice"]:
-        {"toys": toys, "voice": voice}[part]()
+    for part in sys.argv[1:] or ["toys", "branches", "voice"]:
+        {"toys": toys, "branches": branches, "voice": voice}[part]()

@@ -12,7 +12,7 @@ BENCHMARKS := llm_cpu llm_quality transcribe piper_cpu voice_chat plot executor 
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test lint bench dist
+.PHONY: install demo test lint large clients bench dist
 install: .venv/.installed
 
 demo: install
@@ -26,6 +26,14 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy $(addprefix -p ,$(PACKAGES))
+
+# Too large or too slow for CI.
+large: .venv/.test
+	$(BIN)/python -m pytest -s tests/large
+
+# The clients have an environment of their own, since they pin other versions than MSR's.
+clients: install .venv-clients/.installed
+	MSR=$(abspath $(BIN)/msr) .venv-clients/bin/python -m pytest --confcutdir tests/clients tests/clients
 
 bench: .venv/.bench
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python tests/benchmarks/$$name.py; done
@@ -43,6 +51,12 @@ dist: .venv/.test
 
 .venv/.test: .venv/.installed
 	$(BIN)/python -m pip install --group test -e plugins/msr-ray
+	touch $@
+
+.venv-clients/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/python -m pip install --quiet "pip>=25.1"
+	.venv-clients/bin/python -m pip install --group clients
 	touch $@
 
 .venv/.bench: .venv/.installed

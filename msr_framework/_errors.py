@@ -24,11 +24,15 @@ class LoadError(RuntimeError):
 
 
 class Refused(ValueError):
-    """A request was not accepted. With `retryable`, the same request may be accepted later."""
+    """A request was not accepted. With `retryable`, the same request may be accepted later.
 
-    def __init__(self, message: str, *, retryable: bool = False) -> None:
+    `code` names the cause for programs, like `context_length_exceeded`. A stage may raise this with a code
+    after `admit` too, to say that the request's input was at fault and not the stage.
+    """
+
+    def __init__(self, message: str, *, retryable: bool = False, code: str | None = None) -> None:
         super().__init__(message)
-        self.retryable = retryable
+        self.retryable, self.code = retryable, code
 
 
 class RequestFailed(RuntimeError):

@@ -108,3 +108,24 @@ def test_a_seat_waits_for_another_engines_request(engine_of):
     eventually(lambda: steps)
     gate.open()
     assert list(channel) == ["abc"] and len(steps) <= 2
+
+
+@pytest.mark.parametrize(("code", "refused"), [("context_length_exceeded", True), (None, False)])
+def test_a_stage_can_blame_its_input_after_admit_by_giving_a_code(code, refused, tmp_path):
+    @msr.stage
+    def picky(text: str) -> str:
+        raise msr.Refused("too long", code=code)
+
+    (tmp_path / "topology.toml").write_text(
+        'schema_version = 1\nterminals.text = "a:text"\n'
+        'stages.a = { runner = "picky", inputs.text = "request:text" }'
+    )
+    with msr.Engine.load(tmp_path, runners=msr.StageRegistry([picky])) as engine:
+        response = engine.submit({"request:text": "x"}, msr.Sinks(text=msr.StreamChannel())).result(10)
+    assert (response.ok, response.refused, response.code, response.failed_stage) == (
+        False,
+        refused,
+        code,
+        "a",
+    )
+    assert response.error.endswith("too long")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from .._errors import Refused
 from .._kinds import kind_named
 from .._outcomes import FinishReason
 from .._seats.receivers import UNLIMITED
@@ -66,7 +67,7 @@ class _Undecided:
     conditions: list[ConditionReader] = attrs.Factory(list)
     choices: list[tuple[Wire, Choice]] = attrs.Factory(list)
     #: What it said in `admit`, which counts only if it is chosen.
-    refusal: str = ""
+    refusal: Refused | None = None
 
 
 class Branches:
@@ -96,8 +97,9 @@ class Branches:
     def add_terminal(self, choice: Choice) -> None:
         self._terminals.append(choice)
 
-    def hold_refusal(self, task: Task, refusal: str) -> None:
-        self._entry(task).refusal = refusal
+    def hold_refusal(self, task: Task, refusal: Refused) -> None:
+        # A copy, since a traceback would keep the payload.
+        self._entry(task).refusal = Refused(str(refusal), code=refusal.code)
 
     def advance(self) -> None:
         """Decide all that now can be. Producers come first, so one pass does it."""
@@ -126,7 +128,7 @@ class Branches:
         elif all(answer for _, answer in answers) and all(choice.made for _, choice in entry.choices):
             self._record(stage_id, True, " and ".join(str(condition) for condition, _ in answers))
             if entry.refusal:
-                self._request.fail(entry.refusal, stage_id, refused=True)
+                self._request.refuse(entry.refusal, stage_id)
             entry.task.release()
 
     def _test(self, reader: ConditionReader) -> bool | None:

@@ -59,7 +59,7 @@ class Intake:
             except Refused as refusal:
                 if not job.branches.may_skip(stage_id):
                     raise
-                job.branches.hold_refusal(task, str(refusal))
+                job.branches.hold_refusal(task, refusal)
 
     def _checked_payload(self, payload: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(payload, Mapping):

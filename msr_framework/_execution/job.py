@@ -115,6 +115,7 @@ class Job:
             error=state.failure.error,
             failed_stage=state.failure.stage_id,
             refused=state.failure.refused,
+            code=state.failure.code,
             skipped=self.branches.skipped,
             terminal_reasons={name: t.channel.reason or state.reason for name, t in self.terminals.items()},
             stage_diagnostics={s: self._diagnostics[s] for s in self.route.stages if s in self._diagnostics},

@@ -34,8 +34,10 @@ class Response:
     error: str
     #: The stage that `error` blames, if any: a timeout or a lost lane blames none.
     failed_stage: str | None
-    #: Whether `error` is a refusal in `admit`, which was held because the stage might have been skipped.
+    #: Whether `error` is a stage's refusal of its input, which came too late for `submit` to raise it.
     refused: bool
+    #: That refusal's `Refused.code`.
+    code: str | None
     #: The stages of the route that were skipped, in the route's order.
     skipped: tuple[str, ...]
     terminal_reasons: Mapping[str, FinishReason]

@@ -78,12 +78,15 @@ class Scheduler:
                     status.fail("no reason given")
         except Exception as error:
             reason = str(error) if isinstance(error, ValueError) and str(error) else describe(error)
-            raise Refused(f"stage '{self.id}' refused the request: {reason}") from error
+            raise self._refusal(reason, error.code if isinstance(error, Refused) else None) from error
         finally:
             task.seat.state = None
             refusal = status.end_admission()
         if refusal:
-            raise Refused(f"stage '{self.id}' refused the request: {refusal}")
+            raise self._refusal(refusal)
+
+    def _refusal(self, reason: str, code: str | None = None) -> Refused:
+        return Refused(f"stage '{self.id}' refused the request: {reason}", code=code)
 
     def busy_since(self) -> float | None:
         """When its oldest open call began, on its lane or beside it."""
@@ -261,6 +264,11 @@ class Scheduler:
             raise error
         if isinstance(error, FunctionError):
             call, error = error.name, error.raised
+        if isinstance(error, Refused) and error.code is not None and len(tasks) == 1:
+            refusal = self._refusal(str(error), error.code)
+            tasks[0].status.request.refuse(refusal, self.id)
+            tasks[0].status.fail(str(error), call)
+            return str(refusal)
         message = failure_message(self.id, describe(error), call)
         _log.warning("%s", message, exc_info=error)
         if fault := self.lane.placement.fault():

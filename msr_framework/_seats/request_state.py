@@ -7,6 +7,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple
 
+from .._errors import Refused
 from .._outcomes import FinishReason
 
 _log = logging.getLogger(__name__)
@@ -16,6 +17,7 @@ class Failure(NamedTuple):
     error: str
     stage_id: str | None
     refused: bool = False
+    code: str | None = None
 
 
 class RequestState:
@@ -63,11 +65,17 @@ class RequestState:
             for callback in self._on_cancel:
                 callback()
 
-    def fail(self, error: str, stage_id: str | None = None, *, refused: bool = False) -> None:
+    def fail(self, error: str, stage_id: str | None = None) -> None:
+        self._end_with(Failure(error, stage_id))
+
+    def refuse(self, refusal: Refused, stage_id: str) -> None:
+        self._end_with(Failure(str(refusal), stage_id, refused=True, code=refusal.code))
+
+    def _end_with(self, failure: Failure) -> None:
         if not self._over:
             if self._failures:
-                _log.debug("request %d, which had failed already: %s", self.id, error)
-            self._failures.append(Failure(error, stage_id, refused))
+                _log.debug("request %d, which had failed already: %s", self.id, failure.error)
+            self._failures.append(failure)
             self.cancel()
 
     def end(self) -> None:

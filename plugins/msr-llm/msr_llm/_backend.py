@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import attrs
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from msr_llm._config import Sampling
@@ -21,6 +23,8 @@ class Feed:
     """Whether to choose the token that follows; false for all but the last piece of a prompt."""
     embeds: Tensor | None = None
     """`[len(tokens), hidden]`, in any float dtype: where given, the inputs in place of the tokens' own."""
+    allowed: NDArray[np.int32] | None = None
+    """A bit for each token, lowest first, in `ceil(vocab / 32)` words: the only ones that may be chosen."""
 
 
 class Backend(Protocol):
@@ -40,8 +44,18 @@ class Backend(Protocol):
     def embed(self, tokens: Sequence[int]) -> Tensor:
         """A new tensor of the tokens' input embeddings, on whichever device suits the backend."""
 
-    def begin(self, row: int, prompt: Sequence[int], sampling: Sampling, eos: frozenset[int]) -> None:
-        """Resets the row's sampler. `eos` may not be chosen before `sampling.min_tokens` tokens."""
+    def begin(
+        self,
+        row: int,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        eos: frozenset[int],
+        constrained: bool = False,
+    ) -> None:
+        """Resets the row's sampler. `eos` may not be chosen before `sampling.min_tokens` tokens.
+
+        Only a `constrained` row's feeds have `allowed`, and not all of them need to.
+        """
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
         """Copies the first `length` positions of one row to another."""

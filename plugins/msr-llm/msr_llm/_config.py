@@ -66,6 +66,16 @@ class Sampling:
         validator=_number(Real, "a number from 0.01 to 100", lambda r: 0.01 <= r <= 100),
         metadata={"help": "Above 1, tokens already in the prompt or the reply are less likely."},
     )
+    presence_penalty: float = attrs.field(
+        default=0.0,
+        validator=_number(Real, "a number from -2 to 2", lambda p: -2 <= p <= 2),
+        metadata={"help": "Taken off the logit of each token that the reply already holds."},
+    )
+    frequency_penalty: float = attrs.field(
+        default=0.0,
+        validator=_number(Real, "a number from -2 to 2", lambda p: -2 <= p <= 2),
+        metadata={"help": "Taken off a token's logit for each time that the reply holds it."},
+    )
     seed: int | None = attrs.field(
         default=None,
         validator=attrs.validators.optional(

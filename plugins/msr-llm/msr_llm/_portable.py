@@ -34,7 +34,14 @@ class PortableBackend:
     def embed(self, tokens: Sequence[int]) -> Tensor:
         return self._decoder.embed(tokens)
 
-    def begin(self, row: int, prompt: Sequence[int], sampling: Sampling, eos: frozenset[int]) -> None:
+    def begin(
+        self,
+        row: int,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        eos: frozenset[int],
+        constrained: bool = False,
+    ) -> None:
         self._samplers[row] = Sampler(sampling, prompt, eos, self._decoder.shape.vocab, self._decoder.device)
         self._seeded[row] = sampling.seed is not None
 

@@ -3,17 +3,15 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import msr_framework as msr
 from msr_llm._backend import Feed
-from msr_llm._checkpoint import Checkpoint
-from msr_llm._choose import choose_backend
 from msr_llm._config import Config
 from msr_llm._detokenizer import Detokenizer
+from msr_llm._load import find_model
 from msr_llm._prefix import PrefixCache
 from msr_llm._prompt import ChatTemplate, Message, read_messages
 from msr_llm._reply import Reply
@@ -25,15 +23,12 @@ class Backbone(msr.IStage):
     def __init__(self, ctx: msr.StageContext) -> None:
         super().__init__(ctx)
         self._config: Config = ctx.config
-        folder = Path(ctx.fetch("*config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"))
-        checkpoint = Checkpoint(folder)
-        self._max_seq = checkpoint.max_seq(self._config.max_seq)
-        self._vocab, self._image_token = checkpoint.shape.vocab, checkpoint.image_token
-        self._template = ChatTemplate(folder, checkpoint.image_token)
-        ends = checkpoint.eos | {self._template.eos}
+        model = find_model(ctx)
+        self._max_seq, self._vocab, self._image_token = model.max_seq, model.vocab, model.image_token
+        self._template = ChatTemplate(model.folder, model.image_token)
+        ends = model.eos | {self._template.eos}
         self._eos = frozenset(token for token in ends if token is not None and 0 <= token < self._vocab)
-        ctx.fetch("model*.safetensors", "model.safetensors.index.json")
-        self._backend = choose_backend(ctx, checkpoint, self._max_seq)
+        self._backend = model.open_backend()
         self._prefixes = PrefixCache(self._backend, ctx.max_batch)
         self._arrivals = itertools.count()
         # `admit` tokenises on the caller's thread, which spares the lane from doing it again.

@@ -66,7 +66,7 @@ class Run:
             if chunks:
                 yield _with_text_joined(chunks)
         if self.response.refused:
-            raise ApiError(self.response.error)
+            raise ApiError(self.response.error, code=self.response.code)
         if not self.response.ok:
             raise ApiError(self.response.error, status=500, code="request_failed")
         if _was_cancelled(self.response):
@@ -132,7 +132,7 @@ class Run:
         if error.retryable:
             return self._full()
         self._model.metrics.refused("refused")
-        return ApiError(str(error), status=503 if self._model.engine.status().error else 400)
+        return ApiError(str(error), status=503 if self._model.engine.status().error else 400, code=error.code)
 
     def _full(self) -> ApiError:
         self._model.metrics.refused("full")

@@ -53,7 +53,14 @@ class NativeBackend:
     def embed(self, tokens: Sequence[int]) -> Tensor:
         return self._weights.embedding[list(tokens)].float()
 
-    def begin(self, row: int, prompt: Sequence[int], sampling: Sampling, eos: frozenset[int]) -> None:
+    def begin(
+        self,
+        row: int,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        eos: frozenset[int],
+        constrained: bool = False,
+    ) -> None:
         _step.begin(
             self._session,
             row,

@@ -66,7 +66,14 @@ class CudaBackend:
             pieces.append(out.to("cpu", copy=True))
         return torch.cat(pieces)
 
-    def begin(self, row: int, prompt: Sequence[int], sampling: Sampling, eos: frozenset[int]) -> None:
+    def begin(
+        self,
+        row: int,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        eos: frozenset[int],
+        constrained: bool = False,
+    ) -> None:
         self._requests[row] = prompt, sampling, eos
         self._prompt_ends[row] = len(prompt)
         self._reply_ends[row] = min(len(prompt) + sampling.max_tokens, self._max_seq)

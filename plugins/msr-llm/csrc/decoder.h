@@ -21,12 +21,18 @@ typedef struct {
 enum { SEEN = 1, ENDS = 2 };
 
 typedef struct {
-    float temperature, top_p, penalty;
+    float temperature, top_p, penalty, presence, frequency;
     int top_k;
     long long min_tokens, count;
     unsigned long long seed;
-    uint8_t *marks; /* SEEN and ENDS, for each token of the vocabulary */
+    uint8_t *marks;    /* SEEN and ENDS, for each token of the vocabulary */
+    uint32_t *drawn;   /* how often the reply holds each token, kept only under a penalty that needs it */
+    uint32_t *allowed; /* a bit for each token */
+    bool masked;       /* whether `allowed` holds for the next draw */
 } Sampler;
+
+static inline bool counts_draws(const Sampler *sampler) { return sampler->presence || sampler->frequency; }
+static inline size_t mask_words(int vocab) { return ((size_t)vocab + 31) / 32; }
 
 /* One token of a pass. A token of -1 stands for the next row of the given embeddings. */
 typedef struct {
@@ -47,6 +53,7 @@ typedef struct {
     size_t block_stride, row_stride;
     Sampler *samplers;
     uint8_t *marks;
+    uint32_t *drawn, *allowed;
     /* Activations, a row for each token. */
     float *residual, *qkv, *attended, *inner, *logits, *x_scale;
     int16_t *x;

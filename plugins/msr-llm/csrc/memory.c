@@ -70,16 +70,21 @@ bool decoder_allocate(Decoder *d) {
     d->x = allocate(tokens * larger(larger(s->hidden, s->intermediate), queries) * sizeof(int16_t), &ok);
     d->samplers = calloc(s->rows, sizeof(Sampler));
     d->marks = calloc(s->rows, s->vocab);
-    if (!ok || !d->samplers || !d->marks) return false;
+    d->drawn = calloc(s->rows, s->vocab * sizeof(uint32_t));
+    d->allowed = calloc(s->rows, mask_words(s->vocab) * sizeof(uint32_t));
+    if (!ok || !d->samplers || !d->marks || !d->drawn || !d->allowed) return false;
     for (size_t row = 0; row < (size_t)s->rows; row++)
-        d->samplers[row] = (Sampler){.penalty = 1, .marks = d->marks + row * s->vocab};
+        d->samplers[row] = (Sampler){.penalty = 1,
+                                     .marks = d->marks + row * s->vocab,
+                                     .drawn = d->drawn + row * s->vocab,
+                                     .allowed = d->allowed + row * mask_words(s->vocab)};
     d->pool = pool_open(s->threads);
     return d->pool != NULL;
 }
 
 void decoder_free(Decoder *d) {
     if (d->pool) pool_close(d->pool);
-    void *owned[] = {d->scratch, d->layers,  d->residual, d->qkv,      d->attended, d->inner,
-                     d->logits,  d->x_scale, d->x,        d->samplers, d->marks};
+    void *owned[] = {d->scratch, d->layers,  d->residual, d->qkv,      d->attended, d->inner, d->logits,
+                     d->x_scale, d->x,       d->samplers, d->marks,    d->drawn,    d->allowed};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
 }

@@ -149,18 +149,36 @@ static PyObject *begin(PyObject *module, PyObject *args) {
     const char *prompt, *eos;
     Py_ssize_t prompt_bytes, eos_bytes;
     int row;
-    if (!PyArg_ParseTuple(args, "O&iy#y#fiffLK", find_session, &session, &row, &prompt, &prompt_bytes, &eos,
+    if (!PyArg_ParseTuple(args, "O&iy#y#fiffffLK", find_session, &session, &row, &prompt, &prompt_bytes, &eos,
                           &eos_bytes, &sampler.temperature, &sampler.top_k, &sampler.top_p, &sampler.penalty,
-                          &sampler.min_tokens, &sampler.seed))
+                          &sampler.presence, &sampler.frequency, &sampler.min_tokens, &sampler.seed))
         return NULL;
     Decoder *d = &session->decoder;
     int vocab = d->sizes.vocab;
     if (!require(below(row, d->sizes.rows), "the row is outside the cache")) return NULL;
     sampler.marks = memset(d->samplers[row].marks, 0, vocab);
+    sampler.drawn = d->samplers[row].drawn;
+    sampler.allowed = d->samplers[row].allowed;
+    if (counts_draws(&sampler)) memset(sampler.drawn, 0, vocab * sizeof(uint32_t));
     d->samplers[row] = sampler;
     bool ok =
         mark(&sampler, vocab, prompt, prompt_bytes, SEEN) && mark(&sampler, vocab, eos, eos_bytes, ENDS);
     return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *allow(PyObject *module, PyObject *args) {
+    Session *session;
+    const char *mask;
+    Py_ssize_t bytes;
+    int row;
+    if (!PyArg_ParseTuple(args, "O&iy#", find_session, &session, &row, &mask, &bytes)) return NULL;
+    Decoder *d = &session->decoder;
+    if (!require(below(row, d->sizes.rows), "the row is outside the cache") ||
+        !require((size_t)bytes == 4 * mask_words(d->sizes.vocab), "the mask does not fit the vocabulary"))
+        return NULL;
+    memcpy(d->samplers[row].allowed, mask, bytes);
+    d->samplers[row].masked = true;
+    return Py_NewRef(Py_None);
 }
 
 /* Notes the rows of the wanted entries, and gives their number, or -1. */
@@ -205,6 +223,7 @@ static PyMethodDef METHODS[] = {
     {"pack", pack, METH_VARARGS, NULL},
     {"open", open_session, METH_VARARGS, NULL},
     {"begin", begin, METH_VARARGS, NULL},
+    {"allow", allow, METH_VARARGS, NULL},
     {"step", step, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

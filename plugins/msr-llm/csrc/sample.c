@@ -20,13 +20,29 @@ static double uniform(const Sampler *sampler) {
     return (scramble(scramble(sampler->seed) + (sampler->count + 1) * 0x9e3779b97f4a7c15u) >> 11) * 0x1p-53;
 }
 
+/* Bars the tokens that the mask leaves out, and tells whether it leaves any that does not end the reply. */
+static bool apply_mask(const Sampler *sampler, float *logits, int vocab) {
+    bool goes_on = false;
+    for (int first = 0; first < vocab; first += 32) {
+        uint32_t word = sampler->allowed[first / 32];
+        int count = vocab - first < 32 ? vocab - first : 32;
+        if (word == UINT32_MAX && goes_on) continue;
+        for (int bit = 0; bit < count; bit++)
+            logits[first + bit] = word >> bit & 1 ? logits[first + bit] : -INFINITY;
+        for (int bit = 0; word && !goes_on && bit < count; bit++)
+            goes_on = word >> bit & 1 && !(sampler->marks[first + bit] & ENDS);
+    }
+    return goes_on;
+}
+
 static void sample_row(const void *argument, int index, int thread) {
     const Job *job = argument;
     Decoder *d = job->decoder;
     Sampler *sampler = &d->samplers[job->rows[index]];
     float *logits = d->logits + (size_t)index * d->logits_stride, penalty = sampler->penalty;
-    int vocab = d->sizes.vocab,
-        rules = (penalty != 1 ? SEEN : 0) | (sampler->count < sampler->min_tokens ? ENDS : 0);
+    int vocab = d->sizes.vocab;
+    bool may_go_on = !sampler->masked || apply_mask(sampler, logits, vocab);
+    int rules = (penalty != 1 ? SEEN : 0) | (may_go_on && sampler->count < sampler->min_tokens ? ENDS : 0);
     for (int token = 0; rules && token < vocab; token++) {
         int marks = sampler->marks[token] & rules;
         if (!marks) continue;
@@ -34,10 +50,15 @@ static void sample_row(const void *argument, int index, int thread) {
                         : logits[token] < 0 ? logits[token] * penalty
                                             : logits[token] / penalty;
     }
+    for (int token = 0, counted = counts_draws(sampler) ? vocab : 0; token < counted; token++)
+        if (sampler->drawn[token])
+            logits[token] -= sampler->presence + sampler->frequency * sampler->drawn[token];
     for (int token = vocab; token < d->logits_stride; token++) logits[token] = -INFINITY;
     Draw draw = {sampler->temperature, sampler->top_p, sampler->top_k, uniform(sampler)};
     int token = job->tokens[index] = d->kernels->draw(logits, d->logits_stride, &draw, scratch_of(d, thread));
     if (token >= 0) sampler->marks[token] |= SEEN;
+    if (token >= 0 && counts_draws(sampler)) sampler->drawn[token]++;
+    sampler->masked = false;
     sampler->count++;
 }
 

@@ -49,8 +49,8 @@ class PortableBackend:
         self._cache.copy_prefix(source, target, length)
 
     def step(self, feeds: Sequence[Feed]) -> list[int]:
-        rows = [feed.row for feed in feeds if feed.sample]
-        tokens = [self._samplers[row](logits) for row, logits in zip(rows, self.forward(feeds), strict=True)]
+        draws = zip((feed for feed in feeds if feed.sample), self.forward(feeds), strict=True)
+        tokens = [self._samplers[feed.row](logits, feed.allowed) for feed, logits in draws]
         return torch.cat(tokens).tolist() if tokens else []
 
     def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:

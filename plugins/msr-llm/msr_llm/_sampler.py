@@ -3,7 +3,9 @@
 import secrets
 from collections.abc import Collection, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from msr_llm._config import Sampling
@@ -14,8 +16,19 @@ def seed_of(sampling: Sampling) -> int:
     return secrets.randbits(64) if sampling.seed is None else int(sampling.seed) % 2**64
 
 
+def allows_only(allowed: NDArray[np.int32], tokens: Collection[int], vocab: int) -> bool:
+    """Whether a mask leaves nothing but these tokens."""
+    others = _unpack(allowed, vocab)
+    others[list(tokens)] = False
+    return not others.any()
+
+
+def _unpack(allowed: NDArray[np.int32], vocab: int) -> NDArray[np.bool_]:
+    return np.unpackbits(allowed.view(np.uint8), count=vocab, bitorder="little").view(np.bool_)
+
+
 class Sampler:
-    """Applies transformers' rules in its order: penalty, `min_tokens`, temperature, `top_k`, `top_p`."""
+    """Applies, in this order: penalties, the mask, `min_tokens`, temperature, `top_k` and `top_p`."""
 
     def __init__(
         self,
@@ -25,24 +38,39 @@ class Sampler:
         vocab: int,
         device: torch.device,
     ) -> None:
-        self._sampling = sampling
+        self._sampling, self._ends = sampling, eos
         self._eos = torch.tensor(sorted(eos), dtype=torch.long, device=device)
         self._seen = torch.zeros(vocab, dtype=torch.bool, device=device)
         self._seen[torch.tensor(prompt, dtype=torch.long, device=device)] = True
         self._generator = torch.Generator(device).manual_seed(seed_of(sampling))
+        counted = sampling.presence_penalty or sampling.frequency_penalty
+        self._drawn = torch.zeros(vocab, dtype=torch.float32, device=device) if counted else None
         self._count = 0
 
-    def __call__(self, logits: Tensor) -> Tensor:
-        """The next token, as a tensor of one element, from fp32 `[vocab]` logits."""
+    def __call__(self, logits: Tensor, allowed: NDArray[np.int32] | None = None) -> Tensor:
+        """The next token, as a tensor of one element, from fp32 `[vocab]` logits.
+
+        `allowed` has a bit for each token that may be chosen. If it leaves only end tokens, the reply ends
+        even before `min_tokens`.
+        """
         sampling = self._sampling
         if (penalty := sampling.repetition_penalty) != 1:
             logits = torch.where(
                 self._seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits
             )
-        if self._count < sampling.min_tokens:
+        if (drawn := self._drawn) is not None:
+            logits = logits - (sampling.presence_penalty * (drawn > 0) + sampling.frequency_penalty * drawn)
+        too_early = self._count < sampling.min_tokens
+        if allowed is not None:
+            barred = torch.from_numpy(~_unpack(allowed, len(logits))).to(logits.device)
+            logits = logits.masked_fill(barred, -torch.inf)
+            too_early = too_early and not allows_only(allowed, self._ends, len(logits))
+        if too_early:
             logits = logits.index_fill(0, self._eos, -torch.inf)
         token = (logits if sampling.greedy else self._race(logits)).argmax(0, keepdim=True)
         self._seen.index_fill_(0, token, True)
+        if drawn is not None:
+            drawn.index_add_(0, token, drawn.new_ones(1))
         self._count += 1
         return token
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -22,11 +23,18 @@ def backend(request, make_checkpoint):
     return NativeBackend(PackedWeights(checkpoint, request.param), checkpoint.rope(4), ROWS, 2)
 
 
-def draw(backend, rounds, prompt=(7,), eos=frozenset(), **options):
+def mask(tokens):
+    bits = np.zeros(9 * 32, np.uint8)
+    bits[list(tokens)] = 1
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+def draw(backend, rounds, prompt=(7,), eos=frozenset(), allowed=None, **options):
     """Tokens drawn again and again from the same logits, a row of them for each round."""
     for row in range(ROWS):
-        backend.begin(row, prompt, Sampling(seed=row, **options), eos)
-    return torch.tensor([backend.step([Feed(row, 0, [7]) for row in range(ROWS)]) for _ in range(rounds)])
+        backend.begin(row, prompt, Sampling(seed=row, **options), eos, constrained=allowed is not None)
+    feeds = [Feed(row, 0, [7], allowed=allowed and mask(allowed)) for row in range(ROWS)]
+    return torch.tensor([backend.step(feeds) for _ in range(rounds)])
 
 
 @pytest.mark.parametrize(
@@ -66,3 +74,41 @@ def test_requests_without_a_seed_differ(backend):
     for row in range(ROWS):
         backend.begin(row, [7], Sampling(temperature=5), frozenset())
     assert len(set(backend.step([Feed(row, 0, [7]) for row in range(ROWS)]))) > 20
+
+
+@pytest.mark.parametrize(("presence", "frequency"), [(0.7, 0), (0, 0.3), (1.1, -0.2), (-0.5, 0.4)])
+def test_presence_and_frequency_penalties_count_only_the_reply(backend, presence, frequency):
+    logits, counts, expected = backend.forward([Feed(0, 0, [7])])[0], torch.zeros(259), []
+    for _ in range(12):
+        expected.append(int((logits - presence * (counts > 0) - frequency * counts).argmax()))
+        counts[expected[-1]] += 1
+    assert len(set(expected)) > 1
+    # Twice, since a row's counts must not outlast its request.
+    for _ in range(2):
+        drawn = draw(backend, 12, expected[:2], presence_penalty=presence, frequency_penalty=frequency)
+        assert drawn[:, 0].tolist() == expected
+
+
+def test_the_mask_comes_before_top_k_and_top_p(backend):
+    ranked = backend.forward([Feed(0, 0, [7])])[0].argsort(descending=True).tolist()
+    allowed = ranked[100:]
+    assert set(draw(backend, 2, allowed=allowed, temperature=2, top_k=3).flatten().tolist()) == set(
+        allowed[:3]
+    )
+    assert draw(backend, 1, allowed=allowed, temperature=1, top_p=1e-6).unique().tolist() == allowed[:1]
+    assert draw(backend, 2, allowed=[31, 32, 258], temperature=50).unique().tolist() == [31, 32, 258]
+
+
+def test_a_mask_holds_for_one_draw_of_one_row(backend):
+    best = int(backend.forward([Feed(0, 0, [7])])[0].argmax())
+    for row in (0, 1):
+        backend.begin(row, [7], Sampling(), frozenset(), constrained=row == 1)
+    assert backend.step([Feed(0, 0, [7]), Feed(1, 0, [7], allowed=mask([best ^ 1]))]) == [best, best ^ 1]
+    assert backend.step([Feed(0, 0, [7]), Feed(1, 0, [7])]) == [best, best]
+
+
+def test_a_mask_of_only_end_tokens_wins_over_min_tokens(backend):
+    ranked = backend.forward([Feed(0, 0, [7])])[0].argsort(descending=True).tolist()
+    options = {"eos": frozenset(ranked[3:5]), "min_tokens": 5}
+    assert draw(backend, 1, allowed=ranked[3:5], **options).unique().tolist() == [ranked[3]]
+    assert draw(backend, 1, allowed=ranked[3:6], **options).unique().tolist() == [ranked[5]]

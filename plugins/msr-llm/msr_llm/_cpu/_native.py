@@ -70,6 +70,8 @@ class NativeBackend:
             sampling.top_k if sampling.top_k < self._weights.shape.vocab else 0,
             sampling.top_p,
             sampling.repetition_penalty,
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
             sampling.min_tokens,
             seed_of(sampling),
         )
@@ -79,6 +81,9 @@ class NativeBackend:
         self._cache[target, :blocks] = self._cache[source, :blocks]
 
     def step(self, feeds: Sequence[Feed]) -> list[int]:
+        for feed in feeds:
+            if feed.sample and feed.allowed is not None:
+                _step.allow(self._session, feed.row, feed.allowed.tobytes())
         tokens = array("i", self._run(feeds, sample=True)).tolist()
         if -1 in tokens:
             raise FloatingPointError("the model's logits are not finite")

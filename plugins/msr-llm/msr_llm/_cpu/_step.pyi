@@ -45,9 +45,14 @@ def begin(
     top_k: int,
     top_p: float,
     penalty: float,
+    presence_penalty: float,
+    frequency_penalty: float,
     min_tokens: int,
     seed: int,
     /,
 ) -> None: ...
+def allow(session: Session, row: int, mask: bytes, /) -> None:
+    """Limits the row's next draw to the tokens whose bits are set."""
+
 def step(session: Session, entries: bytes, embeds: bytes, sample: bool, /) -> bytearray:
     """For each wanted entry, an int32 token or else fp32 logits in whole tiles."""

@@ -11,11 +11,14 @@ from starlette.requests import ClientDisconnect
 
 import msr_framework as msr
 from msr_server._chat import answer_chat
+from msr_server._chat_schema import ChatBody
 from msr_server._errors import ApiError, quoted
 from msr_server._guard import Guard, KeyCheck
 from msr_server._metrics import Metrics
-from msr_server._models import CHAT, SPEECH, TRANSCRIPTIONS, Models
-from msr_server._schema import ChatBody, SpeechBody
+from msr_server._models import CHAT, RESPONSES, SPEECH, TRANSCRIPTIONS, Models
+from msr_server._responses import answer_responses
+from msr_server._responses_schema import ResponsesBody
+from msr_server._schema import SpeechBody
 from msr_server._speech import answer_speech
 from msr_server._transcription import answer_transcription, read_form
 
@@ -60,6 +63,11 @@ def _openai_routes(models: Models) -> APIRouter:
     async def chat(request: Request) -> Response:
         body = ChatBody.from_json(await request.body())
         return answer_chat(models.serving(CHAT, body.model), body)
+
+    @router.post(RESPONSES)
+    async def responses(request: Request) -> Response:
+        body = ResponsesBody.from_json(await request.body())
+        return answer_responses(models.serving(RESPONSES, body.model), body)
 
     @router.post(SPEECH)
     async def speech(request: Request) -> Response:

@@ -10,41 +10,36 @@ from pydantic_core import to_json
 
 import msr_framework as msr
 from msr_server._answer import EVENTS, JSON, Answer, Pieces, event
+from msr_server._chat_schema import ChatBody
 from msr_server._conversation import audio_id, conversation_fields
 from msr_server._encoder import Encoder
 from msr_server._errors import ApiError
 from msr_server._metrics import token_report
 from msr_server._models import Model
+from msr_server._reply import check_continuation, reply_options, reply_terminals
 from msr_server._run import Run
-from msr_server._schema import ChatBody
 from msr_server._speech import voice_options
 
-_SAMPLING = {"max_completion_tokens", "max_tokens", "min_tokens", "temperature", "top_p", "top_k"}
-_SAMPLING |= {"repetition_penalty", "seed", "stop"}
 #: A spoken reply's id never expires. This is the latest time that fits every client's integer.
 _NEVER = 2**31 - 1
 
 
 def answer_chat(model: Model, body: ChatBody) -> Answer:
-    if body.stream_options is not None and not body.stream:
-        raise ApiError("'stream_options' needs 'stream' to be true", param="stream_options")
-    if body.language is not None:
-        model.need_field("language", "language")
-    options = {"sampling": _sampling(model, body), "speech": _speech(model, body), "language": body.language}
-    completion = _Completion(model, body, options)
+    completion = _Completion(model, body)
     if body.stream:
         return Answer(completion.stream(), EVENTS, streamed=True)
     return Answer(completion.whole(), JSON, streamed=False)
 
 
-def _sampling(model: Model, body: ChatBody) -> dict[str, Any] | None:
-    options = body.model_dump(include=_SAMPLING, exclude_none=True)
-    for param in options:
-        model.need_field("sampling", param)
-    limit = options.pop("max_completion_tokens", None)
-    if limit and options.setdefault("max_tokens", limit) != limit:
+def _options(model: Model, body: ChatBody) -> dict[str, Any]:
+    if body.language is not None:
+        model.need_field("language", "language")
+    limits = body.model_dump(include={"max_tokens", "max_completion_tokens"}, exclude_none=True)
+    if len(set(limits.values())) > 1:
         raise ApiError("'max_tokens' and 'max_completion_tokens' disagree", param="max_tokens")
-    return options or None
+    own = limits | {"response_format": body.response_format.json_schema_asked()}
+    options = reply_options(model, body, [tool.function for tool in body.tools], body.choice(), own)
+    return options | {"speech": _speech(model, body), "language": body.language}
 
 
 def _speech(model: Model, body: ChatBody) -> dict[str, Any] | None:
@@ -61,8 +56,10 @@ def _speech(model: Model, body: ChatBody) -> dict[str, Any] | None:
 
 
 class _Completion:
-    def __init__(self, model: Model, body: ChatBody, options: dict[str, Any]) -> None:
-        self._model, self._body, self._options = model, body, options
+    def __init__(self, model: Model, body: ChatBody) -> None:
+        self._model, self._body, self._options = model, body, _options(model, body)
+        self._turns = body.turns()
+        check_continuation(body, self._turns)
         self._with_usage = body.stream_options is not None and body.stream_options.include_usage
         self._head = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",
@@ -70,7 +67,8 @@ class _Completion:
             "created": int(time.time()),
             "model": model.name,
         }
-        self._texts: dict[str, list[str]] = {"text": [], "transcript": []}
+        self._texts: dict[str, list[str]] = {"text": [], "reasoning": [], "transcript": []}
+        self._calls: list[dict[str, Any]] = []
 
     async def whole(self) -> Pieces:
         async with contextlib.AsyncExitStack() as stack:
@@ -79,15 +77,21 @@ class _Completion:
                 for terminal, chunk in chunks:
                     if encoder and terminal == "audio":
                         await encoder.add(chunk)
+                    elif terminal == "tool_calls":
+                        self._calls += chunk
                     else:
                         self._texts[terminal].append(chunk)
             text = "".join(self._texts["text"])
             message: dict[str, Any] = {"role": "assistant", "content": text, "refusal": None}
+            if reasoning := "".join(self._texts["reasoning"]):
+                message["reasoning_content"] = reasoning
+            if self._calls:
+                message |= {"content": text or None, "tool_calls": self._calls}
             if encoder:
                 data = _base64(await encoder.finish())
                 audio = {"id": audio_id(text), "data": data, "expires_at": _NEVER, "transcript": text}
                 message |= {"content": None, "audio": audio}
-        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _reason(run.response)}
+        choice = {"index": 0, "message": message, "logprobs": None, **self._ending(run.response)}
         yield to_json(
             {**self._head, "choices": [choice], "usage": _usage(run.response), **self._details(run)}
         )
@@ -103,18 +107,18 @@ class _Completion:
                 yield self._sound(await encoder.finish())
                 yield self._chunk({"audio": {"id": audio_id("".join(self._texts["text"]))}})
                 yield self._chunk({"audio": {"expires_at": _NEVER}})
-        end = self._chunk({}, _reason(run.response), **self._details(run))
+        end = self._chunk({}, self._ending(run.response), **self._details(run))
         if self._with_usage:
             end += event({**self._head, "choices": [], "usage": _usage(run.response)})
         yield end + b"data: [DONE]\n\n"
 
     async def _start(self, stack: contextlib.AsyncExitStack) -> tuple[Run, Encoder | None]:
         model, body = self._model, self._body
-        fields = await conversation_fields(model, body)
-        terminals = ["text", "audio"] if body.audio else ["text"]
+        fields = await conversation_fields(model, self._turns, "messages", body.language)
+        terminals = reply_terminals(model, self._options) + (["audio"] if body.audio else [])
         if body.msr_details and "audio" in fields and "transcript" in model.terminals:
             terminals.append("transcript")
-        run = await stack.enter_async_context(Run(model, fields | self._options, terminals))
+        run = await stack.enter_async_context(Run(model, fields | self._options, terminals, "messages"))
         if body.audio is None:
             return run, None
         return run, stack.enter_context(Encoder(body.audio.format, streamed=body.stream))
@@ -122,19 +126,38 @@ class _Completion:
     async def _delta(self, terminal: str, chunk: Any, encoder: Encoder | None) -> bytes:
         if encoder and terminal == "audio":
             return self._sound(await encoder.add(chunk))
+        if terminal == "tool_calls":
+            return b"".join(map(self._call, chunk))
         self._texts[terminal].append(chunk)
+        if terminal == "reasoning":
+            return self._chunk({"reasoning_content": chunk})
         if terminal == "transcript":
             return self._chunk({}, msr={"transcript_delta": chunk})
         return self._chunk({"audio": {"transcript": chunk}} if encoder else {"content": chunk})
 
+    def _call(self, call: dict[str, Any]) -> bytes:
+        """As OpenAI sends one, and as clients assemble it: first its name, then its arguments."""
+        index, function = len(self._calls), call["function"]
+        self._calls.append(call)
+        named = {**call, "function": {**function, "arguments": ""}}
+        filled = {"function": {"arguments": function["arguments"]}}
+        return b"".join(self._chunk({"tool_calls": [{"index": index, **step}]}) for step in (named, filled))
+
     def _sound(self, data: bytes) -> bytes:
         return self._chunk({"audio": {"data": _base64(data)}}) if data else b""
 
-    def _chunk(self, delta: dict[str, Any], reason: str | None = None, **extra: Any) -> bytes:
-        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": reason}
+    def _chunk(self, delta: dict[str, Any], ending: dict[str, str] | None = None, **extra: Any) -> bytes:
+        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None, **(ending or {})}
         if self._with_usage:
             extra["usage"] = None
         return event({**self._head, "choices": [choice], **extra})
+
+    def _ending(self, response: msr.Response) -> dict[str, str]:
+        reason = token_report(response).get("stop_reason")
+        if reason == "loop":
+            # Clients know only OpenAI's reasons, of which this one says that the reply was cut off.
+            return {"finish_reason": "length", "stop_reason": "loop"}
+        return {"finish_reason": "length" if reason == "length" else "tool_calls" if self._calls else "stop"}
 
     def _details(self, run: Run) -> dict[str, Any]:
         if not self._body.msr_details:
@@ -145,10 +168,6 @@ class _Completion:
 
 def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
-
-
-def _reason(response: msr.Response) -> str:
-    return "length" if token_report(response).get("stop_reason") == "length" else "stop"
 
 
 def _usage(response: msr.Response) -> dict[str, int] | None:

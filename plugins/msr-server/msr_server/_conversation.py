@@ -1,4 +1,4 @@
-"""From OpenAI's messages to a topology's fields: earlier turns as text, and at most one of each medium."""
+"""From a conversation's turns to a topology's fields."""
 
 import base64
 import contextlib
@@ -10,7 +10,6 @@ from msr_server import _limits
 from msr_server._errors import ApiError
 from msr_server._models import Model
 from msr_server._run import Run
-from msr_server._schema import AudioPart, ChatBody, ImagePart, Message, TextPart
 from msr_server._uploads import read_audio, read_image
 
 _AUDIO_ID = "audio_msr_"
@@ -21,90 +20,111 @@ def audio_id(transcript: str) -> str:
     return _AUDIO_ID + base64.urlsafe_b64encode(transcript.encode()).decode()
 
 
-@attrs.frozen
-class _Media:
-    data: str
-    param: str
-
-
-@attrs.define
-class _Turn:
-    role: str
-    texts: list[str] = attrs.Factory(list)
-    recordings: list[_Media] = attrs.Factory(list)
-    images: list[_Media] = attrs.Factory(list)
-
-    @property
-    def text(self) -> str:
-        return "\n".join(self.texts)
-
-
-async def conversation_fields(model: Model, body: ChatBody) -> dict[str, Any]:
-    turns = [_read_turn(message, f"messages[{index}]") for index, message in enumerate(body.messages)]
-    last, images = turns[-1], [image for turn in turns for image in turn.images]
-    _check_media(model, turns, images)
-    # Media join the turn that a topology makes from `prompt`, after the messages.
-    apart = bool(images or last.recordings) or "messages" not in model.fields
-    earlier = turns[:-1] if apart else turns
-    if apart and last.role != "user":
-        raise ApiError("for this request, the last message must be the user's", param="messages")
-    if earlier and "messages" not in model.fields:
-        raise ApiError(f"the model '{model.name}' takes one message and no history", param="messages")
-    fields: dict[str, Any] = {}
-    if apart and last.text:
-        model.need_field("prompt", f"messages[{len(turns) - 1}].content")
-        fields["prompt"] = last.text
-    if images:
-        fields["image"] = await read_image(images[0].data, images[0].param)
-    if last.recordings:
-        fields["audio"] = await read_audio(last.recordings[0].data, last.recordings[0].param)
-    for turn in earlier:
-        for recording in turn.recordings:
-            turn.texts.insert(0, await _transcribe(model, recording, body.language))
-    if earlier:
-        fields["messages"] = [{"role": turn.role, "content": turn.text} for turn in earlier]
-    return fields
-
-
-def _read_turn(message: Message, where: str) -> _Turn:
-    turn = _Turn(message.role)
-    for index, part in enumerate(message.content or ()):
-        match part:
-            case TextPart():
-                turn.texts.append(part.text)
-            case AudioPart():
-                turn.recordings.append(_Media(part.input_audio.data, f"{where}.content[{index}].input_audio"))
-            case ImagePart():
-                turn.images.append(_Media(part.image_url.url, f"{where}.content[{index}].image_url"))
-    if (turn.recordings or turn.images) and turn.role != "user":
-        raise ApiError("only the user's messages can hold audio or images", param=f"{where}.content")
-    if message.audio is not None and turn.role != "assistant":
-        raise ApiError("only the assistant's messages can have 'audio'", param=f"{where}.audio")
-    if message.audio is not None and not turn.text:
-        turn.texts = [_spoken_words(message.audio.id, f"{where}.audio.id")]
-    elif not message.content:
-        text = f"'{where}.content' is required"
-        raise ApiError(text, param=f"{where}.content", code="missing_required_parameter")
-    return turn
-
-
-def _spoken_words(reply_id: str, param: str) -> str:
+def spoken_words(reply_id: str, param: str) -> str:
     if reply_id.startswith(_AUDIO_ID):
         with contextlib.suppress(ValueError):
             return base64.b64decode(reply_id.removeprefix(_AUDIO_ID), b"-_", validate=True).decode()
     raise ApiError(f"'{param}' is not an id from this server; send the reply's text as content", param=param)
 
 
-def _check_media(model: Model, turns: list[_Turn], images: list[_Media]) -> None:
+@attrs.frozen
+class Media:
+    data: str
+    param: str
+
+
+@attrs.define
+class Turn:
+    role: str
+    #: Its place in the body, for errors.
+    param: str
+    #: Texts and pictures, in their order.
+    parts: list[str | Media] = attrs.Factory(list)
+    recordings: list[Media] = attrs.Factory(list)
+    calls: list[dict[str, Any]] = attrs.Factory(list)
+    #: The call that a tool's turn answers.
+    call_id: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def pictures(self) -> list[Media]:
+        return [part for part in self.parts if isinstance(part, Media)]
+
+
+async def conversation_fields(
+    model: Model, turns: list[Turn], param: str, language: str | None = None
+) -> dict[str, Any]:
+    """`param` is the body's name for the conversation."""
+    last, pictures = turns[-1], [picture for turn in turns for picture in turn.pictures]
+    _check_roles(model, turns)
+    _check_pictures(model, pictures, param)
+    _check_recordings(model, turns, param)
+    in_place = "images" in model.fields
+    # The fields `audio` and `image` join the turn that a topology makes from `prompt`, after the messages.
+    apart = bool(last.recordings or (pictures and not in_place)) or "messages" not in model.fields
+    earlier = turns[:-1] if apart else turns
+    if apart and last.role != "user":
+        raise ApiError("for this request, the last message must be the user's", param=param)
+    if earlier and "messages" not in model.fields:
+        raise ApiError(f"the model '{model.name}' takes one message and no history", param=param)
+    fields: dict[str, Any] = {}
+    if apart and last.text:
+        model.need_field("prompt", f"{last.param}.content")
+        fields["prompt"] = last.text
+    if images := await _read_pictures(pictures):
+        fields |= {"images": images} if in_place else {"image": images[0]}
+    if last.recordings:
+        fields["audio"] = await read_audio(last.recordings[0].data, last.recordings[0].param)
+    for turn in earlier:
+        for recording in turn.recordings:
+            turn.parts.insert(0, await _transcribe(model, recording, language))
+    if earlier:
+        fields["messages"] = [_as_message(turn, mark_pictures=in_place) for turn in earlier]
+    return fields
+
+
+def _as_message(turn: Turn, *, mark_pictures: bool) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": turn.role, "content": turn.text}
+    if mark_pictures and turn.pictures:
+        message["content"] = [
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+            for part in turn.parts
+        ]
+    if turn.calls:
+        message |= {"content": turn.text or None, "tool_calls": turn.calls}
+    if turn.call_id is not None:
+        message["tool_call_id"] = turn.call_id
+    return message
+
+
+def _check_roles(model: Model, turns: list[Turn]) -> None:
+    for turn in turns:
+        if turn.role != "user" and (media := turn.recordings + turn.pictures):
+            raise ApiError("only the user's messages can hold audio or images", param=media[0].param)
+        if turn.calls or turn.role == "tool":
+            model.need_field("tools", turn.param)
+
+
+def _check_pictures(model: Model, pictures: list[Media], param: str) -> None:
+    if pictures and "images" not in model.fields:
+        model.need_field("image", pictures[0].param)
+        if len(pictures) > 1:
+            text = f"the model '{model.name}' takes one image, not {len(pictures)}: it has no images input"
+            raise ApiError(text, param=pictures[1].param)
+    if len(pictures) > _limits.IMAGES:
+        raise ApiError(f"a conversation can hold {_limits.IMAGES} images, not {len(pictures)}", param=param)
+
+
+def _check_recordings(model: Model, turns: list[Turn], param: str) -> None:
     recordings = [recording for turn in turns for recording in turn.recordings]
-    for field, media in (("image", images), ("audio", recordings)):
-        if media:
-            model.need_field(field, media[0].param)
-    if len(images) > 1:
-        raise ApiError(f"a conversation can hold one image, not {len(images)}", param=images[1].param)
+    if recordings:
+        model.need_field("audio", recordings[0].param)
     if len(recordings) > _limits.RECORDINGS:
         text = f"a conversation can hold {_limits.RECORDINGS} recordings, not {len(recordings)}"
-        raise ApiError(text, param="messages")
+        raise ApiError(text, param=param)
     for turn in turns:
         if len(turn.recordings) > 1:
             raise ApiError("a message can hold one recording", param=turn.recordings[1].param)
@@ -113,7 +133,19 @@ def _check_media(model: Model, turns: list[_Turn], images: list[_Media]) -> None
             raise ApiError(text, param=turn.recordings[0].param)
 
 
-async def _transcribe(model: Model, recording: _Media, language: str | None) -> str:
+async def _read_pictures(pictures: list[Media]) -> list[Any]:
+    images, pixels = [], 0
+    for picture in pictures:
+        images.append(image := await read_image(picture.data, picture.param))
+        # A small file can hold a huge picture, so the limit on the body does not bound these.
+        pixels += image.shape[0] * image.shape[1]
+        if pixels > _limits.PIXELS:
+            text = f"a conversation's images can hold {_limits.PIXELS:,} pixels in all; send smaller ones"
+            raise ApiError(text, param=picture.param)
+    return images
+
+
+async def _transcribe(model: Model, recording: Media, language: str | None) -> str:
     audio = await read_audio(recording.data, recording.param)
     async with Run(model, {"audio": audio, "language": language}, ["transcript"]) as run:
         return "".join([text async for chunks in run for _, text in chunks]).strip()

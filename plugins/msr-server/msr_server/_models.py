@@ -17,14 +17,20 @@ _KINDS = {
     "language": "text",
     "audio": "audio",
     "image": "image",
+    "images": "images",
+    "tools": "tools",
+    "tool_calls": "tool_calls",
+    "reasoning": "text",
     "sampling": "options",
     "speech": "options",
 }
 
 CHAT, SPEECH, TRANSCRIPTIONS = "/v1/chat/completions", "/v1/audio/speech", "/v1/audio/transcriptions"
+RESPONSES = "/v1/responses"
 #: For each route: the fields of which a model needs one, and its terminal.
 _NEEDS = {
-    CHAT: (("messages", "prompt", "audio", "image"), "text"),
+    CHAT: (("messages", "prompt", "audio", "image", "images"), "text"),
+    RESPONSES: (("messages", "prompt", "image", "images"), "text"),
     SPEECH: (("text",), "audio"),
     TRANSCRIPTIONS: (("audio",), "transcript"),
 }

@@ -32,8 +32,15 @@ class Run:
     response: msr.Response
     _request: msr.Request
 
-    def __init__(self, model: Model, fields: Mapping[str, Any], terminals: Iterable[str]) -> None:
-        self._model = model
+    def __init__(
+        self,
+        model: Model,
+        fields: Mapping[str, Any],
+        terminals: Iterable[str],
+        prompt_param: str | None = None,
+    ) -> None:
+        """`prompt_param` is the parameter that a client must shorten if the prompt does not fit."""
+        self._model, self._prompt_param = model, prompt_param
         self._payload = {f"request:{name}": value for name, value in fields.items()}
         self._channels = {name: msr.StreamChannel() for name in terminals}
         self._accepted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -66,7 +73,7 @@ class Run:
             if chunks:
                 yield _with_text_joined(chunks)
         if self.response.refused:
-            raise ApiError(self.response.error, code=self.response.code)
+            raise self._refused(self.response.error, self.response.code)
         if not self.response.ok:
             raise ApiError(self.response.error, status=500, code="request_failed")
         if _was_cancelled(self.response):
@@ -132,7 +139,11 @@ class Run:
         if error.retryable:
             return self._full()
         self._model.metrics.refused("refused")
-        return ApiError(str(error), status=503 if self._model.engine.status().error else 400, code=error.code)
+        return self._refused(str(error), error.code, 503 if self._model.engine.status().error else 400)
+
+    def _refused(self, message: str, code: str | None, status: int = 400) -> ApiError:
+        param = self._prompt_param if code == "context_length_exceeded" else None
+        return ApiError(message, status=status, param=param, code=code)
 
     def _full(self) -> ApiError:
         self._model.metrics.refused("full")

@@ -1,9 +1,12 @@
-"""The request bodies of OpenAI's API. A parameter is honoured, asks for nothing, or is refused."""
+"""How request bodies are read, and those of the audio routes.
+
+A parameter is honoured if it can be, accepted if it is only a hint, and otherwise refused.
+"""
 
 import codecs
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -13,13 +16,13 @@ from msr_server import _limits
 from msr_server._errors import ApiError, quoted
 
 
-class _Body(pydantic.BaseModel):
+class Body(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, extra="forbid", frozen=True)
 
     #: Parameters that no topology can honour, each with the values that ask for nothing.
     only_at: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    #: Labels and cache hints, which cannot change an answer.
-    labels: ClassVar[tuple[str, ...]] = ()
+    #: Parameters that are accepted and unused, since the answer is right without them.
+    hints: ClassVar[tuple[str, ...]] = ()
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -29,7 +32,7 @@ class _Body(pydantic.BaseModel):
         return {
             key: value
             for key, value in given.items()
-            if value is not None and key not in cls.labels and value not in cls.only_at.get(key, ())
+            if value is not None and key not in cls.hints and value not in cls.only_at.get(key, ())
         }
 
     @classmethod
@@ -55,7 +58,8 @@ class _Body(pydantic.BaseModel):
         if problem["type"] == "missing":
             return ApiError(f"'{param}' is required", param=param, code="missing_required_parameter")
         if problem["type"] != "extra_forbidden":
-            text = f"'{param}' cannot be {quoted(problem['input'])}: {problem['msg'][:300]}"
+            reason = problem["msg"].removeprefix("Value error, ")[:300]
+            text = f"'{param}' cannot be {quoted(problem['input'])}: {reason}"
             return ApiError(text, param=param, code="invalid_value")
         allowed = cls.only_at.get(param)
         advice = f"; leave it out, or at {to_json(allowed[0]).decode()}" if allowed else ""
@@ -64,54 +68,28 @@ class _Body(pydantic.BaseModel):
 
 def _path(location: tuple[str | int, ...]) -> str:
     """As OpenAI writes it: messages[0].content[1].text."""
-    steps = list(location)
-    if steps[:1] == ["messages"] and steps[2:3] == ["content"]:
-        # After a part's index, pydantic names the part's type.
-        del steps[4:5]
-    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).lstrip(".")
 
 
-class _Part(_Body):
-    labels = ("prompt_cache_breakpoint",)
+def by_type(*classes: type[Body], words: tuple[str, ...] = (), default: str | None = None) -> BeforeValidator:
+    """Reads an object as the class that has its `type`, and lets `words` pass.
 
+    Pydantic's own unions would put the names of their members into an error's path.
+    """
+    named = {name: cls for cls in classes for name in get_args(cls.model_fields["type"].annotation)}
+    expected = f"an object whose type is {' or '.join(named)}"
 
-class TextPart(_Part):
-    type: Literal["text"]
-    text: str
+    def read(given: Any) -> Any:
+        if given in words:
+            return given
+        name = (given.get("type") or default) if isinstance(given, dict) else None
+        if not isinstance(name, str) or name not in named:
+            raise ValueError(
+                f"it must be {', '.join(words)} or {expected}" if words else f"it must be {expected}"
+            )
+        return named[name].model_validate(given)
 
-
-class _InputAudio(_Body):
-    data: str
-    # The bytes say what they are, so any format that the runtime reads will do.
-    format: str = ""
-
-
-class AudioPart(_Part):
-    type: Literal["input_audio"]
-    input_audio: _InputAudio
-
-
-class _ImageUrl(_Body):
-    url: str
-    detail: Literal["auto"] = "auto"
-
-
-class ImagePart(_Part):
-    type: Literal["image_url"]
-    image_url: _ImageUrl
-
-
-class _EarlierAudio(_Body):
-    labels = ("data", "expires_at", "transcript")
-    id: str
-
-
-def _as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def _as_list(stop: Any) -> Any:
-    return [stop] if isinstance(stop, str) else stop
+    return BeforeValidator(read)
 
 
 def _as_speaker(voice: Any) -> str | int:
@@ -121,92 +99,22 @@ def _as_speaker(voice: Any) -> str | int:
     return speaker
 
 
-_Parts = list[Annotated[TextPart | AudioPart | ImagePart, Field(discriminator="type")]]
-_Voice = Annotated[str | int | None, BeforeValidator(_as_speaker)]
+Voice = Annotated[str | int | None, BeforeValidator(_as_speaker)]
 
 
-class Message(_Body):
-    # Clients send a reply back whole.
-    only_at = MappingProxyType({"tool_calls": ([],), "annotations": ([],), "name": ("",)})
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[_Parts | None, BeforeValidator(_as_parts)] = None
-    audio: _EarlierAudio | None = None
-
-
-class _AudioOutput(_Body):
-    format: Literal["wav", "mp3", "flac", "opus", "aac", "pcm16"]
-    voice: _Voice = None
-
-
-class _StreamOptions(_Body):
-    only_at = MappingProxyType({"include_obfuscation": (False,)})
-    include_usage: bool = False
-
-
-class ChatBody(_Body):
-    only_at = MappingProxyType(
-        {
-            "n": (1,),
-            "frequency_penalty": (0,),
-            "presence_penalty": (0,),
-            "logit_bias": ({},),
-            "logprobs": (False,),
-            "top_logprobs": (0,),
-            "tools": ([],),
-            "tool_choice": ("none", "auto"),
-            "parallel_tool_calls": (True, False),
-            "functions": ([],),
-            "function_call": ("none", "auto"),
-            "response_format": ({"type": "text"},),
-            "reasoning_effort": ("none",),
-            "verbosity": ("medium",),
-            "service_tier": ("auto", "default"),
-            "store": (False,),
-        }
-    )
-    labels = (
-        "user",
-        "metadata",
-        "safety_identifier",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-    )
-
-    model: str
-    messages: list[Message] = Field(min_length=1)
-    modalities: list[Literal["text", "audio"]] = Field(["text"], min_length=1)
-    audio: _AudioOutput | None = None
-    stream: bool = False
-    stream_options: _StreamOptions | None = None
-    max_completion_tokens: int | None = Field(None, ge=1)
-    max_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    seed: int | None = None
-    stop: Annotated[list[str] | None, BeforeValidator(_as_list)] = None
-    # The rest are ours.
-    min_tokens: int | None = None
-    top_k: int | None = None
-    repetition_penalty: float | None = None
-    language: str | None = None
-    msr_details: bool = False
-
-
-class SpeechBody(_Body):
+class SpeechBody(Body):
     only_at = MappingProxyType({"instructions": ("",)})
 
     model: str
     input: str = Field(min_length=1, max_length=_limits.SPEECH_CHARACTERS)
-    voice: _Voice = None
+    voice: Voice = None
     speed: float | None = Field(None, ge=0.25, le=4)
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
     stream_format: Literal["audio", "sse"] = "audio"
     msr_details: bool = False
 
 
-class TranscriptionForm(_Body):
+class TranscriptionForm(Body):
     """The fields beside the file. A form's values are all strings."""
 
     model_config = pydantic.ConfigDict(strict=False)

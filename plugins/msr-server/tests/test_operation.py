@@ -16,8 +16,8 @@ def asking(words, **options):
 def test_each_topology_is_a_model_that_lists_its_routes(server):
     routes = {model.id: model.msr["routes"] for model in server.client.models.list()}
     assert routes == {
-        "omni": [CHAT, "/v1/audio/transcriptions"],
-        "plain": [CHAT],
+        "omni": [CHAT, "/v1/responses", "/v1/audio/transcriptions"],
+        "plain": [CHAT, "/v1/responses"],
         "say": ["/v1/audio/speech"],
         "hear": ["/v1/audio/transcriptions"],
     }

@@ -1,0 +1,144 @@
+"""/v1/responses. A whole answer is the last event's response, so both forms come from the same events."""
+
+import contextlib
+import itertools
+import time
+import uuid
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
+
+from pydantic_core import to_json
+
+from msr_server._answer import EVENTS, JSON, Answer, Pieces, event
+from msr_server._conversation import conversation_fields
+from msr_server._errors import ApiError
+from msr_server._metrics import token_report
+from msr_server._models import Model
+from msr_server._reply import check_continuation, reply_options, reply_terminals
+from msr_server._responses_output import Event, Output
+from msr_server._responses_schema import ResponsesBody
+from msr_server._run import Run
+
+
+def answer_responses(model: Model, body: ResponsesBody) -> Answer:
+    response = _Response(model, body)
+    if body.stream:
+        return Answer(response.stream(), EVENTS, streamed=True)
+    return Answer(response.whole(), JSON, streamed=False)
+
+
+class _Response:
+    def __init__(self, model: Model, body: ResponsesBody) -> None:
+        self._model, self._body, self._turns = model, body, body.turns()
+        check_continuation(body, self._turns)
+        own = {
+            "max_output_tokens": body.max_output_tokens,
+            "text.format": body.text.format.json_schema_asked(),
+        }
+        self._options = reply_options(model, body, body.tools, body.choice(), own)
+        self._output = Output()
+        self._numbers = itertools.count()
+        self._begun = False
+        self._head = {
+            "id": f"resp_{uuid.uuid4().hex}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model.name,
+            **_settings(body),
+        }
+
+    async def whole(self) -> Pieces:
+        async for events in self._events():
+            last = events
+        yield to_json(last[-1]["response"])
+
+    async def stream(self) -> Pieces:
+        try:
+            async with contextlib.aclosing(self._events()) as batches:
+                async for events in batches:
+                    yield self._encode(events)
+        except ApiError as error:
+            if not self._begun:
+                raise
+            yield self._encode(self._failure(error))
+
+    async def _events(self) -> AsyncGenerator[list[Event], None]:
+        fields = await conversation_fields(self._model, self._turns, "input") | self._options
+        calls = []
+        async with Run(self._model, fields, reply_terminals(self._model, self._options), "input") as run:
+            self._begun = True
+            begun = self._snapshot("in_progress", **({"msr": run.route()} if self._body.msr_details else {}))
+            yield [{"type": f"response.{step}", "response": begun} for step in ("created", "in_progress")]
+            async for chunks in run:
+                events: list[Event] = []
+                for terminal, chunk in chunks:
+                    if terminal == "tool_calls":
+                        calls += chunk
+                    else:
+                        events += self._output.write(terminal, chunk)
+                yield events
+        yield list(self._ending(run, calls))
+
+    def _ending(self, run: Run, calls: list[dict[str, Any]]) -> Iterator[Event]:
+        report = token_report(run.response)
+        reason = report.get("stop_reason")
+        status = "incomplete" if reason in ("length", "loop") else "completed"
+        yield from self._output.finish(calls, status)
+        end: dict[str, Any] = {"usage": _usage(report) if report else None}
+        if status == "incomplete":
+            end["incomplete_details"] = {"reason": "max_output_tokens"}
+        else:
+            end["completed_at"] = int(time.time())
+        if reason == "loop":
+            end["stop_reason"] = "loop"
+        if self._body.msr_details:
+            end["msr"] = run.details()
+        yield {"type": f"response.{status}", "response": self._snapshot(status, **end)}
+
+    def _failure(self, error: ApiError) -> list[Event]:
+        # The specification has the cause at the top of the event, and the `openai` client raises for `error`.
+        cause = {"code": error.code, "message": str(error), "param": error.param, **error.body()}
+        summary = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
+        return [
+            *self._output.close("incomplete"),
+            {"type": "error", **cause},
+            {"type": "response.failed", "response": self._snapshot("failed", error=summary)},
+        ]
+
+    def _snapshot(self, status: str, **values: Any) -> dict[str, Any]:
+        unset = {"error": None, "incomplete_details": None, "usage": None}
+        return {**self._head, "status": status, "output": list(self._output.items), **unset, **values}
+
+    def _encode(self, events: list[Event]) -> bytes:
+        return b"".join(
+            b"event: %b\n%b"
+            % (data["type"].encode(), event({**data, "sequence_number": next(self._numbers)}))
+            for data in events
+        )
+
+
+def _settings(body: ResponsesBody) -> dict[str, Any]:
+    """What a response repeats of its request."""
+    plain = {"instructions", "max_output_tokens", "metadata", "temperature", "top_p", "tools"}
+    return {
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
+        **body.model_dump(include=plain),
+        **body.model_dump(
+            include={"tool_choice", "parallel_tool_calls", "text"}, by_alias=True, exclude_none=True
+        ),
+        "previous_response_id": None,
+        "store": False,
+        "truncation": "disabled",
+    }
+
+
+def _usage(report: Any) -> dict[str, Any]:
+    read, written = report.get("prompt_tokens", 0), report["completion_tokens"]
+    return {
+        "input_tokens": read,
+        "input_tokens_details": {"cached_tokens": report.get("cached_tokens", 0), "cache_write_tokens": 0},
+        "output_tokens": written,
+        "output_tokens_details": {"reasoning_tokens": report.get("reasoning_tokens", 0)},
+        "total_tokens": read + written,
+    }

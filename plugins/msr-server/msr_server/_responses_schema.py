@@ -1,0 +1,197 @@
+"""The body of /v1/responses, and its input items as turns."""
+
+from types import MappingProxyType
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from msr_server._conversation import Media, Turn
+from msr_server._errors import ApiError
+from msr_server._reply_schema import (
+    MODES,
+    Call,
+    Function,
+    Mode,
+    Part,
+    PlainFormat,
+    RefusalPart,
+    ReplyBody,
+    Schema,
+    ToolChoice,
+)
+from msr_server._schema import Body, by_type
+
+#: What a reply's items carry, and clients send back with them.
+_ITEM_HINTS = ("id", "status", "phase", "caller")
+
+
+class _TextPart(Part):
+    hints = (*Part.hints, "annotations", "logprobs", "parsed")
+
+    type: Literal["input_text", "output_text", "text"]
+    text: str
+
+
+class _ImagePart(Part):
+    hints = (*Part.hints, "detail")
+
+    type: Literal["input_image"]
+    image_url: str
+
+
+_Parts = Annotated[
+    list[Annotated[_TextPart | _ImagePart | RefusalPart, by_type(_TextPart, _ImagePart, RefusalPart)]],
+    BeforeValidator(lambda text: [{"type": "input_text", "text": text}] if isinstance(text, str) else text),
+]
+
+
+class _Message(Body):
+    hints = (*_ITEM_HINTS, "name")
+
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Parts
+
+
+class _FunctionCall(Call):
+    hints = (*Call.hints, *_ITEM_HINTS)
+
+    type: Literal["function_call"]
+    call_id: str
+
+
+class _FunctionOutput(Body):
+    hints = (*_ITEM_HINTS, "name")
+
+    type: Literal["function_call_output"]
+    call_id: str
+    output: _Parts
+
+
+class _Reasoning(Body):
+    hints = (*_ITEM_HINTS, "summary", "content", "encrypted_content")
+    type: Literal["reasoning"]
+
+
+class _Reference(Body):
+    hints = ("id",)
+    type: Literal["item_reference"]
+
+
+_Item = Annotated[
+    _Message | _FunctionCall | _FunctionOutput | _Reasoning | _Reference,
+    by_type(_Message, _FunctionCall, _FunctionOutput, _Reasoning, _Reference, default="message"),
+]
+
+
+class _Tool(Function):
+    only_at = MappingProxyType({"allowed_callers": (["direct"],), "async": (False,)})
+    hints = ("defer_loading", "output_schema")
+
+    type: Literal["function"]
+
+
+class _AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _SchemaFormat(Schema):
+    type: Literal["json_schema"]
+
+    def json_schema_asked(self) -> dict[str, Any]:
+        return self.definition
+
+
+class _Text(Body):
+    hints = ("verbosity",)
+    format: Annotated[PlainFormat | _SchemaFormat, by_type(PlainFormat, _SchemaFormat)] = PlainFormat(
+        type="text"
+    )
+
+
+def _as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+def _stores_nothing(param: str) -> ApiError:
+    text = (
+        f"the server stores nothing, so it cannot look up '{param}'; send the whole conversation as 'input'"
+    )
+    return ApiError(text, param=param, code="unsupported_parameter")
+
+
+class ResponsesBody(ReplyBody):
+    only_at = MappingProxyType({"background": (False,), "top_logprobs": (0,), "context_management": ([],)})
+    # `max_tool_calls` limits only OpenAI's hosted tools.
+    hints = (*ReplyBody.hints, "reasoning", "truncation", "stream_options", "max_tool_calls")
+
+    input: Annotated[list[_Item], BeforeValidator(_as_items)]
+    instructions: str | None = None
+    tools: list[Annotated[_Tool, by_type(_Tool)]] = Field([])
+    tool_choice: Annotated[
+        Mode | _Tool | _AllowedTools | None, by_type(_Tool, _AllowedTools, words=MODES)
+    ] = None
+    text: _Text = _Text()
+    max_output_tokens: int | None = Field(None, ge=1)
+    include: list[str] = Field([])
+    metadata: dict[str, str] = Field({})
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_stored(cls, given: dict[str, Any]) -> dict[str, Any]:
+        for param in ("previous_response_id", "conversation", "prompt"):
+            if given.get(param) is not None:
+                raise _stores_nothing(param)
+        return given
+
+    @pydantic.field_validator("include")
+    @classmethod
+    def _refuse_logprobs(cls, include: list[str]) -> list[str]:
+        # The other values add to items that no reply of ours has.
+        if "message.output_text.logprobs" in include:
+            raise ValueError("the server gives no log probabilities")
+        return include
+
+    def turns(self) -> list[Turn]:
+        turns = [Turn("system", "instructions", [self.instructions])] if self.instructions else []
+        for index, item in enumerate(self.input):
+            where = f"input[{index}]"
+            match item:
+                case _Message():
+                    turns.append(Turn(item.role, where, _read_parts(item.content, f"{where}.content")))
+                case _FunctionCall():
+                    # A reply's text and its calls are items of their own, and were one turn.
+                    if not turns or turns[-1].role != "assistant":
+                        turns.append(Turn("assistant", where))
+                    turns[-1].calls.append(item.with_id(item.call_id))
+                case _FunctionOutput():
+                    parts = _read_parts(item.output, f"{where}.output")
+                    turns.append(Turn("tool", where, parts, call_id=item.call_id))
+                case _Reference():
+                    raise _stores_nothing(where)
+        if not turns:
+            raise ApiError("'input' holds no message", param="input", code="invalid_value")
+        return turns
+
+    def choice(self) -> ToolChoice | None:
+        match self.tool_choice:
+            case _Tool(name=name):
+                return ToolChoice("named", [name])
+            case _AllowedTools(mode=mode, tools=tools):
+                return ToolChoice(mode, [tool.name for tool in tools])
+            case word:
+                return None if word is None else ToolChoice(word)
+
+
+def _read_parts(parts: list[_TextPart | _ImagePart | RefusalPart], where: str) -> list[str | Media]:
+    read: list[str | Media] = []
+    for index, part in enumerate(parts):
+        match part:
+            case _TextPart(text=text) | RefusalPart(refusal=text):
+                read.append(text)
+            case _ImagePart():
+                read.append(Media(part.image_url, f"{where}[{index}].image_url"))
+    return read

@@ -92,6 +92,20 @@ def server():
         yield handle
 
 
+@pytest.fixture(scope="module")
+def agent_server():
+    with running(toy_engines("agent", "omni", "plain")) as handle:
+        yield handle
+
+
+@pytest.fixture
+def actor(agent_server):
+    """The stage of the model `agent`, with a plain reply as its script."""
+    stage = agent_server.engines["agent"].stage("actor")
+    stage.script, stage.seen = [("text", "Hello.")], None
+    return stage
+
+
 @pytest.fixture
 def start():
     """Starts a server of the test's own on toy topologies."""

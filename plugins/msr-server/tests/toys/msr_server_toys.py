@@ -72,6 +72,40 @@ class Echo(msr.IStage):
         }
 
 
+class Actor(msr.IStage):
+    """Plays its `script` of (port, chunk) steps, whatever it is asked. `seen` holds the latest inputs.
+
+    The step "end" sets the stop reason, "fail" fails, and "refuse" refuses with a code.
+    """
+
+    script = ()
+
+    def admit(self, seat):
+        if self.script[:1] == [("refuse", "context_length_exceeded")]:
+            raise msr.Refused("the prompt is too long", code="context_length_exceeded")
+
+    def prepare(self, seat):
+        self.seen = given(seat)
+        seat.state = {"steps": iter(self.script), "end": "stop"}
+
+    def step(self, seat):
+        match next(seat.state["steps"], None):
+            case None:
+                return msr.Step.DONE
+            case "end", reason:
+                seat.state["end"] = reason
+            case "fail", cause:
+                return seat.fail(cause)
+            case "refuse", code:
+                raise msr.Refused("it was told to", code=code)
+            case port, chunk:
+                seat.emit(port, chunk)
+        return msr.Step.MORE
+
+    def diagnostics(self, seat):
+        return seat.state and {"prompt_tokens": 7, "completion_tokens": 3, "stop_reason": seat.state["end"]}
+
+
 class Tone(msr.IStage):
     """One unbroken 440 Hz tone, a chunk for each word."""
 
@@ -105,7 +139,10 @@ def msr_runners():
 
     text, options = msr.Input("text", optional=True), msr.Input("options", optional=True)
     turn = {"picture": text, "transcript": text, "prompt": text, "sampling": options}
+    lists = {kind: msr.Input(kind, optional=True) for kind in ("messages", "images", "tools")}
+    ports = {"text": msr.Port("text"), "reasoning": msr.Port("text"), "tool_calls": msr.Port("tool_calls")}
     return [
+        msr.Runner("toy.actor", build=Actor, inputs=turn | lists, ports=ports),
         runner("toy.ears", Ears, "text", {"audio": msr.Input("audio"), "language": text}),
         runner("toy.eyes", Eyes, "text", {"image": msr.Input("image")}),
         runner("toy.echo", Echo, "text", {"messages": msr.Input("messages", optional=True), **turn}),

@@ -142,8 +142,11 @@ class Run:
         return self._refused(str(error), error.code, 503 if self._model.engine.status().error else 400)
 
     def _refused(self, message: str, code: str | None, status: int = 400) -> ApiError:
-        param = self._prompt_param if code == "context_length_exceeded" else None
-        return ApiError(message, status=status, param=param, code=code)
+        if code != "context_length_exceeded":
+            return ApiError(message, status=status, code=code)
+        # LiteLLM knows this error by these words, and not by its code.
+        text = f"the prompt is too long: {message}"
+        return ApiError(text, status=status, param=self._prompt_param, code=code)
 
     def _full(self) -> ApiError:
         self._model.metrics.refused("full")

@@ -230,6 +230,7 @@ def test_a_prompt_that_does_not_fit_has_its_code_and_param(ask, actor, before):
     actor.script = [*before, ("refuse", "context_length_exceeded")]
     error = refusal(ask)
     assert (error.code, error.param) == ("context_length_exceeded", "messages")
+    assert error.body["message"].startswith("the prompt is too long: ")
     with pytest.raises(openai.APIError) as caught:
         list(ask(stream=True))
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "messages")

@@ -82,7 +82,7 @@ class Actor(msr.IStage):
 
     def admit(self, seat):
         if self.script[:1] == [("refuse", "context_length_exceeded")]:
-            raise msr.Refused("the prompt is too long", code="context_length_exceeded")
+            raise msr.Refused("there is no room", code="context_length_exceeded")
 
     def prepare(self, seat):
         self.seen = given(seat)

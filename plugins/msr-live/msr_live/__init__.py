@@ -1,0 +1,46 @@
+"""Live conversation with an MSR engine. Importing this imports no model and no sound library."""
+
+from msr_live._conversation import Conversation
+from msr_live._events import (
+    Closed,
+    Event,
+    Interrupted,
+    MessageAdded,
+    MessageDeleted,
+    MessageTruncated,
+    ReplyAudio,
+    ReplyEnded,
+    ReplyStarted,
+    ReplyText,
+    SpeechStarted,
+    SpeechStopped,
+    ToolCalled,
+    Transcribed,
+    TranscriptionFailed,
+    Usage,
+)
+from msr_live._messages import Message, ToolCall
+from msr_live._settings import Settings
+
+__all__ = [
+    "Closed",
+    "Conversation",
+    "Event",
+    "Interrupted",
+    "Message",
+    "MessageAdded",
+    "MessageDeleted",
+    "MessageTruncated",
+    "ReplyAudio",
+    "ReplyEnded",
+    "ReplyStarted",
+    "ReplyText",
+    "Settings",
+    "SpeechStarted",
+    "SpeechStopped",
+    "ToolCall",
+    "ToolCalled",
+    "Transcribed",
+    "TranscriptionFailed",
+    "Usage",
+]

@@ -1,0 +1,174 @@
+"""When a reply starts and stops, and the work that is done ahead of it."""
+
+import contextlib
+import reprlib
+from collections.abc import Sequence
+
+import attrs
+
+import msr_framework as msr
+from msr_live._context import Context
+from msr_live._events import Interrupted, MessageTruncated, ReplyEnded, ReplyStatus
+from msr_live._heard import heard
+from msr_live._messages import Message
+from msr_live._reply import Reply
+from msr_live._requests import TOO_LONG, Answer
+from msr_live._settings import Settings
+from msr_live._state import State
+
+MAX_ASIDE = 4
+
+
+class Replies:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._context = Context(state.engine)
+        self.running: dict[str, Reply] = {}
+        #: Whether a reply should start as soon as nothing stands in its way.
+        self.owed = False
+        #: Whether the application says what it has played. If not, sound that was read counts as heard.
+        self.told_of_playing = False
+        # Started in a pause, and read only if the turn ends as it then stood.
+        self._early: Answer | None = None
+        self._warming: Answer | None = None
+
+    @property
+    def current(self) -> Reply | None:
+        """The reply that is being added to the talk."""
+        return next((reply for reply in self.running.values() if reply.keep), None)
+
+    def writing(self, message_id: str) -> Reply | None:
+        return next((reply for reply in self.running.values() if reply.message_id == message_id), None)
+
+    def start(self, settings: Settings, messages: Sequence[Message] | None = None, keep: bool = True) -> str:
+        if keep and self.current:
+            raise msr.Refused(
+                "a reply is in progress: cancel it, or wait for its end", code="reply_in_progress"
+            )
+        if not keep and sum(not reply.keep for reply in self.running.values()) >= MAX_ASIDE:
+            why = f"at most {MAX_ASIDE} replies may run outside the talk"
+            raise msr.Refused(why, retryable=True, code="reply_in_progress")
+        reply = Reply(self._state, settings, messages, keep=keep, answer_for=self._answer, on_end=self._ended)
+        self.running[reply.id] = reply
+        self.owed = self.owed and not keep
+        reply.start()
+        return reply.id
+
+    def start_if_owed(self) -> None:
+        state = self._state
+        if self.owed and not (self.current or state.speaking or state.untranscribed or state.outbox.closed):
+            self.start(state.settings)
+
+    def cancel(self, reply_id: str | None) -> None:
+        reply = self.current if reply_id is None else self.running.get(reply_id)
+        if reply is None:
+            which = "" if reply_id is None else f" with the id {reprlib.repr(reply_id)}"
+            raise msr.Refused(f"no reply{which} is in progress", code="no_reply")
+        self.stop(reply, "cancelled")
+
+    def stop(self, reply: Reply, status: ReplyStatus) -> None:
+        sound = self._state.history.sounds.get(reply.message_id)
+        reply.stop(status, sound.played if sound and self.told_of_playing else None)
+
+    def interrupt(self) -> None:
+        """Stop the reply that is being written, and cut those that are being played."""
+        reply, sounds = self.current, self._state.history.sounds
+        playing = [
+            message_id
+            for message_id, sound in sounds.items()
+            if self.told_of_playing
+            and sound.whole
+            and not (sound.stopped or sound.reaches_the_end(sound.played))
+        ]
+        if reply or playing:
+            self._state.outbox.put(Interrupted())
+        for message_id in playing:
+            self.truncate(message_id, sounds[message_id].played, requested=False)
+        if reply:
+            self.stop(reply, "interrupted")
+
+    def truncate(self, message_id: str, seconds: float, *, requested: bool) -> Message:
+        state = self._state
+        if reply := self.writing(message_id):
+            reply.stop("cancelled", seconds)
+        sound = state.history.sounds[message_id]
+        state.outbox.withdraw_audio(message_id)
+        sound.stopped, seconds = True, min(seconds, sound.seconds)
+        text = heard(sound, seconds, state.engine)
+        message = attrs.evolve(state.history.get(message_id), text=text, audio_seconds=seconds)
+        state.history.replace(message)
+        state.outbox.put(MessageTruncated(message, requested))
+        return message
+
+    def warm(self) -> None:
+        """Have the model read the talk so far, so that only the next turn is left to read when it comes."""
+        settings = self._state.settings
+        if self._context.has_cache and settings.work_ahead and not self.current:
+            self._stop_warming()
+            one_token = {**settings.sampling, "max_tokens": 1, "min_tokens": 0}
+            settings = attrs.evolve(settings, speak=False, sampling=one_token)
+            self._warming = self._try([*self._state.history.messages, Message("user", ".")], settings)
+
+    def answer_early(self, turn: Message) -> None:
+        state = self._state
+        if state.settings.auto_reply and not (self.current or state.untranscribed):
+            self.drop_early()
+            self._stop_warming()
+            self._early = self._try([*state.history.messages, turn], state.settings)
+
+    def drop_early(self) -> None:
+        if self._early is not None:
+            self._early.cancel()
+        self._early = None
+
+    def close(self) -> None:
+        self.owed = False
+        self.drop_early()
+        self._stop_warming()
+        for reply in list(self.running.values()):
+            self.stop(reply, "cancelled")
+
+    def _try(self, messages: Sequence[Message], settings: Settings) -> Answer | None:
+        """Work ahead may be refused in silence: the real request meets the refusal and reports it."""
+        with contextlib.suppress(msr.Refused):
+            answer = Answer(self._state.engine, messages, settings)
+            answer.submit(patience=0)
+            return answer
+        return None
+
+    def _stop_warming(self) -> None:
+        if self._warming is not None:
+            self._warming.cancel()
+        self._warming = None
+
+    def _answer(self, messages: Sequence[Message], settings: Settings) -> Answer:
+        self._stop_warming()
+        early = self._early
+        if early is not None and (early.asked, early.settings) == (list(messages), settings):
+            self._early = None
+            return early
+        self.drop_early()
+        return Answer(self._state.engine, messages, settings)
+
+    def _ended(self, reply: Reply, event: ReplyEnded) -> None:
+        del self.running[reply.id]
+        dropped = self._make_room(reply.answer, event) if reply.answer and reply.answers_the_talk else False
+        self._state.outbox.put(event)
+        if event.status not in ("interrupted", "cancelled"):
+            self.start_if_owed()
+            if dropped:
+                self.warm()
+
+    def _make_room(self, answer: Answer, event: ReplyEnded) -> bool:
+        history = self._state.history
+        if event.code == TOO_LONG:
+            # The last turn does not fit even alone. It goes, and the talk before it stays.
+            history.drop(message for message in answer.kept if message.role != "system")
+            return False
+        if event.status == "failed" or not event.messages:
+            return False
+        history.drop(answer.dropped)
+        cut_short = event.status == "length"
+        oldest = self._context.to_drop(history.messages, answer, event.usage, cut_short, self._state.settings)
+        history.drop(oldest)
+        return bool(oldest)

@@ -1,0 +1,187 @@
+"""One reply: its threads carry the engine's chunks to the application as events."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+import msr_framework as msr
+from msr_live import _events as events
+from msr_live._context import model_report, usage_of
+from msr_live._heard import Sound, heard
+from msr_live._messages import Message, ToolCall, new_id
+from msr_live._requests import TOO_LONG, Answer
+from msr_live._settings import Settings
+from msr_live._state import State
+
+_log = logging.getLogger("msr_live")
+
+
+class Reply:
+    def __init__(
+        self,
+        state: State,
+        settings: Settings,
+        messages: Sequence[Message] | None,
+        *,
+        keep: bool,
+        answer_for: Callable[[Sequence[Message], Settings], Answer],
+        on_end: Callable[["Reply", events.ReplyEnded], None],
+    ) -> None:
+        self.id, self.message_id, self.keep = new_id("resp"), new_id(), keep
+        self.answers_the_talk = keep and messages is None
+        self.answer: Answer | None = None
+        self.ended = False
+        self._state, self._settings = state, settings
+        self._answer_for, self._on_end = answer_for, on_end
+        self._given = messages
+        # What is added from now on is not answered, and comes after this reply.
+        self._asked = [message.id for message in state.history.messages]
+        self._sound = Sound()
+        self._begun = False
+
+    def start(self) -> None:
+        self._state.outbox.put(events.ReplyStarted(self.id, self._settings.speak))
+        threading.Thread(target=self._run, name="msr-live reply", daemon=True).start()
+
+    @property
+    def message(self) -> Message:
+        """As it stands."""
+        seconds = self._sound.seconds if self._settings.speak else None
+        return Message("assistant", self._sound.text, id=self.message_id, audio_seconds=seconds)
+
+    def stop(self, status: events.ReplyStatus, played: float | None = None) -> None:
+        """End it now. A spoken reply keeps the words of the sound that was played, or else handed over."""
+        if self.answer is not None:
+            self.answer.cancel()
+        message = self.message
+        if self._settings.speak:
+            seconds = self._sound.seconds - self._state.outbox.withdraw_audio(self.message_id)
+            seconds = max(0.0, seconds if played is None else min(played, seconds))
+            self._sound.stopped = True
+            text = heard(self._sound, seconds, self._state.engine)
+            message = attrs.evolve(message, text=text, audio_seconds=seconds)
+        self._end(events.ReplyEnded(self.id, status, (message,) if self._begun else ()))
+
+    def _run(self) -> None:
+        try:
+            if answer := self._ask():
+                self._carry(answer)
+        except Exception as error:  # The application waits for this reply's end, whatever went wrong.
+            if not isinstance(error, msr.Refused):
+                _log.warning("a reply failed", exc_info=True)
+            self._fail(str(error), error.code if isinstance(error, msr.Refused) else None)
+
+    def _ask(self) -> Answer | None:
+        state, messages = self._state, self._given
+        with state.lock:
+            if messages is None:
+                state.changed.wait_for(lambda: self.ended or state.untranscribed.isdisjoint(self._asked))
+                asked = set(self._asked)
+                messages = [message for message in state.history.messages if message.id in asked]
+            if not self.ended:
+                self.answer = self._answer_for(messages, self._settings)
+            return self.answer
+
+    def _carry(self, answer: Answer) -> None:
+        request = answer.request or answer.submit()
+        while True:
+            sound = None
+            if "audio" in answer.channels:
+                sound = threading.Thread(
+                    target=self._read_audio, args=[answer], name="msr-live sound", daemon=True
+                )
+                sound.start()
+            self._read(answer.channels["text"], self._take_text)
+            if sound is not None:
+                sound.join()
+            response = request.result()
+            # Behind a guard, or at an endpoint, a prompt is found too long only after `submit`.
+            if response.code != TOO_LONG or self._begun or not answer.shorten():
+                break
+            request = answer.submit()
+        if not response.ok:
+            self._fail(response.error, response.code, response)
+        elif msr.FinishReason.CANCELLED in response.terminal_reasons.values():
+            self._fail("the engine was closed", None, response)
+        else:
+            self._complete(
+                response, [call for chunk in answer.channels.get("tool_calls", ()) for call in chunk]
+            )
+
+    def _read_audio(self, answer: Answer) -> None:
+        self._read(answer.channels["audio"], self._take_audio)
+
+    def _read(self, channel: msr.StreamChannel, take: Callable[[Any], None]) -> None:
+        # The response has the error.
+        with contextlib.suppress(msr.RequestFailed):
+            for chunk in channel:
+                self._state.outbox.wait_for_room(lambda: self.ended)
+                with self._state.lock:
+                    if self.ended:
+                        return
+                    take(chunk)
+
+    def _take_text(self, text: str) -> None:
+        if text:
+            self._begin()
+            self._sound.text += text
+            self._state.outbox.put(events.ReplyText(self.id, self.message_id, text))
+
+    def _take_audio(self, audio: msr.Audio) -> None:
+        self._begin()
+        self._sound.chunks.append(audio.duration)
+        self._state.outbox.put(events.ReplyAudio(self.id, self.message_id, audio))
+
+    def _begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            self._add(self.message)
+            if self.keep and self._settings.speak:
+                self._state.history.sounds[self.message_id] = self._sound
+
+    def _add(self, message: Message) -> None:
+        if self.keep:
+            history, asked = self._state.history, set(self._asked)
+            index = max((n + 1 for n, other in enumerate(history.messages) if other.id in asked), default=0)
+            history.add(message, index, self.id)
+            self._asked.append(message.id)
+
+    def _complete(self, response: msr.Response, calls: list[dict[str, Any]]) -> None:
+        report = model_report(self._state.engine, response)
+        wishes = [ToolCall(c["id"], c["function"]["name"], c["function"]["arguments"]) for c in calls]
+        with self._state.lock:
+            if self.ended:
+                return
+            self._sound.whole = True
+            made = [self.message] if self._begun else []
+            for call in wishes:
+                made.append(message := Message("assistant", tool_call=call))
+                self._add(message)
+                self._state.outbox.put(events.ToolCalled(self.id, message.id, call))
+            status: events.ReplyStatus = "length" if report.get("stop_reason") == "length" else "completed"
+            self._end(events.ReplyEnded(self.id, status, tuple(made), usage_of(report), response=response))
+
+    def _fail(self, error: str, code: str | None, response: msr.Response | None = None) -> None:
+        with self._state.lock:
+            if self.ended:
+                return
+            if self.answer is not None:
+                self.answer.cancel()
+            message = self.message
+            if self._settings.speak:
+                message = attrs.evolve(
+                    message, text=heard(self._sound, self._sound.seconds, self._state.engine)
+                )
+            made = (message,) if self._begun else ()
+            self._end(events.ReplyEnded(self.id, "failed", made, None, error, code, response))
+
+    def _end(self, event: events.ReplyEnded) -> None:
+        self.ended = True
+        if self._begun:
+            self._state.history.replace(event.messages[0])
+        self._on_end(self, event)
+        self._state.changed.notify_all()

@@ -1,0 +1,113 @@
+"""The two requests that a talk makes of its engine: for a transcript, and for an answer."""
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msr_framework as msr
+from msr_live._history import oldest_turns
+from msr_live._messages import Message, size
+from msr_live._prompt import reply_payload
+from msr_live._settings import Settings
+
+TOO_LONG = "context_length_exceeded"
+_BUSY_SECONDS = 5.0
+# Unread chunks at which the engine pauses. An answer that is held back is simply not read.
+_CAPACITIES = {"text": 1024, "audio": 2, "tool_calls": None}
+
+
+class _Call:
+    """A request that any thread may cancel, also before it is submitted."""
+
+    def __init__(self, engine: msr.Engine) -> None:
+        self._engine = engine
+        self._cancelled = threading.Event()
+        self.request: msr.Request | None = None
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled.is_set()
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        if self.request is not None:
+            self.request.cancel()
+
+    def _submit(self, payload: Mapping[str, Any], sinks: msr.Sinks, patience: float) -> msr.Request:
+        deadline = time.monotonic() + patience
+        while not self.cancelled:
+            try:
+                self.request = request = self._engine.submit(payload, sinks)
+            except msr.Refused as refusal:
+                if not refusal.retryable:
+                    raise
+                if time.monotonic() >= deadline:
+                    raise msr.Refused(str(refusal), retryable=True, code="busy") from refusal
+                self._cancelled.wait(0.02)
+            else:
+                if self.cancelled:
+                    request.cancel()
+                return request
+        raise msr.Refused("it was cancelled")
+
+
+class Transcription(_Call):
+    def __init__(self, engine: msr.Engine, message_id: str, audio: msr.Audio, settings: Settings) -> None:
+        super().__init__(engine)
+        self.message = Message("user", id=message_id, audio_seconds=audio.duration)
+        self.seconds = audio.duration
+        self.options = (settings.language, settings.transcription)
+        self._payload = {
+            "request:audio": audio,
+            "request:language": settings.language or None,
+            "request:transcription": settings.transcription or None,
+        }
+        self.done = False
+        self.failure: msr.Refused | None = None
+
+    def run(self) -> str:
+        """Blocks. After a failure it gives no text."""
+        try:
+            request = self._submit(
+                self._payload, msr.Sinks(transcript=(text := msr.StreamChannel())), _BUSY_SECONDS
+            )
+            response = request.result()
+            if not response.ok:
+                raise msr.Refused(response.error, code=response.code)
+            if text.reason is msr.FinishReason.CANCELLED:
+                raise msr.Refused("the engine was closed")
+            return "".join(text).strip()
+        except msr.Refused as refusal:
+            self.failure = refusal
+            return ""
+
+
+class Answer(_Call):
+    """It leaves out the oldest turns until the model takes the rest."""
+
+    def __init__(self, engine: msr.Engine, messages: Sequence[Message], settings: Settings) -> None:
+        super().__init__(engine)
+        self.asked, self.settings = list(messages), settings
+        self.kept = list(messages)
+        self.dropped: list[Message] = []
+        self.channels: dict[str, msr.StreamChannel] = {}
+
+    def submit(self, patience: float = _BUSY_SECONDS) -> msr.Request:
+        wanted = {"text": True, "audio": self.settings.speak, "tool_calls": bool(self.settings.tools)}
+        while True:
+            self.channels = {name: msr.StreamChannel(_CAPACITIES[name]) for name in wanted if wanted[name]}
+            payload = reply_payload(self._engine, self.kept, self.settings)
+            try:
+                return self._submit(payload, msr.Sinks(**self.channels), patience)
+            except msr.Refused as refusal:
+                if refusal.code != TOO_LONG or not self.shorten():
+                    raise
+
+    def shorten(self) -> bool:
+        """By a third at once: each cut makes the model read all the rest again."""
+        oldest = oldest_turns(self.kept, sum(map(size, self.kept)) / 3)
+        gone = {message.id for message in oldest}
+        self.kept = [message for message in self.kept if message.id not in gone]
+        self.dropped += oldest
+        return bool(oldest)

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import Idefics3Config, Idefics3VisionConfig
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
+
+from msr_framework.modeling import Tensors
 
 # The second is the first under the name that SmolVLM2 gave it.
 MODEL_TYPES = ("idefics3", "smolvlm")
@@ -43,7 +44,12 @@ class Tower(nn.Module):
         with torch.device("meta"):
             self.vision_model = Idefics3VisionTransformer(config.vision_config)
             self.connector = Idefics3Connector(config)
-        self.load_state_dict(_read_weights(folder, set(self.state_dict()), device, dtype), assign=True)
+        tensors, weights = Tensors(folder), {}
+        for name, empty in self.state_dict().items():
+            # A checkpoint that was saved without its head has no `model.` before its names.
+            stored = tensors.read(name if name in tensors else f"model.{name}", *empty.shape)
+            weights[name] = stored.to(device, dtype, copy=True)
+        self.load_state_dict(weights, assign=True)
         self.eval().requires_grad_(False)
         self.depth = len(self.vision_model.encoder.layers)
         self._device, self._dtype = device, dtype
@@ -63,20 +69,3 @@ class Tower(nn.Module):
         """The tiles' tokens in order, at the language model's width."""
         embeds: Tensor = self.connector(self.vision_model.post_layernorm(hidden))
         return embeds.flatten(0, 1)
-
-
-def _read_weights(
-    folder: Path, names: set[str], device: torch.device, dtype: torch.dtype
-) -> dict[str, Tensor]:
-    weights = {}
-    for path in sorted(folder.glob("model*.safetensors")):
-        with safe_open(path, "pt") as file:
-            for key in file.keys():  # noqa: SIM118 (the file is not iterable)
-                if (name := key.removeprefix("model.")) in names:
-                    weights[name] = file.get_tensor(key).to(device, dtype, copy=True)
-    if missing := names - weights.keys():
-        raise ValueError(
-            f"the safetensors files in {folder} lack {len(missing)} of the encoder's {len(names)} tensors, "
-            f"such as model.{min(missing)}"
-        )
-    return weights

@@ -6,9 +6,9 @@ from typing import Any
 
 import attrs
 import torch
-from safetensors import safe_open
 
 import msr_framework as msr
+from msr_framework.modeling import Tensors
 
 
 @attrs.frozen
@@ -61,27 +61,14 @@ def read_shape(folder: Path) -> Shape:
 
 
 class Weights:
-    """The checkpoint's tensors, read one at a time so that loading never holds a second copy of them."""
+    """The checkpoint's tensors on a device, by their names without the `model.` that some have in front."""
 
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-        paths = [*folder.glob("model.safetensors"), *folder.glob("model-*.safetensors")]
-        if not paths:
-            raise ValueError(f"{folder} has no model.safetensors; other weight formats are not read")
-        self._places = {
-            name.removeprefix("model."): (path, name)
-            for path in paths
-            for name in safe_open(path, "pt").keys()  # noqa: SIM118
-        }
-        self._device = device
-        self._dtype = dtype
+        self._tensors, self._device, self._dtype = Tensors(folder), device, dtype
+        self._names = {name.removeprefix("model."): name for name in self._tensors.names()}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self._names
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        if name not in self._places:
-            raise ValueError(f"the checkpoint lacks the tensor {name}")
-        path, stored_name = self._places[name]
-        with safe_open(path, "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(stored_name)
-        return tensor.to(self._device, self._dtype, copy=True)
+        return self._tensors.stored(self._names.get(name, name)).to(self._device, self._dtype, copy=True)

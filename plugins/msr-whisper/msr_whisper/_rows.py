@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from msr_framework.modeling import capture_graph
 from msr_whisper._decoder import Choice
 from msr_whisper._encoder import Thinned
 from msr_whisper._features import WINDOW_FRAMES, log_mel
@@ -114,8 +115,8 @@ class StaticRows:
         self._decode: Callable[[], None] = self._run_decoder
 
     def capture(self) -> None:
-        self._encode = _graph(self._run_encoder).replay
-        self._decode = _graph(self._run_decoder).replay
+        self._encode = capture_graph(self._run_encoder)
+        self._decode = capture_graph(self._run_decoder)
 
     def encode(self, row: int, power: Tensor, thinned: Thinned | None = None) -> Iterator[int]:
         self._mel.copy_(log_mel(power).to(self._mel.dtype))
@@ -154,12 +155,3 @@ class StaticRows:
 
         decoder = self._model.decoder
         self._outputs.copy_(decoder.choose(decoder.advance(tokens, positions, own, cross), choices))
-
-
-def _graph(run: Callable[[], None]) -> torch.cuda.CUDAGraph:
-    # The libraries choose kernels and claim workspace on a first run, which a capture does not allow.
-    run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
-        run()
-    return graph

@@ -6,6 +6,7 @@ Any other kind belongs to a plugin: its chunks pass unchecked, and a whole input
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from types import UnionType
 from typing import Any
 
 import attrs
@@ -42,7 +43,7 @@ class KindRules:
         return self.concatenate(chunks)
 
 
-def _instance_of(cls: type, wanted: str) -> Callable[[Any], Any]:
+def _instance_of(cls: type | UnionType, wanted: str) -> Callable[[Any], Any]:
     def check(chunk: Any) -> Any:
         if not isinstance(chunk, cls):
             raise TypeError(f"expected {wanted}, got {type(chunk).__name__}")
@@ -68,6 +69,12 @@ def _check_messages(chunk: Any) -> Any:
     return chunk
 
 
+def _check_images(chunk: Any) -> list[Any]:
+    if not isinstance(chunk, list | tuple):
+        raise TypeError(f"expected a list of images, got {type(chunk).__name__}")
+    return [as_image(image) for image in chunk]
+
+
 def _join_tensors(chunks: Sequence[Any]) -> Any:
     import torch
 
@@ -84,6 +91,9 @@ _KINDS = {
         *(KindRules(name, as_tensor, _join_tensors) for name in ("tokens", "embeds", "hidden", "codec")),
         KindRules("audio", _instance_of(Audio, "an msr.Audio"), join_audio, travels=False),
         KindRules("image", as_image, travels=False),
+        KindRules("images", _check_images, travels=False),
+        KindRules("tools", _instance_of(list | tuple, "a list of tools"), travels=False),
+        KindRules("tool_calls", _instance_of(list, "a list of calls"), travels=False),
         KindRules("video", _instance_of(Video, "an msr.Video"), join_video, travels=False),
     )
 }

@@ -19,7 +19,17 @@ from .._runtimes.engine import Engine, Request
 from .._seats.channels import StreamChannel
 from .._topology.wiring import CheckedTopology
 from .console import UsageError, complain, console, note, write
-from .requests import MEDIA, TENSORS, check_outputs, default_outputs, drain, payload_of, plain, result_of
+from .requests import (
+    MEDIA,
+    TENSORS,
+    check_outputs,
+    default_outputs,
+    drain,
+    payload_of,
+    plain,
+    result_of,
+    unused,
+)
 
 _MAX_LINE_BYTES = 16 << 20
 
@@ -30,6 +40,8 @@ class _Entry:
     result: dict[str, Any]
     request: Request | None = None
     channels: dict[str, StreamChannel] = attrs.Factory(dict)
+    #: The outputs that were named, if any were.
+    asked: list[str] | None = None
 
 
 class Batch:
@@ -90,7 +102,7 @@ class Batch:
             for key, value in payload_of(checked, fields, self._source.parent).items():
                 both_options = isinstance(value, dict) and isinstance(payload.get(key), dict)
                 payload[key] = payload[key] | value if both_options else value
-            outputs = own.get("outputs", self._outputs)
+            outputs = entry.asked = own.get("outputs", self._outputs)
             if outputs is None:
                 outputs = default_outputs(checked, payload, TENSORS) or list(engine.terminals)
             if not isinstance(outputs, list) or not all(isinstance(name, str) for name in outputs):
@@ -109,7 +121,8 @@ class Batch:
             result |= result_of(entry.request.result(), {})
             try:
                 for name, channel in entry.channels.items():
-                    result["outputs"][name] = self._output(result, name, channel)
+                    if name not in unused(self._checked, entry.request.result(), entry.asked):
+                        result["outputs"][name] = self._output(result, name, channel)
             except ValueError as error:
                 result |= {"ok": False, "error": result["error"] or str(error)}
         if not result["ok"]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,10 @@ def payload_of(checked: CheckedTopology, fields: Mapping[str, Any], folder: Path
             if not isinstance(value, str):
                 raise UsageError(f"the field '{field}' takes the path of an {kind} file, not {value!r}")
             value = (Audio.load if kind == "audio" else load_image)(folder / value)
+        if kind == "images":
+            if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+                raise UsageError(f"the field '{field}' takes a list of paths of image files, not {value!r}")
+            value = [load_image(folder / name) for name in value]
         try:
             payload[f"{REQUEST}:{field}"] = kind_named(kind).check(value)
         except (TypeError, ValueError) as error:
@@ -76,6 +80,12 @@ def default_outputs(
 ) -> list[str]:
     kinds, unwanted = checked.terminals, set(without)
     return [name for name in checked.graph.reachable(_supplied(payload)) if kinds[name] not in unwanted]
+
+
+def unused(checked: CheckedTopology, response: Response, asked: Collection[str] | None) -> set[str]:
+    """The optional terminals that gave nothing and that nobody named, which are not worth showing."""
+    optional = {name for name in checked.terminals if f"terminals.{name}" in checked.config.optional}
+    return optional.difference(response.timings.first_chunk, asked or ())
 
 
 def check_outputs(checked: CheckedTopology, payload: Mapping[str, Any], outputs: Iterable[str]) -> None:

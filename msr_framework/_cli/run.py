@@ -75,7 +75,7 @@ def command(
         files = _media_files(checked, outputs or [], {"audio": out_audio, "video": out_video})
         names = _outputs(checked, payload, outputs, files)
         with _loaded(checked, trace) as engine:
-            ok = single.run(engine, payload, names, files, as_json=as_json)
+            ok = single.run(engine, payload, names, files, asked=outputs, as_json=as_json)
     raise typer.Exit(0 if ok else 1)
 
 

@@ -19,7 +19,7 @@ from .._kinds import kind_named
 from .._runtimes.engine import Engine, Request
 from .._seats.channels import StreamChannel
 from .console import complain, console, note, write
-from .requests import drain, plain, result_of
+from .requests import drain, plain, result_of, unused
 
 
 def run(
@@ -28,6 +28,7 @@ def run(
     outputs: list[str],
     files: Mapping[str, Path],
     *,
+    asked: list[str] | None,
     as_json: bool,
 ) -> bool:
     kinds = engine.terminals
@@ -41,6 +42,8 @@ def run(
             request.result()
     response = request.result()
     values = {name: kind_named(kinds[name]).gather(drain(channel)) for name, channel in channels.items()}
+    for name in unused(engine._executor.topology, response, asked):
+        values.pop(name, None)
     for name, path in files.items():
         values[name] = _save(name, values[name], path) if response.ok else None
     if as_json:

@@ -57,6 +57,13 @@ class Runner:
     ports: Mapping[str, Port] = attrs.field(kw_only=True, factory=dict, converter=_frozen_ports)
     config: type | None = attrs.field(kw_only=True, default=None)
     batches: bool = attrs.field(kw_only=True, default=False)
+    #: Optional inputs of which the stage needs at least one to be on a route.
+    one_of: tuple[str, ...] = attrs.field(kw_only=True, default=())
+
+    @one_of.validator
+    def _names_optional_inputs(self, _: object, names: tuple[str, ...]) -> None:
+        if not all(name in self.inputs and self.inputs[name].optional for name in names):
+            raise TypeError(f"one_of of runner '{self.name}' must name optional inputs, not {names!r}")
 
     @config.validator
     def _is_an_attrs_class(self, _: object, config: object) -> None:

@@ -80,6 +80,7 @@ class _Document:
     schema_version: int
     label: str = ""
     requires: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
     terminals: Mapping[str, str | tuple[str, ...]] = attrs.field(converter=_frozen)
     lanes: Mapping[str, LaneConfig] = attrs.field(factory=dict, converter=_frozen)
     stages: Mapping[str, StageConfig] = attrs.field(converter=_frozen)

@@ -32,6 +32,8 @@ class Wire:
     sources: tuple[str, ...]
     required: bool
     streaming: bool = False
+    #: Whether it is among the inputs of which its stage needs at least one.
+    one_of: bool = False
     #: What is taken if no source is, or None.
     constant: Any = None
 
@@ -136,7 +138,11 @@ class _Availability:
         self._supplied = supplied
         for stage in graph.order:
             needed = [wire for wire in graph.into[stage] if wire.required and wire.constant is None]
-            self.missing[stage] = sorted({field for wire in needed for field in self.lacks(wire.sources)})
+            missing = {field for wire in needed for field in self.lacks(wire.sources)}
+            group = [wire for wire in graph.into[stage] if wire.one_of]
+            if group and all(wire.constant is None for wire in group):
+                missing.update(self.lacks(source for wire in group for source in wire.sources))
+            self.missing[stage] = sorted(missing)
             tested = any(isinstance(wire, Condition) for wire in graph.into[stage])
             if not tested and all(self._has_a_sure_source(wire) for wire in needed):
                 self.sure.add(stage)

@@ -59,6 +59,10 @@ def shape_problems(raw: dict[str, Any]) -> list[Problem]:
     for name, sources in terminals.items() if isinstance(terminals, dict) else ():
         if _are_sources(sources):
             problems += _list_problems(f"terminals.{name}", as_tuple(sources), declared)
+    optional = raw.get("optional")
+    for key in optional if isinstance(optional, list) else ():
+        if isinstance(key, str) and not re.fullmatch(r"(terminals|stages\.[^.]+\.inputs)\.[^.]+", key):
+            problems.append(("optional", f"expected terminals.NAME or stages.ID.inputs.NAME, got '{key}'"))
     return problems + list(_cycles(stages))
 
 

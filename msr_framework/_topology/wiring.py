@@ -15,6 +15,7 @@ from .._plugins.code import RunnerNotFound
 from .._plugins.registry import StageRegistry, find_runner, origin
 from .._stages.runner import Port, Runner
 from .config import MultiStageConfig, StageConfig, to_raw, topology_error
+from .optional import fitted
 from .origins import folder_of
 from .routes import Condition, Graph, Wire, port_of, producer_of
 from .settings import settings_of
@@ -54,15 +55,18 @@ def check_wiring(
     root = (folder if config_root is None else Path(config_root)).absolute()
     problems: list[Problem] = []
     wires: list[Wire] = []
-    runners, settings = {}, {}
+    runners, settings, not_found = {}, {}, {}
+    for stage_id, stage in config.stages.items():
+        its_folder = folder_of(config._origins, f"stages.{stage_id}.runner", stage.runner, folder)
+        try:
+            runners[stage_id] = find_runner(registry, stage.runner, its_folder, config.requires)
+        except RunnerNotFound as error:
+            not_found[stage_id] = str(error)
+    config = fitted(config, runners)
     for stage_id, stage in config.stages.items():
         wires += _conditions(stage_id, stage)
-        key = f"stages.{stage_id}.runner"
-        its_folder = folder_of(config._origins, key, stage.runner, folder)
-        try:
-            runner = runners[stage_id] = find_runner(registry, stage.runner, its_folder, config.requires)
-        except RunnerNotFound as error:
-            problems.append((key, str(error)))
+        if (runner := runners.get(stage_id)) is None:
+            problems.append((f"stages.{stage_id}.runner", not_found[stage_id]))
             continue
         problems += _input_problems(stage_id, stage, runner)
         wires += _wires(stage_id, stage, runner)
@@ -95,6 +99,8 @@ def _input_problems(stage_id: str, stage: StageConfig, runner: Runner) -> Iterat
     for name, declared in runner.inputs.items():
         if name not in stage.inputs and not declared.optional:
             yield f"{where}.{name}", f"{its_runner} requires this {declared.kind} input, and it is not wired"
+    if runner.one_of and not stage.inputs.keys() & set(runner.one_of):
+        yield where, f"{its_runner} requires one of the inputs {', '.join(runner.one_of)}, and none is wired"
 
 
 def _wires(stage_id: str, stage: StageConfig, runner: Runner) -> Iterator[Wire]:
@@ -107,6 +113,7 @@ def _wires(stage_id: str, stage: StageConfig, runner: Runner) -> Iterator[Wire]:
                 sources=as_tuple(entry.source),
                 required=not declared.optional or entry.on_missing == "fail",
                 streaming=declared.streaming,
+                one_of=name in runner.one_of,
                 constant=entry.default if entry.value is None else entry.value,
             )
 

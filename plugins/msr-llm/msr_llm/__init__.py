@@ -1,4 +1,4 @@
-"""Llama, Mistral and Qwen language models for MSR: the runner `llm.backbone` and the topology `chat`."""
+"""Language models for MSR: the runner `llm.backbone` and the topology `chat`."""
 
 from pathlib import Path
 
@@ -23,8 +23,9 @@ def msr_runners() -> list[msr.Runner]:
         "image_text": msr.Input("text", optional=True),
         "image_embeds": msr.Input("embeds", optional=True),
         "sampling": msr.Input("options", optional=True),
+        "tools": msr.Input("tools", optional=True),
     }
-    ports = {"text": msr.Port("text")}
+    ports = {"text": msr.Port("text"), "reasoning": msr.Port("text"), "tool_calls": msr.Port("tool_calls")}
     return [msr.Runner("llm.backbone", build=_build, inputs=inputs, ports=ports, config=Config, batches=True)]
 
 

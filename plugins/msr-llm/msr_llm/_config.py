@@ -98,7 +98,10 @@ class Sampling:
 
     def with_options(self, options: Mapping[str, Any] | None) -> "Sampling":
         """These defaults under a request's options, in which None means the default. Raises ValueError."""
-        values = attrs.asdict(self, recurse=False, filter=lambda field, _: field.name in _SAMPLING_KEYS)
+        return Sampling(**self._merged(Sampling, options))
+
+    def _merged(self, keys: "type[Sampling]", options: Mapping[str, Any] | None) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in attrs.fields(keys)}
         for key, value in (options or {}).items():
             if key not in values:
                 close = difflib.get_close_matches(str(key)[:100], values, n=1)
@@ -110,14 +113,42 @@ class Sampling:
                 values[key] = value
         if isinstance(stop := values["stop"], str | list):
             values["stop"] = (stop,) if isinstance(stop, str) else tuple(stop)
-        return Sampling(**values)
+        return values
 
 
-_SAMPLING_KEYS = frozenset(attrs.fields_dict(Sampling))
+def _option(default: Any, kind: Any, rule: str, text: str) -> Any:
+    def validate(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
+        if not isinstance(value, kind):
+            raise ValueError(f"{field.name} must be {rule}, not {reprlib.repr(value)}")
+
+    return attrs.field(default=default, validator=validate, metadata={"help": text})
 
 
 @attrs.frozen(kw_only=True)
-class Config(Sampling):
+class Options(Sampling):
+    """All the sampling keys of `llm.backbone`."""
+
+    tool_choice: str = _option("auto", str | Mapping, "a string", "auto, none, required, or a tool's name.")
+    parallel_tool_calls: bool = _option(
+        True, bool, "true or false", "Whether a reply may hold several calls."
+    )
+    json_schema: Mapping[str, Any] | None = _option(
+        None, Mapping | None, "a JSON schema, as a mapping", "The reply is JSON that fits this schema."
+    )
+    continue_final_message: bool = _option(
+        False, bool, "true or false", "Go on with the last assistant message, and start no new one."
+    )
+    template: Mapping[str, Any] = _option(
+        attrs.Factory(dict), Mapping, "a mapping", "Variables for the chat template, like enable_thinking."
+    )
+    stop_loops: bool = _option(True, bool, "true or false", "End a reply that is plainly repeating itself.")
+
+    def with_options(self, options: Mapping[str, Any] | None) -> "Options":
+        return Options(**self._merged(Options, options))
+
+
+@attrs.frozen(kw_only=True)
+class Config(Options):
     max_seq: int | None = attrs.field(
         default=None,
         validator=attrs.validators.optional(_count(2)),
@@ -125,6 +156,10 @@ class Config(Sampling):
     )
     precision: Literal["auto", "int8", "bf16", "fp32"] = attrs.field(
         default="auto", metadata={"help": "The weights' format; auto is int8 on a CPU and bf16 on a GPU."}
+    )
+    reasoning: Literal["inline", "separate"] = attrs.field(
+        default="inline",
+        metadata={"help": "Whether a <think> section is in the text, or on a port of its own."},
     )
     system_prompt: str | None = attrs.field(
         default=None, metadata={"help": "The system message of a request whose messages bring none."}

@@ -1,5 +1,6 @@
-"""Checks a request's messages, and renders them as tokens with the checkpoint's chat template."""
+"""Renders messages as tokens, with the checkpoint's own tokenizer and chat template."""
 
+import inspect
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -8,49 +9,19 @@ from typing import Any
 
 import jinja2
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-ROLES = ("system", "developer", "user", "assistant")
+from msr_llm._chat.messages import Message, Turn, too_long
+from msr_llm._chat.messages import read_messages as read_messages
+
 # Prose has about four characters a token. Past this many, a prompt is refused without being tokenised.
 MAX_CHARACTERS_PER_TOKEN = 32
+THINK, END_THINK = "<think>", "</think>"
 # Marks where tokenising starts afresh. No valid text holds a lone surrogate.
 _CUT = "\ud800"
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-Message = dict[str, str]
-
-
-def read_messages(messages: Sequence[Any] | None, max_seq: int) -> list[Message]:
-    """OpenAI-style messages with each content as one string. Raises ValueError for what is not text."""
-    if messages and len(messages) > max_seq:
-        raise ValueError(f"{len(messages)} messages leave no room for a reply in max_seq ({max_seq} tokens)")
-    return [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages or ())]
-
-
-def _read_message(message: object, where: str) -> Message:
-    if not isinstance(message, Mapping):
-        raise ValueError(f"{where} must be a mapping with a role and content, not {type(message).__name__}")
-    role, content = message.get("role"), message.get("content")
-    if role not in ROLES:
-        raise ValueError(f"{where} has the role {reprlib.repr(role)}; the choices are {', '.join(ROLES)}")
-    # Clients send back whole replies, whose unused fields are null or empty.
-    if extra := [key for key, value in message.items() if key not in ("role", "content") and value]:
-        raise ValueError(f"{where} has {reprlib.repr(extra[0])}; only role and content are supported")
-    if isinstance(content, list | tuple):
-        content = "\n".join(_read_part(part, f"{where}.content[{n}]") for n, part in enumerate(content))
-    if not isinstance(content, str):
-        raise ValueError(
-            f"{where}.content must be a string or a list of text parts, not {type(content).__name__}"
-        )
-    return {"role": "system" if role == "developer" else role, "content": content}
-
-
-def _read_part(part: object, where: str) -> str:
-    if isinstance(part, Mapping) and part.get("type") != "text":
-        raise ValueError(f"{where} has the type {reprlib.repr(part.get('type'))}; only 'text' is supported")
-    if not isinstance(part, Mapping) or not isinstance(text := part.get("text"), str):
-        raise ValueError(f'{where} must look like {{"type": "text", "text": "..."}}')
-    return text
+_BRACKETED = re.compile(r"[<\[].+[>\]]")
+_BARRED = re.compile(r"<[|｜].+[|｜]>")
 
 
 class ChatTemplate:
@@ -59,9 +30,9 @@ class ChatTemplate:
     def __init__(self, folder: Path, image_token: int | None = None, *, template: str | None = None) -> None:
         if not any((folder / name).is_file() for name in ("tokenizer.json", "merges.txt")):
             raise ValueError(f"{folder} has no tokenizer.json")
-        self._renderer: Any = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True
-        )
+        # The file is taken as it is. The class that a checkpoint names may rebuild it as another kind.
+        reader: Any = PreTrainedTokenizerFast if (folder / "tokenizer.json").is_file() else AutoTokenizer
+        self._renderer = reader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         if template is not None:
             self._renderer.chat_template = template
         if not self._renderer.chat_template:
@@ -71,48 +42,96 @@ class ChatTemplate:
         self.tokenizer.no_padding()
         self.eos: int | None = self._renderer.eos_token_id
         self._placeholder = None if image_token is None else self.tokenizer.id_to_token(image_token)
-        added = self.tokenizer.get_added_tokens_decoder().values()
-        controls = [token.content for token in added if token.special] + [self._placeholder or ""]
-        self._control = re.compile("|".join(re.escape(text) for text in controls if text) or "(?!)")
+        self._source = str(self._renderer.chat_template)
+        self._control = re.compile("|".join(map(re.escape, self._controls())) or "(?!)")
 
     def encode(self, messages: Sequence[Message], max_seq: int, image_text: str = "") -> list[int]:
         """The tokens that ask for a reply. `image_text` stands for an image that opens the last message."""
-        size = len(image_text) + sum(len(message["content"]) for message in messages)
+        turns: list[Turn] = list(messages)
+        if image_text:
+            turns[-1] = turns[-1] | {"content": [None, turns[-1]["content"]]}
+        return self._tokenize(self._text(turns, max_seq, [image_text] if image_text else []), max_seq)
+
+    def _check_variables(self, variables: Mapping[str, Any]) -> None:
+        """Through these names, a request could replace the template itself or what it is given."""
+        if not variables:
+            return
+        taken = set(inspect.signature(self._renderer.apply_chat_template).parameters) - {"documents"}
+        taken |= {"self", "messages", "conversations", *self._renderer.special_tokens_map}
+        for name in variables:
+            if not isinstance(name, str) or name in taken:
+                raise ValueError(f"template cannot set the variable {reprlib.repr(name)}")
+
+    def _text(self, turns: Sequence[Turn], max_seq: int, images: Sequence[str], /, **options: Any) -> str:
+        """`images` has the text that stands for each image. `options` are `apply_chat_template`'s."""
+        size = sum(map(len, images)) + _characters([[turn["content"] for turn in turns], options])
         if size > max_seq * MAX_CHARACTERS_PER_TOKEN:
-            raise ValueError(
-                f"the prompt has {size} characters, which leaves no room in max_seq ({max_seq} tokens)"
-            )
-        texts = self._render(messages, image_text).split(_CUT)
+            raise too_long(f"the prompt has {size} characters", max_seq)
+        waiting = iter(images)
+        turns = [self._as_text(turn, is_reply=turn["role"] == "assistant") for turn in turns]
+        if self._placeholder is None:
+            for turn in turns:
+                if not isinstance(turn["content"], str):
+                    turn["content"] = "".join(next(waiting) if it is None else it for it in turn["content"])
+        text = self._render(turns, **self._as_text(options))
+        if self._placeholder is None:
+            return text
+        return re.sub(re.escape(self._placeholder), lambda _: next(waiting, ""), text)
+
+    def _render(self, turns: Sequence[Turn], /, **options: Any) -> str:
+        if self._placeholder is not None:
+            turns = [turn | {"content": _as_parts(turn["content"])} for turn in turns]
+        options = {"add_generation_prompt": not options.get("continue_final_message")} | options
+        try:
+            text: str = self._renderer.apply_chat_template(turns, tokenize=False, **options)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the model's chat template refuses these messages: {error}") from error
+        return text
+
+    def _tokenize(self, text: str, max_seq: int) -> list[int]:
         # Unlike `encode`, this lets go of the GIL, so the lane goes on decoding meanwhile.
-        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        encodings = self.tokenizer.encode_batch_fast(text.split(_CUT), add_special_tokens=False)
         tokens = [token for encoding in encodings for token in encoding.ids]
         if not tokens:
             raise ValueError("the model's chat template gives no text for these messages")
         if len(tokens) >= max_seq:
-            raise ValueError(
-                f"the prompt has {len(tokens)} tokens, which leaves no room to reply in max_seq ({max_seq})"
-            )
+            raise too_long(f"the prompt has {len(tokens)} tokens", max_seq)
         return tokens
 
-    def _render(self, messages: Sequence[Message], image_text: str) -> str:
-        turns: list[dict[str, Any]] = [
-            {**turn, "content": self._as_text(turn["content"])} for turn in messages
+    def _controls(self) -> list[str]:
+        """Many checkpoints do not mark all of theirs as special, but other added tokens are plain words."""
+        return [
+            token.content
+            for token in self.tokenizer.get_added_tokens_decoder().values()
+            if token.special
+            or token.content == self._placeholder
+            or _BARRED.fullmatch(token.content)
+            or (_BRACKETED.fullmatch(token.content) and token.content in self._source)
         ]
-        if self._placeholder is not None:
-            for turn in turns:
-                turn["content"] = [{"type": "text", "text": turn["content"]}]
-            if image_text:
-                turns[-1]["content"].insert(0, {"type": "image"})
-        elif image_text:
-            turns[-1]["content"] = image_text + turns[-1]["content"]
-        try:
-            text: str = self._renderer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-        except jinja2.TemplateError as error:
-            raise ValueError(f"the model's chat template refuses these messages: {error}") from error
-        return text if self._placeholder is None else text.replace(self._placeholder, image_text)
 
-    def _as_text(self, content: str) -> str:
+    def _as_text(self, value: Any, is_reply: bool = False) -> Any:
         """Cuts through any control token's spelling, so that a message cannot end its turn or forge one."""
-        if surrogate := _SURROGATE.search(content):
+        if isinstance(value, Mapping):
+            return {self._as_text(key): self._as_text(item, is_reply) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._as_text(item, is_reply) for item in value]
+        if not isinstance(value, str):
+            return value
+        if surrogate := _SURROGATE.search(value):
             raise ValueError(f"the prompt is not valid Unicode: it holds the lone surrogate {surrogate[0]!a}")
-        return self._control.sub(lambda match: match[0][0] + _CUT + match[0][1:], content)
+        # Templates look for these in earlier replies, to leave the reasoning out.
+        kept = (THINK, END_THINK) if is_reply else ()
+        return self._control.sub(lambda it: it[0] if it[0] in kept else it[0][0] + _CUT + it[0][1:], value)
+
+
+def _as_parts(content: str | list[str | None]) -> list[dict[str, str]]:
+    parts = [content] if isinstance(content, str) else content
+    return [{"type": "image"} if part is None else {"type": "text", "text": part} for part in parts]
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, Mapping):
+        return _characters(list(value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0

@@ -32,8 +32,16 @@ def _build(ctx: msr.StageContext) -> msr.IStage:
 
 @msr.hookimpl
 def msr_runners() -> list[msr.Runner]:
-    inputs = {"image": msr.Input("image")}
+    inputs = {"image": msr.Input("image", optional=True), "images": msr.Input("images", optional=True)}
     ports = {"placeholder": msr.Port("text"), "embeds": msr.Port("embeds")}
     return [
-        msr.Runner("smolvlm.encoder", build=_build, inputs=inputs, ports=ports, config=_Config, batches=True)
+        msr.Runner(
+            "smolvlm.encoder",
+            build=_build,
+            inputs=inputs,
+            ports=ports,
+            config=_Config,
+            batches=True,
+            one_of=tuple(inputs),
+        )
     ]

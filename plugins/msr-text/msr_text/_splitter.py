@@ -9,12 +9,14 @@ from collections.abc import Iterable
 
 from msr_text._markdown import MarkdownFilter
 from msr_text._pieces import Cutter
+from msr_text._reasoning import ReasoningFilter
 from msr_text._words import Word, WordReader
 
 
 class Splitter:
     def __init__(self) -> None:
         self._newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        self._reasoning = ReasoningFilter()
         self._reader = WordReader()
         self._markdown = MarkdownFilter()
         self._cutter = Cutter()
@@ -22,11 +24,12 @@ class Splitter:
     def feed(self, text: str) -> list[str]:
         """The pieces that `text` completes."""
         text = self._newlines.decode(text).replace("\N{BYTE ORDER MARK}", "")
-        return self._cut(self._plain(self._reader.feed(text)))
+        return self._cut(self._plain(self._reader.feed(self._reasoning.feed(text))))
 
     def end(self) -> list[str]:
         """The remaining pieces, once the text is over."""
-        words = [*self._reader.feed(self._newlines.decode("", final=True)), self._reader.take("")]
+        rest = self._reasoning.feed(self._newlines.decode("", final=True)) + self._reasoning.end()
+        words = [*self._reader.feed(rest), self._reader.take("")]
         return self._cut([*self._plain(words), *self._markdown.end()])
 
     def _plain(self, words: Iterable[Word]) -> Iterable[Word]:

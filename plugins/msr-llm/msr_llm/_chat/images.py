@@ -1,0 +1,43 @@
+"""A prompt's images, as a vision encoder gives them, and their places among its tokens."""
+
+import hashlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def image_texts(image_text: str, marked: int) -> list[str]:
+    """What stands for each image in the prompt. The messages have places for the first `marked`."""
+    texts = image_text.split("\f") if image_text else []
+    if len(texts) < marked:
+        raise ValueError(f"the messages have places for {marked} images, but the request has {len(texts)}")
+    return texts
+
+
+def place(
+    image_embeds: Tensor, counts: Sequence[int], prompt: list[int], token: int, embeds: Tensor
+) -> list[int]:
+    """Writes the images into the prompt's `embeds`, and gives the prompt as the prefix cache knows it.
+
+    `counts` says how often each image has the image `token`.
+    """
+    places = [index for index, found in enumerate(prompt) if found == token]
+    if len(places) != sum(counts):
+        raise ValueError("the model's chat template leaves out an image")
+    if image_embeds.shape != (len(places), embeds.shape[1]):
+        raise ValueError(
+            f"image_embeds has the shape {tuple(image_embeds.shape)}, but image_text has {len(places)} image "
+            f"tokens and the model's width is {embeds.shape[1]}"
+        )
+    values = image_embeds.to("cpu", torch.float32).contiguous()
+    if not values.isfinite().all():
+        raise ValueError("image_embeds holds values that are not finite")
+    embeds[places] = image_embeds.to(embeds.device, embeds.dtype)
+    # A name for each image, so that a later one does not spoil the cache of those before it.
+    names = (
+        name
+        for own in values.split(list(counts))
+        for name in [-1 - int.from_bytes(hashlib.sha256(own.numpy().tobytes()).digest())] * len(own)
+    )
+    return [next(names) if found == token else found for found in prompt]

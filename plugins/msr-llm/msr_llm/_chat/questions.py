@@ -1,0 +1,190 @@
+"""From the values of a stage's inputs to a prompt, with the rules for its reply."""
+
+import functools
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from msr_llm._chat.formats import GENERAL, ID_LENGTH, CallFormat, own_format
+from msr_llm._chat.general import as_plain_messages
+from msr_llm._chat.grammar import Grammars
+from msr_llm._chat.images import image_texts
+from msr_llm._chat.messages import Turn, images_in, read_turns
+from msr_llm._chat.reader import Rules
+from msr_llm._chat.tools import Tool, callable_tools, read_tools
+from msr_llm._config import Config, Options
+from msr_llm._load import Found
+from msr_llm._prompt import END_THINK, THINK, ChatTemplate
+
+_SPOKEN = ("transcript", "prompt", "image_text")
+_USABLE_ID = re.compile(f"[A-Za-z0-9]{{{ID_LENGTH}}}")
+
+
+@attrs.frozen
+class Question:
+    prompt: list[int]
+    images: list[str]
+    rules: Rules
+
+
+class Questions:
+    """Safe to use from several threads. Its methods raise ValueError for a request that is at fault."""
+
+    def __init__(self, model: Found, config: Config, slots: int) -> None:
+        self._model, self._config = model, config
+        template = self._template = ChatTemplate(model.folder, model.image_token)
+        self.tokenizer = template.tokenizer
+        self.eos = frozenset(t for t in model.eos | {template.eos} if t is not None and 0 <= t < model.vocab)
+        template._check_variables(config.template)
+        self._grammars = Grammars(self.tokenizer, model.vocab, self.eos)
+        # `admit` tokenises on the caller's thread, which spares the lane from doing it again.
+        self._tokenize = functools.lru_cache(4 * slots)(template._tokenize)
+        self._special = {
+            number: token.content
+            for number, token in self.tokenizer.get_added_tokens_decoder().items()
+            if token.special
+        }
+        self._thinking = {n: text for n, text in self._special.items() if text in (THINK, END_THINK)}
+
+    def check(self, given: Mapping[str, Any], awaited: Collection[str]) -> None:
+        """Refuses what is already known to be wrong. The `awaited` inputs are still to come from upstream."""
+        options = self._config.with_options(given.get("sampling"))
+        if ("image_text" in given) != ("image_embeds" in given):
+            raise ValueError("an image needs both image_text and image_embeds")
+        if "image_embeds" in given and self._model.image_token is None:
+            raise ValueError("this model reads no images")
+        turns = read_turns(given.get("messages"), self._model.max_seq)
+        marked = sum(map(images_in, turns))
+        # A transcript may be empty: that is silence. An encoder's images may all belong to the messages.
+        texts = ("prompt",) if marked else ("prompt", "image_text")
+        coming = "transcript" in given or any(n in awaited or given.get(n, "").strip() for n in texts)
+        if not (coming or "messages" in awaited or turns):
+            raise ValueError("there is nothing to answer: give a prompt or messages")
+        if "messages" in awaited or "tools" in awaited:
+            return
+        images = (
+            [""] * marked if "image_text" in awaited else image_texts(given.get("image_text", ""), marked)
+        )
+        turns = self._conversation(turns, given, len(images) - marked, coming)
+        self._question(turns, images, read_tools(given.get("tools")), options)
+
+    def ask(self, given: Mapping[str, Any]) -> Question | None:
+        """None if there is nothing to answer."""
+        turns = read_turns(given.get("messages"), self._model.max_seq)
+        marked = sum(map(images_in, turns))
+        images = image_texts(given.get("image_text", ""), marked)
+        said = len(images) > marked or any(given.get(name, "").strip() for name in _SPOKEN)
+        turns = self._conversation(turns, given, len(images) - marked, said)
+        options = self._config.with_options(given.get("sampling"))
+        # Silence must not be answered, unless the messages themselves wait for a reply.
+        silent = not (said or marked or options.continue_final_message) and any(n in given for n in _SPOKEN)
+        if not turns or (silent and turns[-1]["role"] not in ("user", "tool")):
+            return None
+        return self._question(turns, images, read_tools(given.get("tools")), options)
+
+    @functools.cached_property
+    def _own_format(self) -> CallFormat | None:
+        return own_format(self._template._render)
+
+    @functools.cached_property
+    def _has_system_role(self) -> bool:
+        turns = [{"role": "system", "content": "§"}, {"role": "user", "content": "Hi"}]
+        try:
+            return "§" in self._template._render(turns)
+        except ValueError:
+            return False
+
+    def _conversation(
+        self, turns: list[Turn], given: Mapping[str, Any], images: int, user_turn: bool
+    ) -> list[Turn]:
+        if user_turn or images:
+            text = "\n".join(filter(None, (given.get("transcript", "").strip(), given.get("prompt", ""))))
+            turns = [*turns, {"role": "user", "content": [*[None] * images, text] if images else text}]
+        system = self._config.system_prompt
+        if turns and system is not None and all(turn["role"] != "system" for turn in turns):
+            turns = [{"role": "system", "content": system}, *turns]
+        return turns
+
+    def _question(
+        self, turns: list[Turn], images: list[str], tools: list[Tool], options: Options
+    ) -> Question:
+        allowed, must_call = callable_tools(tools, options.tool_choice)
+        schema = None if must_call else options.json_schema
+        continues, from_the_start = options.continue_final_message, must_call or schema is not None
+        if continues and (turns[-1]["role"] != "assistant" or "tool_calls" in turns[-1]):
+            raise ValueError("continue_final_message needs the last message to be text of the assistant's")
+        if continues and from_the_start:
+            raise ValueError(
+                "continue_final_message cannot go with json_schema, or with a call that is required"
+            )
+        form = (self._own_format or GENERAL) if tools or any("tool_calls" in turn for turn in turns) else None
+        text = self._text(turns, images, tools if allowed else [], form, options)
+        prompt = list(self._tokenize(text, self._model.max_seq))
+        if max(prompt) >= self._model.vocab:
+            raise ValueError(
+                f"the tokenizer gives token {max(prompt)}, but the model has only {self._model.vocab}"
+            )
+        constraint = None
+        if allowed or schema is not None:
+            constraint = self._grammars.constraint(
+                schema, allowed, form or GENERAL, options.parallel_tool_calls
+            )
+        ending = turns[-1]["content"] if continues else text[-32:]
+        may_think = END_THINK in self._template._source and END_THINK not in ending
+        written = "".join(filter(None, attrs.astuple(form))) if form else ""
+        rules = Rules(
+            options=attrs.evolve(options, json_schema=None) if must_call else options,
+            eos=self.eos,
+            markers=self._thinking
+            | ({n: it for n, it in self._special.items() if it in written} if form else {}),
+            context=prompt[-4:] if continues else [],
+            in_thought=THINK in ending and END_THINK not in ending,
+            think_token=self.tokenizer.token_to_id(THINK) if may_think else None,
+            # Reasoning in the text would spoil its JSON.
+            separate_reasoning=self._config.reasoning == "separate" or schema is not None,
+            form=form,
+            call_starts=tuple(form.opening + it["function"]["name"] + form.between for it in allowed if form),
+            constraint=constraint,
+            from_the_start=from_the_start,
+        )
+        return Question(prompt, images, rules)
+
+    def _text(
+        self,
+        turns: list[Turn],
+        images: Sequence[str],
+        tools: list[Tool],
+        form: CallFormat | None,
+        options: Options,
+    ) -> str:
+        self._template._check_variables(options.template)
+        variables = {**self._config.template, **options.template}
+        try:
+            tools = json.loads(json.dumps(tools, default=dict)) if tools else tools
+        except (TypeError, RecursionError) as error:
+            raise ValueError(f"tools must be plain JSON: {error}") from None
+        if form is GENERAL:
+            turns = as_plain_messages(turns, tools, self._has_system_role)
+        elif form is not None:
+            turns, variables = _with_usable_ids(turns), variables | {"tools": tools or None}
+        if options.continue_final_message:
+            variables["continue_final_message"] = True
+        return self._template._text(turns, self._model.max_seq, images, **variables)
+
+
+def _with_usable_ids(turns: Sequence[Turn]) -> list[Turn]:
+    """A talk may have begun with another model, whose ids this one's template would refuse."""
+    ids: dict[str, str] = {}
+
+    def usable(name: str) -> str:
+        return name if _USABLE_ID.fullmatch(name) else ids.setdefault(name, f"{len(ids):0{ID_LENGTH}}")
+
+    def changed(turn: Turn) -> Turn:
+        if "tool_calls" in turn:
+            return turn | {"tool_calls": [call | {"id": usable(call["id"])} for call in turn["tool_calls"]]}
+        return turn | {"tool_call_id": usable(turn["tool_call_id"])} if turn["role"] == "tool" else turn
+
+    return [changed(turn) for turn in turns]

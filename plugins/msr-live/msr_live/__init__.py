@@ -1,5 +1,10 @@
 """Live conversation with an MSR engine. Importing this imports no model and no sound library."""
 
+from collections.abc import Callable
+
+import msr_framework as msr
+from msr_live._cli.chat import chat as _chat
+from msr_live._cli.talk import talk as _talk
 from msr_live._conversation import Conversation
 from msr_live._events import (
     Closed,
@@ -44,3 +49,8 @@ __all__ = [
     "TranscriptionFailed",
     "Usage",
 ]
+
+
+@msr.hookimpl
+def msr_commands() -> dict[str, Callable[[list[str]], int]]:
+    return {"chat": _chat, "talk": _talk}

@@ -39,6 +39,7 @@ class Context:
         #: Whether reading the talk ahead of time pays. At an endpoint it would only be billed.
         self.has_cache = bool(limits) and not any(stage.runner == "openai.chat" for stage in stages)
         self._tokens: int | None = min(limits) if self.has_cache else None
+        self._cut_short_at: int | None = None
 
     def to_drop(
         self, messages: Sequence[Message], answer: Answer, usage: Usage | None, cut_short: bool, now: Settings
@@ -47,12 +48,11 @@ class Context:
         if usage is None:
             return []
         total = usage.prompt_tokens + usage.completion_tokens
-        own_limit = usage.completion_tokens >= (
-            answer.settings.sampling.get("max_tokens") or usage.prompt_tokens
-        )
-        if cut_short and not own_limit:
-            # It was the context that ended the reply.
-            self._tokens = min(total, self._tokens or total)
+        if answer.dropped and self._cut_short_at:
+            # The next prompt did not fit, so the last reply ended near the context's end.
+            found = max(self._cut_short_at, total)
+            self._tokens = min(found, self._tokens or found)
+        self._cut_short_at = total if cut_short else None
         tokens = now.context_tokens or self._tokens
         if tokens is None or total <= _CUT_AT * tokens:
             return []

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import msr_framework as msr
-from msr_live import _settings
-from msr_live._events import Closed, Event
-from msr_live._heard import Sound
+from msr_live import _checks, _settings
+from msr_live._events import Closed
 from msr_live._messages import Message, invalid, new_id
+from msr_live._reader import EventReader
 from msr_live._replies import Replies
 from msr_live._settings import Settings
 from msr_live._state import State
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from msr_live._turns import Turns
 
 
-class Conversation:
+class Conversation(EventReader):
     """One person's talk with an engine. Read its events with `for` or `async for`.
 
     Any thread may call any method, and none waits for a model. A call that cannot be honoured raises
@@ -29,12 +29,8 @@ class Conversation:
     """
 
     def __init__(self, engine: msr.Engine, **settings: Any) -> None:
-        if not (_settings.can_reply(engine) or _settings.can_listen(engine)):
-            raise _settings.unsupported(
-                "a conversation needs a topology with the field 'messages' and the terminal 'text', "
-                "or with the field 'audio' and the terminal 'transcript'"
-            )
         self._state = State(engine, _settings.changed(_settings.defaults(engine), settings, engine))
+        super().__init__(self._state.outbox)
         self._replies = Replies(self._state)
         self._turns: Turns | None = None
         self._watch = Watch(self._state, self._close)
@@ -75,7 +71,8 @@ class Conversation:
     def push_audio(self, audio: msr.Audio) -> None:
         """The microphone's next piece, of any length, rate and channel count."""
         with self._open() as state:
-            self._listening().push(_checked(audio))
+            _checks.audio(audio)
+            self._listening().push(audio)
             if state.speaking or not state.settings.detect_turns:
                 self._watch.note_activity()
 
@@ -96,7 +93,7 @@ class Conversation:
         with self._open() as state:
             if not (message := Message("user", text)).text.strip():
                 raise invalid("there is nothing to answer: the text is empty")
-            self._check_can_reply()
+            _settings.check_can_reply(state.engine)
             self._replies.owed = True
             if state.settings.interrupt:
                 self._replies.interrupt()
@@ -107,7 +104,7 @@ class Conversation:
     def send_tool_result(self, call_id: str, result: str) -> str:
         """Add a tool's result. The reply goes on once each call that was made with this one has its own."""
         with self._open() as state:
-            self._check_can_reply()
+            _settings.check_can_reply(state.engine)
             message = self.add(Message("tool", result, tool_call_id=call_id))
             self._replies.owed |= state.history.has_all_results(call_id)
             self._replies.start_if_owed()
@@ -116,11 +113,10 @@ class Conversation:
     def add(self, message: Message, *, after: str | None = None, first: bool = False) -> Message:
         """Put a message at the end, `after` another or `first`. This starts no reply."""
         with self._open() as state:
-            if not isinstance(message, Message):
-                raise invalid(f"expected a Message, got {type(message).__name__}")
+            _checks.message(message)
             self._check_unused(message.id)
             state.history.check(message)
-            state.history.add(message, self._place(after, first))
+            state.history.add(message, state.history.place(after, first))
             return message
 
     def add_audio(
@@ -130,9 +126,8 @@ class Conversation:
         with self._open() as state:
             message = Message("user", id=new_id() if id is None else id)
             self._check_unused(message.id)
-            if _checked(audio).duration > (most := state.settings.max_turn_seconds):
-                raise msr.Refused(f"a turn lasts at most {most:g} s (max_turn_seconds)", code="too_long")
-            return self._listening().add(message.id, audio, self._place(after, first))
+            _checks.recording(audio, state.settings.max_turn_seconds)
+            return self._listening().add(message.id, audio, state.history.place(after, first))
 
     def get(self, message_id: str) -> Message:
         with self._state.lock:
@@ -154,12 +149,8 @@ class Conversation:
         history, may run beside another reply, and is not interrupted.
         """
         with self._open() as state:
-            self._check_can_reply()
-            if wrong := [name for name in settings if name not in _settings.OF_A_REPLY]:
-                legal = ", ".join(_settings.OF_A_REPLY)
-                raise invalid(f"{reprlib.repr(wrong[0])} cannot be set for one reply; these can: {legal}")
-            if messages is not None and not all(isinstance(message, Message) for message in messages):
-                raise invalid("messages must be a list of Message")
+            _settings.check_can_reply(state.engine)
+            _checks.reply(messages, settings)
             own = _settings.changed(state.settings, settings, state.engine)
             reply_id = self._replies.start(own, None if messages is None else list(messages), keep)
             if keep and self._turns:
@@ -181,41 +172,19 @@ class Conversation:
     def played(self, message_id: str, seconds: float) -> None:
         """Say how much of a reply's sound has been played, so that an interruption keeps only those words."""
         with self._state.lock:
-            _check_seconds(seconds)
-            self._replies.told_of_playing = True
+            _checks.seconds(seconds)
             self._watch.note_activity()
-            # The player may lag behind a deletion, or the end of the talk.
-            self._state.history.sounds.get(message_id, Sound()).played = seconds
+            self._replies.note_played(message_id, seconds)
 
     def truncate(self, message_id: str, seconds: float) -> Message:
         """Keep the words in the first `seconds` of a spoken reply. A later time means all its sound."""
         with self._open() as state:
-            _check_seconds(seconds)
+            _checks.seconds(seconds)
             if state.history.get(message_id).id not in state.history.sounds:
                 raise invalid("only a reply that was spoken can be truncated")
             message = self._replies.truncate(message_id, seconds, requested=True)
             self._replies.start_if_owed()
             return message
-
-    def next_event(self, timeout: float | None = None) -> Event | None:
-        """None if `timeout` seconds pass first, and after `Closed`."""
-        return self._state.outbox.take(timeout)
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Event:
-        if (event := self.next_event()) is None:
-            raise StopIteration
-        return event
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Event:
-        if (event := await self._state.outbox.take_async()) is None:
-            raise StopAsyncIteration
-        return event
 
     def close(self) -> None:
         """Cancel all work. The engine stays open, and the messages and unread events can still be read."""
@@ -246,38 +215,14 @@ class Conversation:
 
     def _listening(self) -> Turns:
         if self._turns is None:
-            if not _settings.can_listen(self._state.engine):
-                why = (
-                    "this topology cannot listen: that takes the field 'audio' and the terminal 'transcript'"
-                )
-                raise _settings.unsupported(why)
+            _settings.check_can_listen(self._state.engine)
             # A typed talk loads no detector.
             from msr_live._turns import Turns
 
             self._turns = Turns(self._state, self._replies)
         return self._turns
 
-    def _check_can_reply(self) -> None:
-        if not _settings.can_reply(self._state.engine):
-            raise _settings.cannot_reply()
-
     def _check_unused(self, message_id: str) -> None:
         promised = self._state.speaking and self._listening().next_id == message_id
         if promised or message_id in self._state.history or message_id in self._state.untranscribed:
             raise msr.Refused(f"the id {reprlib.repr(message_id)} is in use", code="duplicate_id")
-
-    def _place(self, after: str | None, first: bool) -> int | None:
-        if first and after is not None:
-            raise invalid("a message goes first or after another, not both")
-        return 0 if first else None if after is None else self._state.history.index(after) + 1
-
-
-def _checked(audio: msr.Audio) -> msr.Audio:
-    if not isinstance(audio, msr.Audio):
-        raise invalid(f"expected an msr.Audio, got {type(audio).__name__}")
-    return audio
-
-
-def _check_seconds(seconds: float) -> None:
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds >= 0:
-        raise invalid(f"seconds must be a number, 0 or more, not {reprlib.repr(seconds)}")

@@ -67,11 +67,12 @@ def _speaks_sentences(engine: msr.Engine) -> bool:
 
 
 @functools.cache
-def _cutter() -> msr.Engine:
-    """The pieces have no terminal in `voice-chat`, and they depend on the text alone."""
-    return msr.Engine.load(Path(__file__).with_name("pieces.toml"))
+def _runners() -> msr.StageRegistry:
+    return msr.StageRegistry.discover()
 
 
 def _pieces(text: str) -> list[str]:
-    _cutter().submit({"request:text": text}, msr.Sinks(pieces=(pieces := msr.StreamChannel())))
-    return list(pieces)
+    """The pieces have no terminal in `voice-chat`, and they depend on the text alone."""
+    with msr.Engine.load(Path(__file__).with_name("pieces.toml"), runners=_runners()) as cutter:
+        cutter.submit({"request:text": text}, msr.Sinks(pieces=(pieces := msr.StreamChannel())))
+        return list(pieces)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import msr_framework as msr
 from msr_live._events import MessageAdded, MessageDeleted
 from msr_live._heard import Sound
-from msr_live._messages import Message, size
+from msr_live._messages import Message, invalid, size
 from msr_live._outbox import Outbox
 
 # For a talk that no model's context keeps short, such as one that is only transcribed.
@@ -50,6 +50,15 @@ class History:
     def get(self, message_id: str) -> Message:
         return self.messages[self.index(message_id)]
 
+    def place(self, after: str | None, first: bool) -> int | None:
+        """The index for a new message, or None for the end."""
+        if first and after is not None:
+            raise invalid("a message goes first or after another, not both")
+        return 0 if first else None if after is None else self.index(after) + 1
+
+    def has_call(self, call_id: str) -> bool:
+        return any(message.tool_call and message.tool_call.id == call_id for message in self.messages)
+
     def has_all_results(self, call_id: str) -> bool:
         """Whether this call, and each that was made with it, has its result."""
         results = {message.tool_call_id for message in self.messages}
@@ -61,7 +70,7 @@ class History:
     def check(self, message: Message) -> None:
         """Whether the application may add this."""
         if (call_id := message.tool_call_id) is not None:
-            if not any(other.tool_call and other.tool_call.id == call_id for other in self.messages):
+            if not self.has_call(call_id):
                 raise msr.Refused(f"no tool call has the id {reprlib.repr(call_id)}", code="unknown_id")
             if self._has_result(call_id):
                 raise msr.Refused(f"the call {reprlib.repr(call_id)} has its result", code="duplicate_id")

@@ -9,13 +9,16 @@ from numpy.typing import NDArray
 
 import msr_framework as msr
 from msr_live._events import StopCause
+from msr_live._frames import FRAME, RATE, Frame, Frames
 from msr_live._messages import invalid
 from msr_live._settings import Settings
-from msr_vad import Detector
 
-RATE, FRAME = Detector.RATE, Detector.FRAME
-# A click or a plucked string can pass for speech for a frame or two.
+# The model takes a click for speech for a frame or two, and some music for longer. So a turn begins only
+# with this much speech in which no note is held, though it may reach back over a drawn-out first vowel.
 _ONSET = 4 * FRAME
+_REACH_BACK = 24 * FRAME
+# The model notices a word that opens with "s" or "f" this much late. A turn's end waits for such a sound.
+_LATE = 6 * FRAME
 # After this much quiet, work on the turn begins. It is also the sound that a turn keeps after its last word.
 _PAUSE = 2 * FRAME
 # Speech that has begun goes on down to this share of the threshold, so that a soft syllable is no pause.
@@ -43,7 +46,7 @@ class Ended:
 
 class Listener:
     def __init__(self) -> None:
-        self._detector = Detector()
+        self._frames = Frames()
         self._resampler = msr.Resampler(RATE)
         self._rate: int | None = None
         # The sound that may still become part of a turn. Positions are samples since the talk began.
@@ -51,7 +54,11 @@ class Listener:
         self._first = self._end = self._judged = 0
         # Where the last turn ended, and where the sound of the one in progress begins.
         self._floor = self._start = 0
-        self._speech_end = self._onset = 0
+        self._speech_end = 0
+        # Before a turn: the samples of speech in a row, and those of them since a note was last held.
+        self._onset = self._gliding = 0
+        # The power of the turn's loudest frame, and of this pause's quietest.
+        self._loudest = self._quietest = 0.0
         self.speaking = False
 
     @property
@@ -75,16 +82,14 @@ class Listener:
                 f"a turn lasts at most {settings.max_turn_seconds:g} s (max_turn_seconds): commit it",
                 code="too_long",
             )
-        pieces = [self._resampler.flush()] if self._rate not in (None, audio.sample_rate) else []
-        self._rate = audio.sample_rate
-        for piece in [*pieces, self._resampler.push(audio)]:
+        for piece in self._resampled(audio):
             # The detector hears everything, so that its frames stay in step if detection is turned on.
-            for probability in self._take(piece):
+            for frame in self._take(piece):
                 self._judged += FRAME
-                if settings.detect_turns and (change := self._judge(probability, settings)):
+                if settings.detect_turns and (change := self._judge(frame, settings)):
                     yield change
-        if settings.detect_turns and not self.speaking:
-            self._forget(self._judged - self._onset - round(settings.lead_seconds * RATE))
+            if settings.detect_turns and not self.speaking:
+                self._forget(self._judged - self._onset - round(settings.lead_seconds * RATE))
 
     def commit(self) -> Ended:
         """End the turn here, with all the sound that is held."""
@@ -100,22 +105,34 @@ class Listener:
         self._judged += FRAME * len(self._take(self._resampler.flush()))
         self._close_turn(self._end)
 
-    def _take(self, audio: msr.Audio) -> NDArray[np.float32]:
+    def _resampled(self, audio: msr.Audio) -> Iterator[msr.Audio]:
+        """Some seconds at a time, so that hours of sound are never copied whole."""
+        if self._rate not in (None, audio.sample_rate):
+            yield self._resampler.flush()
+        self._rate = rate = audio.sample_rate
+        for first in range(0, audio.samples.shape[-1], 10 * rate):
+            yield self._resampler.push(msr.Audio(audio.samples[..., first : first + 10 * rate], rate))
+
+    def _take(self, audio: msr.Audio) -> list[Frame]:
         if len(audio.samples):
             # A copy, since a sound card's buffer is used again.
             self._pieces.append(audio.samples.detach().numpy().copy())
             self._end += len(audio.samples)
-        return self._detector.push(audio)
+        return self._frames.push(audio)
 
-    def _judge(self, probability: float, settings: Settings) -> Began | Resumed | Ended | None:
+    def _judge(self, frame: Frame, settings: Settings) -> Began | Resumed | Ended | None:
         now = self._judged
         going_on = self._onset or (self.speaking and self._speech_end == now - FRAME)
-        voiced = probability >= settings.threshold * (_GOES_ON if going_on else 1)
+        voiced = frame.probability >= settings.threshold * (_GOES_ON if going_on else 1)
         if not self.speaking:
-            self._onset = self._onset + FRAME if voiced else 0
-            return self._begin(now - self._onset, settings) if self._onset >= _ONSET else None
+            self._onset = min(self._onset + FRAME, _REACH_BACK) if voiced else 0
+            self._gliding = self._gliding + FRAME if voiced and not frame.held else 0
+            return self._begin(now - self._onset, frame, settings) if self._gliding >= _ONSET else None
         quiet = now - self._speech_end
-        if not voiced and quiet >= max(settings.silence_seconds * RATE, _PAUSE):
+        self._loudest = max(self._loudest, frame.power)
+        self._quietest = frame.power if voiced else min(self._quietest, frame.power)
+        rising = frame.power > max(30 * self._quietest, self._loudest / 1000)
+        if not voiced and quiet >= max(settings.silence_seconds * RATE, _PAUSE) + _LATE * rising:
             ended = Ended(self._speech_end / RATE, "silence", self.so_far(), as_in_pause=True)
             self._close_turn(self._speech_end + _PAUSE)
             return ended
@@ -127,13 +144,14 @@ class Listener:
             self._speech_end = now
         return Resumed() if voiced and quiet > _PAUSE else None
 
-    def _begin(self, at: int, settings: Settings) -> Began:
+    def _begin(self, at: int, frame: Frame, settings: Settings) -> Began:
         self._start = max(at - round(settings.lead_seconds * RATE), self._floor, self._first)
-        self.speaking, self._speech_end, self._onset = True, self._judged, 0
+        self.speaking, self._speech_end, self._onset, self._gliding = True, self._judged, 0, 0
+        self._loudest = self._quietest = frame.power
         return Began(at / RATE)
 
     def _close_turn(self, at: int) -> None:
-        self.speaking, self._floor, self._onset = False, at, 0
+        self.speaking, self._floor, self._onset, self._gliding = False, at, 0, 0
         self._forget(at)
 
     def _forget(self, before: int) -> None:

@@ -59,6 +59,15 @@ class Outbox:
                 with contextlib.suppress(RuntimeError):
                     woken.get_loop().call_soon_threadsafe(_resolve, woken)
 
+    def unread_audio(self) -> dict[str, float]:
+        """Seconds, by message."""
+        seconds: dict[str, float] = {}
+        with self._changed:
+            for event in self._events:
+                if isinstance(event, ReplyAudio):
+                    seconds[event.message_id] = seconds.get(event.message_id, 0) + event.audio.duration
+        return seconds
+
     def withdraw_audio(self, message_id: str) -> float:
         """Take back a message's unread sound, and give its seconds."""
         with self._changed:

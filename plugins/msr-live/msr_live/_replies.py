@@ -26,8 +26,8 @@ class Replies:
         self.running: dict[str, Reply] = {}
         #: Whether a reply should start as soon as nothing stands in its way.
         self.owed = False
-        #: Whether the application says what it has played. If not, sound that was read counts as heard.
-        self.told_of_playing = False
+        # Whether the application says what it has played. If not, sound that was read counts as heard.
+        self._told_of_playing = False
         # Started in a pause, and read only if the turn ends as it then stood.
         self._early: Answer | None = None
         self._warming: Answer | None = None
@@ -68,22 +68,26 @@ class Replies:
 
     def stop(self, reply: Reply, status: ReplyStatus) -> None:
         sound = self._state.history.sounds.get(reply.message_id)
-        reply.stop(status, sound.played if sound and self.told_of_playing else None)
+        reply.stop(status, sound.played if sound and self._told_of_playing else None)
+
+    def note_played(self, message_id: str, seconds: float) -> None:
+        self._told_of_playing = True
+        # The player may lag behind a deletion, or the end of the talk.
+        if sound := self._state.history.sounds.get(message_id):
+            sound.played = seconds
 
     def interrupt(self) -> None:
         """Stop the reply that is being written, and cut those that are being played."""
-        reply, sounds = self.current, self._state.history.sounds
-        playing = [
-            message_id
-            for message_id, sound in sounds.items()
-            if self.told_of_playing
-            and sound.whole
-            and not (sound.stopped or sound.reaches_the_end(sound.played))
-        ]
+        reply, unread = self.current, self._state.outbox.unread_audio()
+        playing: dict[str, float] = {}
+        for message_id, sound in self._state.history.sounds.items():
+            played = sound.played if self._told_of_playing else sound.seconds - unread.get(message_id, 0)
+            if sound.whole and not (sound.stopped or sound.reaches_the_end(played)):
+                playing[message_id] = max(played, 0.0)
         if reply or playing:
             self._state.outbox.put(Interrupted())
-        for message_id in playing:
-            self.truncate(message_id, sounds[message_id].played, requested=False)
+        for message_id, played in playing.items():
+            self.truncate(message_id, played, requested=False)
         if reply:
             self.stop(reply, "interrupted")
 
@@ -152,6 +156,9 @@ class Replies:
 
     def _ended(self, reply: Reply, event: ReplyEnded) -> None:
         del self.running[reply.id]
+        if reply.keep and reply.answer is None:
+            # It was stopped before it took over the answer that was held for it.
+            self.drop_early()
         dropped = self._make_room(reply.answer, event) if reply.answer and reply.answers_the_talk else False
         self._state.outbox.put(event)
         if event.status not in ("interrupted", "cancelled"):

@@ -127,6 +127,8 @@ class Reply:
 
     def _take_text(self, text: str) -> None:
         if text:
+            # An endpoint may send what no message can hold. That fails the reply, and keeps it out.
+            Message("assistant", self._sound.text + text)
             self._begin()
             self._sound.text += text
             self._state.outbox.put(events.ReplyText(self.id, self.message_id, text))
@@ -159,6 +161,9 @@ class Reply:
             self._sound.whole = True
             made = [self.message] if self._begun else []
             for call in wishes:
+                if self._state.history.has_call(call.id):
+                    # Some endpoints number the calls of every reply from 0.
+                    call = attrs.evolve(call, id=new_id("call"))
                 made.append(message := Message("assistant", tool_call=call))
                 self._add(message)
                 self._state.outbox.put(events.ToolCalled(self.id, message.id, call))

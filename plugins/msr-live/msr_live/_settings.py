@@ -10,9 +10,6 @@ import attrs
 import msr_framework as msr
 from msr_live._messages import check_text, invalid
 
-#: Those that one reply may have of its own.
-OF_A_REPLY = ("instructions", "tools", "sampling", "speech", "speak")
-
 
 def _rule(wanted: str, holds: Callable[[Any], bool]) -> Callable[[Any, Any, Any], None]:
     def validate(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
@@ -67,6 +64,11 @@ class Settings:
 
 
 def defaults(engine: msr.Engine) -> Settings:
+    if not (can_reply(engine) or can_listen(engine)):
+        raise unsupported(
+            "a conversation needs a topology with the field 'messages' and the terminal 'text', "
+            "or with the field 'audio' and the terminal 'transcript'"
+        )
     return Settings(speak="audio" in engine.terminals, auto_reply=can_reply(engine))
 
 
@@ -93,20 +95,30 @@ def changed(settings: Settings, changes: Mapping[str, Any], engine: msr.Engine) 
         raise unsupported("tools cannot be set: this topology has no terminal 'tool_calls'")
     if settings.speak and "audio" not in engine.terminals:
         raise unsupported("this topology cannot speak: it has no terminal 'audio'")
-    if settings.auto_reply and not can_reply(engine):
-        raise cannot_reply()
+    if settings.auto_reply:
+        check_can_reply(engine)
     return settings
 
 
 def _copied(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _copied(item) for key, item in value.items()}
-    return [_copied(item) for item in value] if isinstance(value, list) else copy.copy(value)
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else copy.copy(value)
 
 
 def unsupported(why: str) -> msr.Refused:
     return msr.Refused(why, code="unsupported")
 
 
-def cannot_reply() -> msr.Refused:
-    return unsupported("this topology cannot reply: that takes the field 'messages' and the terminal 'text'")
+def check_can_reply(engine: msr.Engine) -> None:
+    if not can_reply(engine):
+        raise unsupported(
+            "this topology cannot reply: that takes the field 'messages' and the terminal 'text'"
+        )
+
+
+def check_can_listen(engine: msr.Engine) -> None:
+    if not can_listen(engine):
+        raise unsupported(
+            "this topology cannot listen: that takes the field 'audio' and the terminal 'transcript'"
+        )

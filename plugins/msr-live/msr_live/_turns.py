@@ -40,7 +40,7 @@ class Turns:
                     began = True
                     state.outbox.put(SpeechStarted(self.next_id, at))
                     if state.settings.interrupt:
-                        self._replies.interrupt()
+                        self._interrupt()
                 case Resumed():
                     self._drop_early()
                 case Ended():
@@ -83,6 +83,14 @@ class Turns:
             transcription.cancel()
         self._waiting.clear()
         self._worker.shutdown(wait=False, cancel_futures=True)
+
+    def _interrupt(self) -> None:
+        state, reply = self._state, self._replies.current
+        self._replies.interrupt()
+        if reply and reply.answers_the_talk and state.settings.auto_reply:
+            # This may prove to be a cough, and a question of which no answer was heard is still open.
+            begun = reply.message_id in state.history
+            self._replies.owed |= not (begun and state.history.get(reply.message_id).text)
 
     def _check_backlog(self) -> None:
         seconds = sum(transcription.seconds for transcription in self._waiting)
@@ -144,4 +152,7 @@ class Turns:
         # A cough has no words, and gets no reply.
         self._replies.owed |= answer and bool(message.text) and message.id in state.history
         self._replies.start_if_owed()
+        if self._early is None and not self._replies.current:
+            # No reply has come for an answer that was held back, and it would keep its slots.
+            self._replies.drop_early()
         state.changed.notify_all()

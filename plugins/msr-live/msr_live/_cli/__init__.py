@@ -1,0 +1,1 @@
+"""The verbs `msr chat` and `msr talk`."""

@@ -14,7 +14,10 @@ __all__ = ["app", "serve_replicas"]
 
 
 def app(args: Mapping[str, Any]) -> Application:
-    """The `import_path` of a Serve config. Its `args` are `topologies`, `overrides` and `max_pending`."""
+    """The `import_path` of a Serve config.
+
+    Its `args` are `topologies`, `overrides`, `max_pending`, `aliases`, `allow_origins` and `options`.
+    """
     from msr_ray._deployment import Arguments, bind
 
     return bind(Arguments.model_validate(args))

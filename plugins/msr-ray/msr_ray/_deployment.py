@@ -14,6 +14,9 @@ class Arguments(pydantic.BaseModel, extra="forbid"):
     topologies: list[str] = pydantic.Field(min_length=1)
     overrides: dict[str, Any] = {}
     max_pending: int | None = pydantic.Field(None, ge=0)
+    aliases: dict[str, str] = {}
+    allow_origins: list[str] = []
+    options: dict[str, Any] = {}
 
 
 class _Replica:
@@ -21,10 +24,10 @@ class _Replica:
         self._engines = {}
         if local_ray:
             confine_replica()
-        self._options: dict[str, Any] = {"loopback": loopback}
-        if "max_pending" in arguments:
-            self._options["max_pending"] = arguments["max_pending"]
-        self._engines = msr_server.load_engines(**arguments)
+        self._options = {**arguments, "loopback": loopback}
+        topologies, overrides = self._options.pop("topologies"), self._options.pop("overrides")
+        queue = {"max_pending": arguments["max_pending"]} if "max_pending" in arguments else {}
+        self._engines = msr_server.load_engines(topologies, overrides, **queue)
 
     def __serve_build_asgi_app__(self) -> Any:
         return msr_server.create_app(

@@ -26,7 +26,7 @@ def serve_replicas(
     gpus: float | None,
     on_ready: Callable[[], None],
 ) -> None:
-    """Serve until Ctrl-C or SIGTERM, then drain. `arguments` are those of `msr_server.load_engines`."""
+    """Serve until Ctrl-C or SIGTERM, then drain. `arguments` are those of `msr_ray.app`."""
     if api_key is not None:
         os.environ["MSR_API_KEY"] = api_key
     with local_ray():

@@ -3,7 +3,10 @@
 import os
 import time
 
+from fastapi import WebSocket
+
 import msr_framework as msr
+import msr_server
 
 
 class Whoami(msr.IStage):
@@ -24,6 +27,18 @@ class Whoami(msr.IStage):
             return msr.Step.DONE
         time.sleep(0.02)
         return msr.Step.MORE
+
+
+class Greeter(msr_server.Extension):
+    def add_options(self, parser):
+        parser.add_argument("--greeting", default="hello")
+
+    def add_routes(self, server):
+        @server.router.websocket("/v1/greet")
+        async def greet(socket: WebSocket):
+            await socket.accept("realtime")
+            await socket.send_text(f"{server.options['greeting']} {os.getpid()}")
+            await socket.close()
 
 
 @msr.hookimpl

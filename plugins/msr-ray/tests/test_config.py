@@ -34,6 +34,15 @@ def test_a_share_that_ray_could_never_give_is_an_error_and_not_a_wait(asked, tot
         msr_ray._local.share("GPU", asked, total, replicas)
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"), [("--replicas 0", "1 or more"), ("--cpus-per-replica 1", "need --replicas")]
+)
+def test_a_mistake_in_the_options_gets_a_message_and_status_2(options, cause):
+    command = [Path(sys.executable).with_name("msr"), "serve", "chat", *options.split()]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 2 and cause in result.stderr
+
+
 def test_the_entry_module_does_not_import_ray():
     check = "import sys, msr_ray; print('ray' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"

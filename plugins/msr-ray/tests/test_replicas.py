@@ -16,11 +16,14 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 pytestmark = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ["ray", "msr_ray"])), reason="needs Ray and msr-ray"
 )
 HERE = Path(__file__).parent
+PAGE = "http://localhost:5173"
 
 
 def eventually(condition, seconds=120):
@@ -37,7 +40,9 @@ def launch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ray")
     (record := folder / "msr_ray_toy-0.dist-info").mkdir()
     (record / "METADATA").write_text("Name: msr-ray-toy\nVersion: 0\n")
-    (record / "entry_points.txt").write_text("[msr]\ntoy = msr_ray_toy\n")
+    (record / "entry_points.txt").write_text(
+        "[msr]\ntoy = msr_ray_toy\n[msr.serve]\ntoy = msr_ray_toy:Greeter\n"
+    )
     command = [Path(sys.executable).with_name("msr"), "serve", HERE / "whoami.toml", "--port", "0"]
     environment = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{HERE}"}
     processes = []
@@ -58,7 +63,8 @@ def launch(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(launch):
-    process, log = launch("--replicas", "2", "--api-key", "secret")
+    options = f"--replicas 2 --api-key secret --greeting hi --alias me=whoami --allow-origin {PAGE}"
+    process, log = launch(*options.split())
     eventually(lambda: "Serving" in log.read_text() or process.poll() is not None, 300)
     ready = re.search(r"Serving whoami at (\S+)", log.read_text())
     assert ready, log.read_text()
@@ -99,6 +105,21 @@ def test_both_replicas_serve_and_check_the_key(served):
     assert two_replicas(served) < {child.pid for child in served.process.children(recursive=True)}
     with pytest.raises(openai.AuthenticationError):
         served.client.with_options(api_key="other").models.list()
+
+
+def test_replicas_have_the_aliases_the_origins_and_what_plugins_add(served):
+    def greeting(key, origin):
+        url, protocols = f"ws{served.url[4:]}/v1/greet", ["realtime", f"openai-insecure-api-key.{key}"]
+        with connect(url, subprotocols=protocols, origin=origin, proxy=None) as socket:
+            return socket.recv(30).split()
+
+    word, pid = greeting("secret", PAGE)
+    assert word == "hi" and int(pid) in two_replicas(served)
+    with pytest.raises(InvalidStatus, match="401"):
+        greeting("other", PAGE)
+    with pytest.raises(InvalidStatus, match="403"):
+        greeting("secret", "http://localhost:1")
+    assert served.client.models.retrieve("me").id == "whoami"
 
 
 def test_ray_stays_on_loopback_and_runs_no_process_for_usage_statistics(served):

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import msr_framework as msr
 from msr_server import _limits
 from msr_server._command import serve as _serve
+from msr_server._extensions import Extension, Launch, Server
+from msr_server._extensions import Extensions as _Extensions
 from msr_server._loading import load_engines
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-__all__ = ["create_app", "load_engines"]
+__all__ = ["Extension", "Launch", "Server", "create_app", "load_engines"]
 
 
 def create_app(
@@ -23,14 +25,28 @@ def create_app(
     max_pending: int = _limits.MAX_PENDING,
     loopback: bool = True,
     replica: str | None = None,
+    aliases: Mapping[str, str] | None = None,
+    allow_origins: Iterable[str] = (),
+    options: Mapping[str, Any] | None = None,
 ) -> FastAPI:
     """The ASGI application that serves each engine as a model of that name. The caller closes the engines.
 
     With `loopback` and no key, it answers only under a loopback host name. `replica` labels its metrics.
+    `aliases` gives models further names, and `options` holds values for the options that plugins add.
     """
     from msr_server._app import build_app
 
-    return build_app(engines, api_key=api_key, max_pending=max_pending, loopback=loopback, replica=replica)
+    return build_app(
+        engines,
+        api_key=api_key,
+        max_pending=max_pending,
+        loopback=loopback,
+        replica=replica,
+        aliases=aliases or {},
+        allow_origins=allow_origins,
+        options=options or {},
+        extensions=_Extensions(),
+    )
 
 
 @msr.hookimpl

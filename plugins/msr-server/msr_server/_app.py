@@ -1,21 +1,24 @@
 """The application: every route, and how errors leave it."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, HTTPConnection
 
 import msr_framework as msr
 from msr_server._chat import answer_chat
 from msr_server._chat_schema import ChatBody
 from msr_server._errors import ApiError, quoted
+from msr_server._extensions import Extensions
 from msr_server._guard import Guard, KeyCheck
 from msr_server._metrics import Metrics
 from msr_server._models import CHAT, RESPONSES, SPEECH, TRANSCRIPTIONS, Models
+from msr_server._origins import read_origins
 from msr_server._responses import answer_responses
 from msr_server._responses_schema import ResponsesBody
 from msr_server._schema import SpeechBody
@@ -38,21 +41,31 @@ def build_app(
     max_pending: int,
     loopback: bool,
     replica: str | None,
+    aliases: Mapping[str, str],
+    allow_origins: Iterable[str],
+    options: Mapping[str, Any],
+    extensions: Extensions,
 ) -> FastAPI:
+    errors = [ApiError, msr.Refused, HTTPException, ClientDisconnect, Exception]
     app = FastAPI(
         # The generated docs pages load scripts from other hosts.
         openapi_url=None,
         # FastAPI would otherwise report requests to any OpenTelemetry exporter in the process.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        exception_handlers=dict.fromkeys([ApiError, HTTPException, ClientDisconnect, Exception], _explain),
+        exception_handlers=dict.fromkeys(errors, _explain),
     )
-    app.add_middleware(Guard, keyless=api_key is None, loopback=loopback)
+    origins = read_origins(allow_origins, keyless=api_key is None)
+    app.add_middleware(Guard, keyless=api_key is None, loopback=loopback, origins=origins)
     metrics = Metrics(engines, replica)
     key_check = [] if api_key is None else [Depends(KeyCheck(api_key))]
-    app.include_router(_openai_routes(Models(engines, metrics, max_pending)), dependencies=key_check)
+    models = Models(engines, metrics, max_pending, aliases)
+    app.include_router(_openai_routes(models), dependencies=key_check)
     app.include_router(_operator_routes(engines, metrics))
     for file in _PAGE.iterdir():
         app.add_route("/" if file.suffix == ".html" else f"/page/{file.name}", _page_file(file))
+    # Last, so that none can take the place of the server's own.
+    for router in extensions.routers(models, options):
+        app.include_router(router, dependencies=key_check)
     return app
 
 
@@ -83,7 +96,7 @@ def _openai_routes(models: Models) -> APIRouter:
     async def all_models() -> Response:
         return JSONResponse({"object": "list", "data": [model.describe() for model in models.all.values()]})
 
-    @router.get("/v1/models/{name}")
+    @router.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         return JSONResponse(models.named(name).describe())
 
@@ -116,12 +129,16 @@ def _page_file(file: Path) -> Callable[[Request], Awaitable[Response]]:
     return send
 
 
-async def _explain(request: Request, error: Exception) -> Response:
+async def _explain(request: HTTPConnection, error: Exception) -> Response:
     match error:
         case ApiError():
             return error.response()
+        case msr.Refused():
+            status = 429 if error.retryable else 404 if error.code == "model_not_found" else 400
+            headers = {"Retry-After": "1"} if error.retryable else None
+            return ApiError(str(error), status=status, code=error.code, headers=headers).response()
         case HTTPException():
-            text = f"{request.method} {quoted(request.scope['path'])}: {error.detail}"
+            text = f"{request.scope.get('method', 'GET')} {quoted(request.scope['path'])}: {error.detail}"
             return ApiError(text, status=error.status_code, headers=error.headers).response()
         case ClientDisconnect():
             return ApiError("the client left before its request was whole").response()

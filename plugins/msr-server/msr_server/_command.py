@@ -2,8 +2,6 @@
 
 import argparse
 import contextlib
-import importlib
-import importlib.util
 import ipaddress
 import logging
 import math
@@ -12,11 +10,15 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import msr_framework as msr
 from msr_server import _limits
-from msr_server._loading import check_topologies, load_engines
+from msr_server._extensions import Extensions, Launch
+from msr_server._loading import check_aliases, check_topologies, load_engines
+from msr_server._origins import read_origins
+
+#: For a user who gives an option whose plugin is not installed.
+_PLUGIN_OF = dict.fromkeys(["--replicas", "--cpus-per-replica", "--gpus-per-replica"], "msr-ray")
 
 
 class _CannotStart(Exception):
@@ -25,12 +27,13 @@ class _CannotStart(Exception):
 
 def serve(arguments: list[str]) -> int:
     """Serve topologies over OpenAI's API, with a playground."""
-    options = _parser().parse_args(arguments)
     _log_to_stderr()
+    extensions = Extensions()
+    options = _parse(arguments, extensions)
     # uvicorn raises the signal again once it has drained, which must unwind and close the engines.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _start(options)
+        _start(options, extensions)
     except (_CannotStart, msr.TopologyError, msr.LoadError) as error:
         print(f"msr serve: {error}", file=sys.stderr)
         return 2
@@ -41,12 +44,20 @@ def serve(arguments: list[str]) -> int:
     return 0
 
 
+def _parse(arguments: list[str], extensions: Extensions) -> argparse.Namespace:
+    extensions.add_options(parser := _parser())
+    for word in parser.parse_known_args(arguments)[1]:
+        if plugin := _PLUGIN_OF.get(flag := word.partition("=")[0]):
+            parser.error(f"{flag} needs the plugin {plugin}; in a clone: pip install plugins/{plugin}")
+    return parser.parse_args(arguments)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("msr serve", description=serve.__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("topologies", nargs="+", metavar="TOPOLOGY", help="a name or a path; each is a model of that name")
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    add("--port", type=_number(int, 0, 65535), default=8000, help="0 takes a free one (default: %(default)s)")
+    add("--port", type=_whole(0, 65535), default=8000, help="0 takes a free one (default: %(default)s)")
     add(
         "--set",
         action="append",
@@ -62,25 +73,35 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--max-pending",
-        type=_number(int, 0),
+        type=_whole(0),
         default=_limits.MAX_PENDING,
         metavar="N",
         help="requests that may wait for a model; more get 429 (default: %(default)s)",
     )
-    add = parser.add_argument_group("replicas, with the plugin msr-ray").add_argument
-    add("--replicas", type=_number(int, 1), metavar="N", help="run this many copies on a local Ray")
-    add("--cpus-per-replica", type=_number(float, 0), metavar="N", help="default: an even share")
-    add("--gpus-per-replica", type=_number(float, 0), metavar="N", help="default: an even share")
+    add(
+        "--alias",
+        action="append",
+        default=[],
+        metavar="NAME=MODEL",
+        help="another name for a model, like tts-1=speak",
+    )
+    add(
+        "--allow-origin",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="let pages from there use the server, like http://localhost:5173",
+    )
     return parser
 
 
-def _number(kind: type[float], least: int, most: float = math.inf) -> Callable[[str], float]:
-    def parse(text: str) -> float:
+def _whole(least: int, most: float = math.inf) -> Callable[[str], int]:
+    def parse(text: str) -> int:
         with contextlib.suppress(ValueError):
-            if least <= (value := kind(text)) <= most and value != math.inf:
+            if least <= (value := int(text)) <= most:
                 return value
         bounds = f"{least} or more" if most == math.inf else f"from {least} to {most}"
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number, {bounds}")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {bounds}")
 
     return parse
 
@@ -91,45 +112,58 @@ def _log_to_stderr() -> None:
         logging.getLogger(name).setLevel(logging.INFO)
 
 
-def _start(options: argparse.Namespace) -> None:
-    _check_options(options)
+def _start(options: argparse.Namespace, extensions: Extensions) -> None:
+    key = options.api_key
+    if key is not None and not (key and all("!" <= character <= "~" for character in key)):
+        raise _CannotStart("the API key must be visible ASCII characters, and not empty")
+    added = {name: value for name, value in vars(options).items() if name in extensions.defaults}
+    launcher = extensions.launcher(added)
     overrides = msr.parse_overrides(options.set)
     names = list(check_topologies(options.topologies, overrides))
+    try:
+        check_aliases(aliases := _aliases(options.alias), names)
+        origins = sorted(read_origins(options.allow_origin, keyless=key is None))
+    except ValueError as error:
+        raise _CannotStart(error) from error
     # Before the weights load, so that a port in use is reported at once.
     with _listen(options.host, options.port) as listener:
         host, port = listener.getsockname()[:2]
-        loopback = ipaddress.ip_address(host).is_loopback
-        if not loopback and options.api_key is None:
+        if not ipaddress.ip_address(host).is_loopback and key is None:
             print(f"msr serve: without --api-key, anyone who reaches {host} can use this", file=sys.stderr)
 
         def announce() -> None:
             address = f"[{host}]" if ":" in host else host
             print(f"Serving {', '.join(names)} at http://{address}:{port}", file=sys.stderr, flush=True)
 
-        if options.replicas is None:
-            _serve_here(options, overrides, listener, loopback, announce)
+        launch = Launch(
+            topologies=options.topologies,
+            overrides=overrides,
+            host=host,
+            port=port,
+            api_key=key,
+            app_arguments={
+                "max_pending": options.max_pending,
+                "aliases": aliases,
+                "allow_origins": origins,
+                "options": added,
+            },
+            on_ready=announce,
+        )
+        if launcher is None:
+            _serve_here(launch, listener, extensions)
             return
-    importlib.import_module("msr_ray").serve_replicas(
-        {"topologies": options.topologies, "overrides": overrides, "max_pending": options.max_pending},
-        host=host,
-        port=port,
-        api_key=options.api_key,
-        replicas=options.replicas,
-        cpus=options.cpus_per_replica,
-        gpus=options.gpus_per_replica,
-        on_ready=announce,
-    )
+    launcher(launch)
 
 
-def _check_options(options: argparse.Namespace) -> None:
-    key = options.api_key
-    if key is not None and not (key and all("!" <= character <= "~" for character in key)):
-        raise _CannotStart("the API key must be visible ASCII characters, and not empty")
-    if options.replicas is None:
-        if options.cpus_per_replica is not None or options.gpus_per_replica is not None:
-            raise _CannotStart("--cpus-per-replica and --gpus-per-replica need --replicas")
-    elif importlib.util.find_spec("msr_ray") is None:
-        raise _CannotStart("--replicas needs the plugin msr-ray; in a clone: pip install plugins/msr-ray")
+def _aliases(pairs: list[str]) -> dict[str, str]:
+    aliases: dict[str, str] = {}
+    for pair in pairs:
+        alias, _, name = pair.partition("=")
+        if not (alias and name):
+            raise ValueError(f"--alias takes NAME=MODEL, like tts-1=speak, and not {pair!r}")
+        if aliases.setdefault(alias, name) != name:
+            raise ValueError(f"the alias '{alias}' is given to both {aliases[alias]} and {name}")
+    return aliases
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -143,34 +177,32 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _serve_here(
-    options: argparse.Namespace,
-    overrides: dict[str, Any],
-    listener: socket.socket,
-    loopback: bool,
-    announce: Callable[[], None],
-) -> None:
+def _serve_here(launch: Launch, listener: socket.socket, extensions: Extensions) -> None:
     import uvicorn
 
     from msr_server._app import build_app
 
-    engines = load_engines(options.topologies, overrides, max_pending=options.max_pending)
+    max_pending = launch.app_arguments["max_pending"]
+    engines = load_engines(launch.topologies, launch.overrides, max_pending=max_pending)
     try:
         config = uvicorn.Config(
             build_app(
                 engines,
-                api_key=options.api_key,
-                max_pending=options.max_pending,
-                loopback=loopback,
+                api_key=launch.api_key,
+                loopback=ipaddress.ip_address(launch.host).is_loopback,
                 replica=None,
+                extensions=extensions,
+                **launch.app_arguments,
             ),
             log_config=None,
             lifespan="off",
-            ws="none",
+            ws="websockets-sansio",
+            # Sound hardly shrinks, and trying would take a core from the models.
+            ws_per_message_deflate=False,
             server_header=False,
             timeout_graceful_shutdown=_limits.DRAIN_SECONDS,
         )
-        announce()
+        launch.on_ready()
         uvicorn.Server(config).run([listener])
     finally:
         for engine in engines.values():

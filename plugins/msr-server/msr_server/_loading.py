@@ -53,6 +53,14 @@ def check_topologies(sources: Iterable[str], overrides: Mapping[str, Any]) -> di
     return configs
 
 
+def check_aliases(aliases: Mapping[str, str], models: list[str]) -> None:
+    for alias, name in aliases.items():
+        if alias in models:
+            raise ValueError(f"the alias '{alias}' is a model's own name")
+        if name not in models:
+            raise ValueError(f"the alias '{alias}' is for '{name}', but the models are {', '.join(models)}")
+
+
 def _locate(sources: Iterable[str]) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for source in sources:

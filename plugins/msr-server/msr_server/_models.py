@@ -1,11 +1,13 @@
 """Engines under their model names, and what each can be asked for."""
 
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msr_framework as msr
 from msr_server._errors import ApiError, quoted
+from msr_server._loading import check_aliases
 from msr_server._metrics import Metrics, ModelMetrics
 
 #: The names that the routes know, with the kind that each must have.
@@ -34,6 +36,8 @@ _NEEDS = {
     SPEECH: (("text",), "audio"),
     TRANSCRIPTIONS: (("audio",), "transcript"),
 }
+#: By family, since clients build in dated and newer names too.
+_OPENAI_NAME = re.compile(r"(chat)?gpt-(\d|realtime|audio|transcribe|live)|o\d(-|$)|(tts|whisper)-1(-|$)")
 
 
 class Model:
@@ -45,6 +49,7 @@ class Model:
             for route, (fields, terminal) in _NEEDS.items()
             if terminal in self.terminals and self.fields.intersection(fields)
         ]
+        self.aliases: list[str] = []
         #: Requests on their way to the engine, in `submit`.
         self.submitting = 0
         # Counted here and not by `max_live`, since an application may hand the server engines of its own.
@@ -77,6 +82,7 @@ class Model:
         topology = {
             "label": config.label,
             "routes": self.routes,
+            "aliases": self.aliases,
             "fields": self.engine.fields,
             "terminals": dict(config.terminals),
             "stages": stages,
@@ -91,25 +97,55 @@ class Model:
 
 
 class Models:
-    def __init__(self, engines: Mapping[str, msr.Engine], metrics: Metrics, max_pending: int) -> None:
+    def __init__(
+        self,
+        engines: Mapping[str, msr.Engine],
+        metrics: Metrics,
+        max_pending: int,
+        aliases: Mapping[str, str],
+    ) -> None:
+        check_aliases(aliases, list(engines))
         self.all = {
             name: Model(name, engine, metrics.of(name), max_pending) for name, engine in engines.items()
         }
+        self._by_name = self.all | {alias: self.all[name] for alias, name in aliases.items()}
+        for alias, name in aliases.items():
+            self.all[name].aliases.append(alias)
+        self._needs = {
+            route: f"the field {' or '.join(fields)} and the terminal {terminal}"
+            for route, (fields, terminal) in _NEEDS.items()
+        }
 
-    def named(self, name: str) -> Model:
-        if name not in self.all:
-            text = f"there is no model {quoted(name)}; the models are {', '.join(self.all)}"
+    def offer(self, route: str, fits: Callable[[Model], bool], needs: str) -> None:
+        if route in self._needs:
+            raise ValueError(f"the route {route} is taken")
+        self._needs[route] = needs
+        for model in filter(fits, self.all.values()):
+            model.routes.append(route)
+
+    def able(self, route: str) -> list[str]:
+        return [model.name for model in self.all.values() if route in model.routes]
+
+    def named(self, name: str, advice: str = "") -> Model:
+        if name not in self._by_name:
+            text = f"there is no model {quoted(name)}; the models are {', '.join(self.all)}{advice}"
             raise ApiError(text, status=404, param="model", code="model_not_found")
-        return self.all[name]
+        return self._by_name[name]
 
-    def serving(self, route: str, name: str) -> Model:
-        model = self.named(name)
+    def serving(self, route: str, name: str, prefer: Callable[[msr.Engine], bool] | None = None) -> Model:
+        able, advice = self.able(route), ""
+        if name not in self._by_name and _OPENAI_NAME.match(name):
+            able = [other for other in able if prefer and prefer(self.all[other].engine)] or able
+            if len(able) == 1:
+                return self.all[able[0]]
+            advice = f", and none of them serves {route}"
+            if able:
+                advice = f". Since {' and '.join(able)} serve {route}, give one that name with --alias"
+        model = self.named(name, advice)
         if route not in model.routes:
-            fields, terminal = _NEEDS[route]
-            able = ", ".join(other.name for other in self.all.values() if route in other.routes) or "none"
             raise ApiError(
-                f"the model '{name}' cannot serve {route}, which needs the field {' or '.join(fields)} and "
-                f"the terminal {terminal}; of this server's models, {able} can",
+                f"the model '{model.name}' cannot serve {route}, which needs {self._needs[route]}; "
+                f"of this server's models, {', '.join(able) or 'none'} can",
                 param="model",
             )
         return model

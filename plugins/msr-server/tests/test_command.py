@@ -78,8 +78,13 @@ def test_a_folder_gives_its_name_to_its_model(toys, tmp_path):
         ("plain.toml --port 0 --set lanes.main.device=cuda:99", "cuda:99"),
         ("plain.toml --port 70000", "from 0 to 65535"),
         ("plain.toml --api-key=", "not empty"),
-        ("plain.toml --replicas 0", "1 or more"),
-        ("plain.toml --cpus-per-replica 1", "need --replicas"),
+        ("plain.toml --alias tts-1", "NAME=MODEL"),
+        ("plain.toml --alias tts-1=speak", "is for 'speak', but the models are plain"),
+        ("plain.toml say.toml --alias say=plain", "a model's own name"),
+        ("plain.toml say.toml --alias a=plain --alias a=say", "both plain and say"),
+        ("plain.toml --allow-origin localhost:5173", "is not an origin"),
+        ("plain.toml --allow-origin http://localhost:5173/app", "with no path"),
+        ("plain.toml --allow-origin *", "needs an API key"),
     ],
 )
 def test_a_mistake_at_startup_gets_a_message_and_status_2(fails, arguments, cause):
@@ -93,7 +98,7 @@ def test_a_port_in_use_is_named(fails):
 
 
 def test_replicas_without_their_plugin_name_it(fails, monkeypatch):
-    monkeypatch.setitem(sys.modules, "msr_ray", None)
+    monkeypatch.setitem(sys.modules, "msr_ray._extension", None)
     assert "needs the plugin msr-ray" in fails("plain.toml", "--replicas", "2")
 
 

@@ -13,6 +13,7 @@ from ._functions.annotations import Kind, Messages
 from ._functions.decorator import stage
 from ._media.audio import Audio, Resampler
 from ._media.image import load_image
+from ._media.subtitles import format_subtitles
 from ._media.video import Video
 from ._outcomes import FinishReason, Step
 from ._plugins.catalogue import find_topology
@@ -66,6 +67,7 @@ __all__ = [
     "Video",
     "VideoStreamChannel",
     "find_topology",
+    "format_subtitles",
     "hookimpl",
     "load_image",
     "parse_overrides",

@@ -13,6 +13,7 @@ import attrs
 
 from ._media.audio import Audio, join_audio
 from ._media.image import as_image
+from ._media.subtitles import as_segments, join_segments
 from ._media.tensors import as_tensor
 from ._media.video import Video, join_video
 
@@ -92,6 +93,7 @@ _KINDS = {
         KindRules("audio", _instance_of(Audio, "an msr.Audio"), join_audio, travels=False),
         KindRules("image", as_image, travels=False),
         KindRules("images", _check_images, travels=False),
+        KindRules("segments", as_segments, join_segments, travels=False),
         KindRules("tools", _instance_of(list | tuple, "a list of tools"), travels=False),
         KindRules("tool_calls", _instance_of(list, "a list of calls"), travels=False),
         KindRules("video", _instance_of(Video, "an msr.Video"), join_video, travels=False),

@@ -115,7 +115,16 @@ def picture():
 
 @pytest.mark.parametrize(
     ("mode", "kind"),
-    [("RGB", "PNG"), ("L", "JPEG"), ("CMYK", "JPEG"), ("RGBA", "WEBP"), ("P", "PNG"), ("LA", "PNG")],
+    [
+        ("RGB", "PNG"),
+        ("RGB", "AVIF"),
+        ("RGBA", "AVIF"),
+        ("L", "JPEG"),
+        ("CMYK", "JPEG"),
+        ("RGBA", "WEBP"),
+        ("P", "PNG"),
+        ("LA", "PNG"),
+    ],
 )
 def test_any_colour_mode_gives_the_same_rgb(picture, mode, kind):
     converted = picture.quantize() if mode == "P" else picture.convert(mode)
@@ -129,7 +138,7 @@ def test_sixteen_bit_grey_is_scaled_and_transparency_lies_on_white():
     assert msr.load_image(encoded(Image.new("RGBA", (2, 2), (0, 0, 0, 0)), "PNG")).unique().tolist() == [255]
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_phones_rotation_tag_is_applied(picture, orientation, kind):
     exif = Image.Exif()
@@ -147,6 +156,13 @@ def test_a_bad_image_is_named_with_its_cause(picture):
     for cause, data in cases.items():
         with pytest.raises(msr.MediaError, match=cause):
             msr.load_image(data)
+
+
+def test_a_damaged_avif_is_a_media_error(picture):
+    data = encoded(picture.resize((400, 400)), "AVIF")
+    for damaged in (data[:100], data[:-60], data[:-60] + bytes(60)):
+        with pytest.raises(msr.MediaError, match="cannot read the image data"):
+            msr.load_image(damaged)
 
 
 def test_a_saved_video_is_h264_with_every_frame(tmp_path):

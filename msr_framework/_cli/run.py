@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from time import perf_counter
 from typing import Annotated, Any
@@ -14,6 +14,7 @@ import typer
 
 from .._execution import artifacts
 from .._media.audio import audio_encoding
+from .._media.subtitles import subtitle_format
 from .._media.video import video_container
 from .._runtimes.engine import Engine
 from .._topology.wiring import CheckedTopology
@@ -21,6 +22,13 @@ from . import batch, single
 from .check import checked_topology
 from .console import Settings, Topology, UsageError, note, show_log
 from .requests import MEDIA, TENSORS, check_outputs, default_outputs, payload_of, typed_fields
+
+#: For each kind that can go to a file: its flag, and what refuses a suffix that names no format.
+_FILES: dict[str, tuple[str, Callable[[Path], object]]] = {
+    "audio": ("--out-audio", audio_encoding),
+    "video": ("--out-video", video_container),
+    "segments": ("--out-subtitles", subtitle_format),
+}
 
 
 def _option(name: str, metavar: str | None, text: str) -> Any:
@@ -41,6 +49,9 @@ def command(
     ] = None,
     out_audio: Annotated[Path | None, _option("--out-audio", "FILE", "Write the audio here.")] = None,
     out_video: Annotated[Path | None, _option("--out-video", "FILE", "Write the video here.")] = None,
+    out_subtitles: Annotated[
+        Path | None, _option("--out-subtitles", "FILE", "Write subtitles here: .srt or .vtt.")
+    ] = None,
     requests: Annotated[Path | None, _option("--requests", "FILE", "Run each line of a JSONL file.")] = None,
     out_dir: Annotated[
         Path | None, _option("--out-dir", "DIR", "Where the results of --requests go.")
@@ -60,11 +71,16 @@ def command(
         if value is not None and fields.setdefault(name, value) is not value:
             raise UsageError(f"the field '{name}' is given twice")
     payload = payload_of(checked, fields, Path())
+    if out_subtitles and checked.graph.fields.get("transcription") == "options":
+        # The words' own times say where a long segment is best split into cues.
+        options = payload.get("request:transcription", {})
+        payload["request:transcription"] = {**options, "timestamps": options.get("timestamps") or "word"}
     if (requests is None) != (out_dir is None):
         raise UsageError("--requests and --out-dir go together")
     if requests is not None and out_dir is not None:
-        if out_audio or out_video:
-            raise UsageError("with --requests, media go to --out-dir, not to --out-audio or --out-video")
+        if out_audio or out_video or out_subtitles:
+            flags = "--out-audio, --out-video or --out-subtitles"
+            raise UsageError(f"with --requests, media go to --out-dir, not to {flags}")
         check_outputs(
             checked, dict.fromkeys(f"request:{name}" for name in checked.graph.fields), outputs or ()
         )
@@ -72,7 +88,8 @@ def command(
         with _loaded(checked, trace) as engine:
             ok = work.run(engine)
     else:
-        files = _media_files(checked, outputs or [], {"audio": out_audio, "video": out_video})
+        paths = {"audio": out_audio, "video": out_video, "segments": out_subtitles}
+        files = _media_files(checked, outputs or [], paths)
         names = _outputs(checked, payload, outputs, files)
         with _loaded(checked, trace) as engine:
             ok = single.run(engine, payload, names, files, asked=outputs, as_json=as_json)
@@ -87,11 +104,12 @@ def _media_files(
         if path is None:
             continue
         names = [name for name, its_kind in checked.terminals.items() if its_kind == kind]
+        flag, check_suffix = _FILES[kind]
         if not names:
             raise UsageError(
-                f"--out-{kind}: this topology gives no {kind}; it gives {', '.join(checked.terminals)}"
+                f"{flag}: this topology gives no {kind}; it gives {', '.join(checked.terminals)}"
             )
-        (audio_encoding if kind == "audio" else video_container)(path)
+        check_suffix(path)
         _check_writable(path)
         files[next((name for name in [*asked, kind] if name in names), names[0])] = path
     return files

@@ -16,6 +16,7 @@ from .._errors import RequestFailed
 from .._execution.response import Response
 from .._execution.sinks import Sinks
 from .._kinds import kind_named
+from .._media.subtitles import save_subtitles
 from .._runtimes.engine import Engine, Request
 from .._seats.channels import StreamChannel
 from .console import complain, console, note, write
@@ -79,7 +80,10 @@ def _save(name: str, media: Any, path: Path) -> str | None:
     if media is None:
         note(f"{name}: there is none, so {path} was not written")
         return None
-    media.save(path)
+    if isinstance(media, list):
+        save_subtitles(media, path)
+    else:
+        media.save(path)
     note(f"{name}: wrote {path}")
     return str(path)
 

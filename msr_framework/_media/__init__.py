@@ -1,1 +1,1 @@
-"""Audio, images and video: their values and their files."""
+"""Audio, images, video and subtitles: their values and their files."""

@@ -13,6 +13,7 @@ import attrs
 
 from .._errors import MediaError, choices
 from .files import Source, reading, writing
+from .mixing import Mixer
 from .tensors import as_tensor
 
 if TYPE_CHECKING:
@@ -69,8 +70,8 @@ class Audio:
             return cls(*decode(file, max_seconds))
 
     def mono(self, sample_rate: int | None = None) -> Audio:
-        """The mean of the channels, resampled if a rate is given."""
-        mixed = Audio(self.samples if self.samples.ndim == 1 else self.samples.mean(0), self.sample_rate)
+        """The mean of the channels, resampled if a rate is given. Channels are kept from cancelling."""
+        mixed = Audio(Mixer().mix(self.samples), self.sample_rate)
         if sample_rate is None or sample_rate == self.sample_rate:
             return mixed
         resampler = Resampler(sample_rate)
@@ -118,7 +119,8 @@ class Resampler:
         if self._source_rate not in (None, audio.sample_rate):
             change = f"from {self._source_rate} to {audio.sample_rate} Hz"
             raise ValueError(f"the stream's rate changed {change}; flush() ends one stream before the next")
-        self._source_rate, mixed, first = audio.sample_rate, audio.mono(), self._count
+        self._source_rate, first = audio.sample_rate, self._count
+        mixed = Audio(self._mixer.mix(audio.samples), audio.sample_rate)
         self._count += len(mixed.samples)
         return mixed if audio.sample_rate == self._rate else self._convert(mixed._frames(first))
 
@@ -132,6 +134,7 @@ class Resampler:
         import av
 
         self._converter = av.AudioResampler("flt", "mono", self._rate)
+        self._mixer = Mixer()
         self._source_rate, self._count = None, 0
 
     def _convert(self, frames: Iterable[av.AudioFrame | None]) -> Audio:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 MAX_PIXELS = 80_000_000
 
 #: Named, since some of Pillow's other readers start outside programs.
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 #: What makes a picture upright, for each EXIF orientation.
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -60,6 +60,6 @@ def load_image(source: Source) -> torch.Tensor:
             raise MediaError(f"it is not an image in a known format ({', '.join(_FORMATS)})") from error
         except Image.DecompressionBombError as error:
             raise MediaError(f"it is too large: {limit}") from error
-        except (SyntaxError, ValueError) as error:
+        except (SyntaxError, ValueError, RuntimeError) as error:
             raise MediaError(str(error)) from error
     return as_image(np.array(image.convert("RGB")))

@@ -1,0 +1,210 @@
+"""What clients may send. A parameter is honoured if it can be, accepted if it is a hint, or else refused."""
+
+import reprlib
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from msr_live._realtime.errors import BadEvent
+
+
+class Fields(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, extra="forbid", frozen=True)
+
+    #: Accepted and unused, since the answer is right without them.
+    hints: ClassVar[tuple[str, ...]] = ()
+    #: Null switches these off. For any other parameter it means the default.
+    nullable: ClassVar[tuple[str, ...]] = ()
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_hints(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        said = (key for key in given if given[key] is not None or key in cls.nullable)
+        return {key: given[key] for key in said if key not in cls.hints}
+
+    @classmethod
+    def read(cls, given: Any, *within: str | int) -> Self:
+        """`within` is the path to `given` in the client's event."""
+        try:
+            return cls.model_validate(given)
+        except pydantic.ValidationError as error:
+            fault = error.errors(include_url=False)[0]
+        param = path(*within, *fault["loc"])
+        match fault["type"]:
+            case "missing":
+                raise BadEvent(f"'{param}' is required", param, "missing_required_parameter")
+            case "extra_forbidden":
+                raise BadEvent(f"'{param}' is not supported", param, "unknown_parameter")
+            case "model_type":
+                rule = "it must be an object"
+            case _:
+                rule = fault["msg"].removeprefix("Value error, ")
+        raise BadEvent(f"'{param}' cannot be {reprlib.repr(fault['input'])}: {rule}", param)
+
+
+def path(*steps: str | int) -> str:
+    """As OpenAI writes it: item.content[0].text."""
+    return "".join(f"[{step}]" if type(step) is int else f".{step}" for step in steps)[1:200]
+
+
+def _voice_name(voice: Any) -> Any:
+    return voice.get("id") if isinstance(voice, dict) else voice
+
+
+def _token_limit(limit: Any) -> Any:
+    if limit != "inf" and not (type(limit) is int and limit >= 1):
+        raise ValueError("it must be a whole number from 1, or 'inf'")
+    return limit
+
+
+def _tool_choice(choice: Any) -> Any:
+    if isinstance(choice, dict) and choice.get("type") == "function" and isinstance(choice.get("name"), str):
+        return {"type": "function", "name": choice["name"]}
+    if choice not in ("auto", "none", "required"):
+        raise ValueError("it must be auto, none, required, or an object with the type function and a name")
+    return choice
+
+
+def _drops_old_turns(truncation: Any) -> Any:
+    if truncation == "disabled":
+        raise ValueError("the oldest turns always go when the model's context is full")
+    return "auto"
+
+
+class Format(Fields):
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
+    rate: int | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_rate(self) -> Self:
+        if self.rate not in (None, rate := 24_000 if self.type == "audio/pcm" else 8_000):
+            raise ValueError(f"the rate of {self.type} is {rate}")
+        return self
+
+    @pydantic.model_serializer
+    def _as_sent(self) -> dict[str, Any]:
+        return {"type": self.type} | ({"rate": 24_000} if self.type == "audio/pcm" else {})
+
+
+class Transcription(Fields):
+    hints = ("delay",)
+
+    model: str | None = None
+    language: str | None = None
+    languages: list[str] | None = None
+    prompt: str | None = None
+    keywords: list[str] | None = None
+
+
+class TurnDetection(Fields):
+    hints = ("eagerness",)
+
+    # No model here judges whether a thought is finished. The answer's `type` tells the client so.
+    type: Annotated[
+        Literal["server_vad"], BeforeValidator(lambda kind: "server_vad" if kind == "semantic_vad" else kind)
+    ] = "server_vad"
+    threshold: float = Field(0.5, ge=0, le=1)
+    prefix_padding_ms: int = Field(400, ge=0, le=10_000)
+    silence_duration_ms: int = Field(500, ge=0, le=60_000)
+    create_response: bool = True
+    interrupt_response: bool = True
+
+
+class Input(Fields):
+    hints = ("noise_reduction",)
+    nullable = ("transcription", "turn_detection")
+
+    format: Format = Format()
+    transcription: Transcription | None = Transcription()
+    turn_detection: TurnDetection | None = TurnDetection()
+
+
+class Output(Fields):
+    format: Format = Format()
+    voice: Annotated[str, BeforeValidator(_voice_name)] = "alloy"
+    speed: float = Field(1.0, ge=0.25, le=4)
+
+
+class Audio(Fields):
+    input: Input = Input()
+    output: Output = Output()
+
+
+class Tool(Fields):
+    hints = ("strict",)
+
+    type: Literal["function"] = "function"
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Session(Fields):
+    hints = ("id", "object", "expires_at", "tracing", "reasoning")
+
+    type: Literal["realtime", "transcription"] = "realtime"
+    model: str | None = None
+    instructions: str = ""
+    #: None is sound if the topology has a voice.
+    output_modalities: list[Literal["text", "audio"]] | None = Field(None, min_length=1)
+    audio: Audio = Audio()
+    tools: list[Tool] = Field([])
+    tool_choice: Annotated[str | dict[str, str], BeforeValidator(_tool_choice)] = "auto"
+    parallel_tool_calls: bool = True
+    max_output_tokens: Annotated[int | str, BeforeValidator(_token_limit)] = "inf"
+    truncation: Annotated[str, BeforeValidator(_drops_old_turns)] = "auto"
+    #: All that it can ask for is log probabilities.
+    include: list[str] = Field([], max_length=0)
+
+
+class Response(Fields):
+    """What a response has beside the settings that it shares with a session."""
+
+    conversation: Literal["auto", "none"] = "auto"
+    input: list[dict[str, Any]] | None = None
+    metadata: dict[str, str] | None = None
+
+
+class Event(Fields):
+    """One that has nothing but its type."""
+
+    type: str
+    event_id: str | None = None
+
+
+class SessionUpdate(Event):
+    session: dict[str, Any]
+
+
+class Append(Event):
+    audio: str
+
+
+class ItemCreate(Event):
+    item: dict[str, Any]
+    previous_item_id: str | None = None
+
+
+class OfItem(Event):
+    item_id: str
+
+
+class ItemTruncate(OfItem):
+    content_index: Literal[0] = 0
+    audio_end_ms: float = Field(ge=0)
+
+
+class ResponseCreate(Event):
+    response: dict[str, Any] = Field({})
+
+
+class ResponseCancel(Event):
+    response_id: str | None = None
+
+
+class Reference(Fields):
+    type: Literal["item_reference"]
+    id: str

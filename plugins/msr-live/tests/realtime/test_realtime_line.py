@@ -1,0 +1,157 @@
+"""Who gets a line, what a bad event does to it, and how it ends."""
+
+import functools
+import json
+import socket
+import threading
+import time
+
+import pytest
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect
+
+import msr_live
+
+PAGE = "http://localhost:5173"
+
+
+def user(*content, **fields):
+    return {"item": {"type": "message", "role": "user", "content": list(content), **fields}}
+
+
+def heard(**fields):
+    return {"session": {"audio": {"input": fields}}}
+
+
+UPDATE, CREATE, INPUT = "session.update", "conversation.item.create", "session.audio.input"
+BAD_EVENTS = [
+    ("nonsense", {}, "invalid_value", "type"),
+    (["a", "list"], {}, "invalid_value", "type"),
+    (None, {}, "missing_required_parameter", "type"),
+    ("output_audio_buffer.clear", {}, "unsupported", "type"),
+    ("input_audio_buffer.append", {}, "missing_required_parameter", "audio"),
+    ("input_audio_buffer.append", {"audio": "nöt base64"}, "invalid_value", "audio"),
+    (UPDATE, {"session": []}, "invalid_value", "session"),
+    (UPDATE, {"session": {"modalities": ["text"]}}, "unknown_parameter", "session.modalities"),
+    (UPDATE, {"session": {"audio": 3}}, "invalid_value", "session.audio"),
+    (UPDATE, {"session": {"truncation": "disabled"}}, "invalid_value", "session.truncation"),
+    (UPDATE, {"session": {"tools": [{"type": "mcp"}]}}, "invalid_value", "session.tools[0].type"),
+    (UPDATE, {"session": {"model": "other"}}, "model_not_found", None),
+    (UPDATE, heard(format={"type": "audio/pcm", "rate": 16000}), "invalid_value", f"{INPUT}.format"),
+    (UPDATE, heard(turn_detection={"threshold": 2}), "invalid_value", f"{INPUT}.turn_detection.threshold"),
+    (CREATE, user({"type": "input_image", "image_url": "data:,"}), "invalid_value", "item.content[0].type"),
+    (CREATE, user({"type": "input_text"}), "missing_required_parameter", "item.content[0].text"),
+    (CREATE, user(id="taken"), "duplicate_id", None),
+    (CREATE, user() | {"previous_item_id": "none"}, "unknown_id", None),
+    (CREATE, {"item": {"type": "function_call_output", "call_id": "none", "output": ""}}, "unknown_id", None),
+    ("conversation.item.retrieve", {"item_id": "none"}, "item_retrieve_invalid_item_id", None),
+    ("conversation.item.delete", {"item_id": "none"}, "item_delete_invalid_item_id", None),
+    ("conversation.item.truncate", {"item_id": "taken", "audio_end_ms": 0}, "invalid_value", None),
+    ("conversation.item.truncate", {"item_id": "taken", "audio_end_ms": -1}, "invalid_value", "audio_end_ms"),
+    ("response.create", {"response": {"temperature": 1}}, "unknown_parameter", "response.temperature"),
+    ("response.create", {"response": {"input": [{"type": "x"}]}}, "invalid_value", "response.input[0].type"),
+    ("response.cancel", {}, "response_cancel_not_active", None),
+]
+
+
+def test_a_bad_event_gets_an_error_with_its_id_and_the_line_carries_on(line):
+    line.add("Hello.", id="taken")
+    for kind, fields, code, param in BAD_EVENTS:
+        error = line.refusal(kind, **fields)
+        assert (error.code, error.param) == (code, param), error
+    for text in ("", "{", "[]", b"\xff\x00", '{"type": "\\ud800"}', "[" * 100_000):
+        line.connection.send_raw(text)
+        assert line.expect("error").error.code == "invalid_json"
+    assert line.ask("Still here.").status == "completed"
+
+
+def test_events_sent_at_once_are_answered_in_their_order(line):
+    for number in range(20):
+        line.send(CREATE, **user(id=f"item{number}"))
+        line.send(UPDATE, session={})
+    expected = ["conversation.item.added", "conversation.item.done", "session.updated"] * 20
+    assert [line.next().type for _ in expected] == expected
+
+
+def talk_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("msr-live")]
+
+
+@pytest.mark.parametrize("politely", [True, False])
+def test_hanging_up_cancels_the_work_and_frees_every_slot(served, question, politely):
+    before = talk_threads()
+    line = served.call(websocket_connection_options={"max_queue": None})
+    line.play(question, 1)
+    line.expect("response.done")
+    line.add("Forever.")
+    line.connection.response.create(response={"conversation": "none"})
+    line.connection.response.create()
+    line.expect("response.output_audio.delta")
+    assert served.engines["voice"].status().live
+    if politely:
+        line.connection.close()
+    else:
+        line.connection._connection.socket.shutdown(socket.SHUT_RDWR)
+    served.wait_until_idle()
+    for thread in set(talk_threads()) - set(before):
+        thread.join(60)
+        assert not thread.is_alive()
+
+
+def test_a_client_that_stops_reading_is_dropped(served, monkeypatch):
+    monkeypatch.setattr("msr_live._realtime.connection.SEND_SECONDS", 0.5)
+    line = served.call(websocket_connection_options={"max_queue": 1, "close_timeout": 0})
+    line.add("Forever.")
+    line.connection.response.create()
+    line.expect("response.output_audio.delta")
+    served.wait_until_idle()
+    with pytest.raises(ConnectionClosed):
+        line.expect("response.done")
+
+
+def test_an_idle_line_is_told_why_it_ends(served, monkeypatch):
+    impatient = functools.partial(msr_live.Conversation, idle_seconds=0.1)
+    monkeypatch.setattr("msr_live._realtime.receiving.Conversation", impatient)
+    line = served.call()
+    assert line.expect("error").error.code == "idle"
+    with pytest.raises(ConnectionClosed):
+        line.next()
+
+
+def test_a_full_server_says_so_until_a_talk_ends(serve):
+    served = serve("voice", options={"max_talks": 1})
+    first = served.call()
+    assert "--max-talks" in served.dial().expect("error").error.message
+    first.connection.close()
+    deadline = time.monotonic() + 60
+    while served.dial().next().type != "session.created":
+        assert time.monotonic() < deadline
+
+
+def test_openais_name_means_the_model_that_both_listens_and_replies(serve):
+    served = serve("typed", "voice", "ears", aliases={"quiet": "typed"})
+    assert [served.call(name).session.model for name in ("gpt-realtime", "quiet")] == ["voice", "typed"]
+    assert served.call("ears").session.type == "transcription"
+    assert "?model=NAME" in served.call().refusal(UPDATE, session={"model": "typed"}).message
+    line = served.dial("vioce")
+    assert "the models are typed, voice, ears" in line.expect("error").error.message
+    with pytest.raises(ConnectionClosed):
+        line.next()
+
+
+def test_the_key_is_checked_in_a_header_or_a_subprotocol_and_so_is_the_origin(serve):
+    served = serve("voice", api_key="key", allow_origins=[PAGE])
+
+    def from_page(origin, key):
+        protocols = ["realtime", f"openai-insecure-api-key.{key}"]
+        try:
+            with connect(f"{served.address}/realtime", origin=origin, subprotocols=protocols) as page:
+                return page.subprotocol, json.loads(page.recv(60))["type"]
+        except InvalidStatus as refusal:
+            return refusal.response.status_code
+
+    assert served.call().session.type == "realtime"
+    with pytest.raises(InvalidStatus, match="401"):
+        served.call(extra_headers={"Authorization": "Bearer wrong"})
+    assert from_page(PAGE, "key") == ("realtime", "session.created")
+    assert (from_page(PAGE, "wrong"), from_page("http://localhost:5174", "key")) == (401, 403)

@@ -5,6 +5,7 @@ let turns = [];
 
 export const remembered = () => turns;
 export const remember = (...added) => (turns = [...turns, ...added]);
+export const remove = (turn) => (turns = turns.filter((other) => other !== turn));
 export const clear = () => (turns = []);
 
 /** They stay on screen, faded. */

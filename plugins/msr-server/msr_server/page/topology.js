@@ -29,7 +29,7 @@ export function showTopology(topology, { route, skipped = [], timings } = {}) {
   );
   byId("label").textContent = topology.label;
   byId("stages").replaceChildren(...cards.values());
-  byId("timings").replaceChildren(...(timings ? timingRows(timings) : []));
+  showTimings(timings ? requestRows(timings) : [], "from the request's start");
   redraw = () => drawEdges(cards, edges);
   redraw();
 }
@@ -100,11 +100,19 @@ function shape(tag, attributes) {
   return node;
 }
 
-function timingRows({ queued, first_chunk, total }) {
+function requestRows({ queued, first_chunk, total }) {
   const firsts = Object.entries(first_chunk).map(([terminal, seconds]) => [`First ${terminal}`, seconds]);
-  return [["Queued", queued], ...firsts, ["Done", total]].flatMap(([name, seconds]) => {
+  return [["Queued", queued], ...firsts, ["Done", total]];
+}
+
+/** Each row is a name and its seconds. */
+export function showTimings(rows, since) {
+  const longest = Math.max(...rows.map(([, seconds]) => seconds));
+  const cells = rows.flatMap(([name, seconds]) => {
     const bar = element("dd", "bar");
-    bar.style.width = `${(100 * seconds) / total}%`;
+    bar.style.width = `${(100 * seconds) / longest}%`;
     return [element("dt", "", name), bar, element("dd", "", duration(seconds))];
   });
+  byId("timings").replaceChildren(...cells);
+  byId("since").textContent = since;
 }

@@ -89,8 +89,8 @@ def page(browser):
 def serve(serving):
     """Starts a server on one of this folder's topologies."""
 
-    def start(name, **options):
-        engine = msr.Engine.load(Path(__file__).with_name("toys") / f"{name}.toml")
+    def start(name, overrides=None, **options):
+        engine = msr.Engine.load(Path(__file__).with_name("toys") / f"{name}.toml", overrides=overrides)
         return stack.enter_context(serving({name: engine}, **options))
 
     with contextlib.ExitStack() as stack:

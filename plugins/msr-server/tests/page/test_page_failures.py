@@ -93,7 +93,7 @@ def test_a_server_that_goes_away_during_an_answer_is_explained(page, server):
 
 
 def test_a_chat_that_is_too_long_loses_its_oldest_turns_and_says_so(page, serve):
-    page.visit(serve("short").url)
+    page.visit(serve("album", {"stages.recount.config.max_words": 4}).url)
     for word in "abc":
         page.ask(word)
     expect(page.ask("d").locator(".words")).to_have_text("a / b / c / d")
@@ -106,7 +106,7 @@ def test_a_chat_that_is_too_long_loses_its_oldest_turns_and_says_so(page, serve)
 
 
 def test_a_message_that_can_never_fit_costs_the_chat_nothing(page, serve):
-    page.visit(serve("short").url)
+    page.visit(serve("album", {"stages.recount.config.max_words": 4}).url)
     page.ask("a")
     page.ask("one two three four five")
     expect(page.locator("#problem")).to_contain_text("too long for the model, even by itself")

@@ -2,6 +2,8 @@
 
 from typing import Annotated
 
+import numpy as np
+
 import msr_framework as msr
 
 
@@ -21,3 +23,27 @@ def recount(
     if len(" ".join(said).split()) > max_words:
         raise msr.Refused("there is no room", code="context_length_exceeded")
     return " / ".join(said)
+
+
+@msr.stage
+def hear(audio: msr.Audio) -> str:
+    """The recording's question takes under 2 s, so any other sound means that its samples were garbled."""
+    return "a question" if 1 < audio.duration < 4 and audio.samples.abs().max() > 0.05 else "something else"
+
+
+@msr.stage
+def count(messages: msr.Messages, *, length: int = 0, max_turns: int = 1000) -> str:
+    """Gives the number of words in each message that it was shown, and then `length` words more."""
+    if messages[-1]["content"].endswith("crash"):
+        raise ValueError("it was told to")
+    if len(messages) > max_turns:
+        raise msr.Refused("there is no room", code="context_length_exceeded")
+    counts = ",".join(str(len(message["content"].split())) for message in messages)
+    return " ".join([f"Saw:{counts}", *["word"] * length])
+
+
+@msr.stage
+def hum(text: str, speech: dict | None = None, *, voices: dict[str, float] | None = None) -> msr.Audio:
+    """Each word takes the seconds that `voices` gives for the chosen voice."""
+    seconds = voices[(speech or {}).get("voice", next(iter(voices)))] * len(text.split())
+    return msr.Audio(0.1 * np.sin(2 * np.pi * 220 * np.arange(round(24000 * seconds)) / 24000), 24000)

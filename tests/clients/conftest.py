@@ -13,9 +13,9 @@ import time
 import pytest
 
 # Before any client is imported, since they read these as they load.
-for name in [
-    name for name in os.environ if name.startswith(("OPENAI_", "LANGSMITH_", "LANGCHAIN_", "LITELLM_"))
-]:
+# With none of its variables, LiveKit Agents uses no hosted model and exports nothing.
+_THEIRS = ("OPENAI_", "LANGSMITH_", "LANGCHAIN_", "LITELLM_", "LIVEKIT_", "PIPECAT_", "OTEL_")
+for name in [name for name in os.environ if name.startswith(_THEIRS)]:
     del os.environ[name]
 os.environ |= {
     # LiteLLM would fetch its price list and tokenizers, and read a .env file.
@@ -26,6 +26,7 @@ os.environ |= {
     # The Agents SDK would send every run to OpenAI.
     "OPENAI_AGENTS_DISABLE_TRACING": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
     "no_proxy": "127.0.0.1",
 }
 

@@ -9,6 +9,7 @@ _OPENAI_CODES = {
     ("input_audio_buffer.commit", "no_audio"): "input_audio_buffer_commit_empty",
     ("response.create", "reply_in_progress"): "conversation_already_has_active_response",
     ("response.cancel", "no_reply"): "response_cancel_not_active",
+    ("conversation.item.create", "duplicate_id"): "item_create_duplicate_item_id",
     ("conversation.item.retrieve", "unknown_id"): "item_retrieve_invalid_item_id",
     ("conversation.item.truncate", "unknown_id"): "item_truncate_invalid_item_id",
     ("conversation.item.delete", "unknown_id"): "item_delete_invalid_item_id",
@@ -25,11 +26,15 @@ class BadEvent(msr.Refused):
 
 def refusal_event(refusal: msr.Refused, asked: dict[str, Any] | None = None) -> dict[str, Any]:
     """`asked` is the client's event, as far as it could be read."""
-    kind, event_id = (value if isinstance(value := (asked or {}).get(key), str) else None for key in _NAMING)
+    kind, event_id = _text(asked, "type"), _text(asked, "event_id")
     code = _OPENAI_CODES.get((kind or "", refusal.code or ""), refusal.code)
     param = refusal.param if isinstance(refusal, BadEvent) else None
-    error = {"type": "invalid_request_error", "message": str(refusal), "code": code or "invalid_value"}
+    # LiveKit Agents knows this harmless case only by its first words.
+    message = f"Cancellation failed: {refusal}" if refusal.code == "no_reply" else str(refusal)
+    error = {"type": "invalid_request_error", "message": message, "code": code or "invalid_value"}
     return {"type": "error", "error": error | {"param": param, "event_id": event_id}}
 
 
-_NAMING = ("type", "event_id")
+def _text(asked: dict[str, Any] | None, key: str) -> str | None:
+    value = asked and asked.get(key)
+    return value if isinstance(value, str) else None

@@ -106,9 +106,9 @@ class TurnDetection(Fields):
     type: Annotated[
         Literal["server_vad"], BeforeValidator(lambda kind: "server_vad" if kind == "semantic_vad" else kind)
     ] = "server_vad"
-    threshold: float = Field(0.5, ge=0, le=1)
-    prefix_padding_ms: int = Field(400, ge=0, le=10_000)
-    silence_duration_ms: int = Field(500, ge=0, le=60_000)
+    threshold: float = Field(default=0.5, ge=0, le=1)
+    prefix_padding_ms: int = Field(default=400, ge=0, le=10_000)
+    silence_duration_ms: int = Field(default=500, ge=0, le=60_000)
     create_response: bool = True
     interrupt_response: bool = True
 
@@ -125,7 +125,7 @@ class Input(Fields):
 class Output(Fields):
     format: Format = Format()
     voice: Annotated[str, BeforeValidator(_voice_name)] = "alloy"
-    speed: float = Field(1.0, ge=0.25, le=4)
+    speed: float = Field(default=1.0, ge=0.25, le=4)
 
 
 class Audio(Fields):

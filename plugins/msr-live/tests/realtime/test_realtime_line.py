@@ -41,7 +41,7 @@ BAD_EVENTS = [
     (UPDATE, heard(turn_detection={"threshold": 2}), "invalid_value", f"{INPUT}.turn_detection.threshold"),
     (CREATE, user({"type": "input_image", "image_url": "data:,"}), "invalid_value", "item.content[0].type"),
     (CREATE, user({"type": "input_text"}), "missing_required_parameter", "item.content[0].text"),
-    (CREATE, user(id="taken"), "duplicate_id", None),
+    (CREATE, user(id="taken"), "item_create_duplicate_item_id", None),
     (CREATE, user() | {"previous_item_id": "none"}, "unknown_id", None),
     (CREATE, {"item": {"type": "function_call_output", "call_id": "none", "output": ""}}, "unknown_id", None),
     ("conversation.item.retrieve", {"item_id": "none"}, "item_retrieve_invalid_item_id", None),

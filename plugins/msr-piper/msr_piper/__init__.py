@@ -3,7 +3,7 @@
 import os
 
 import msr_framework as msr
-from msr_piper._options import VoiceConfig
+from msr_piper._options import PiperOptions
 
 __all__ = ["msr_runners"]
 
@@ -11,9 +11,9 @@ __all__ = ["msr_runners"]
 def _build(ctx: msr.StageContext) -> msr.IStage:
     # ONNX Runtime reports to Microsoft by default. Only this, set before it starts, stops every event.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    from msr_piper._stage import VoiceStage
+    from msr_piper._stage import PiperStage
 
-    return VoiceStage(ctx)
+    return PiperStage(ctx)
 
 
 @msr.hookimpl
@@ -24,7 +24,7 @@ def msr_runners() -> list[msr.Runner]:
             build=_build,
             inputs={"text": msr.Input("text", streaming=True), "speech": msr.Input("options", optional=True)},
             ports={"audio": msr.Port("audio")},
-            config=VoiceConfig,
+            config=PiperOptions,
             batches=True,
         )
     ]

@@ -1,6 +1,7 @@
 """A loaded voice. It keeps no state between calls, so several engines may share one."""
 
 import json
+import reprlib
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,8 @@ from numpy.typing import NDArray
 from piper import PhonemeType, PiperConfig, PiperVoice, SynthesisConfig
 
 from msr_piper._graph import with_planar_convolutions
-from msr_piper._options import VoiceConfig
-from msr_piper._script import phoneme_runs
+from msr_piper._options import PiperOptions
+from msr_text.voice import Choice
 
 Samples = NDArray[np.float32]
 
@@ -29,17 +30,22 @@ def find_model(artifact: Path) -> Path:
     return models[0]
 
 
-def _read_config(model: Path) -> PiperConfig:
+def _read_config(model: Path) -> tuple[PiperConfig, str]:
+    """With the voice's language."""
     file = model.with_name(f"{model.name}.json")
     try:
-        config = PiperConfig.from_dict(json.loads(file.read_bytes()))
+        settings = json.loads(file.read_bytes())
+        config = PiperConfig.from_dict(settings)
     except (OSError, ValueError, KeyError) as error:
         raise ValueError(f"cannot read the voice's settings from {file}: {error!r}") from error
     if config.phoneme_type not in _PHONEME_TYPES:
         raise ValueError(
             f"{model.name} has phoneme type '{config.phoneme_type.value}'; 'espeak' and 'text' are supported"
         )
-    return config
+    # Many American voices name only "en" for eSpeak, and their country in the language's code.
+    code = str(settings.get("language", {}).get("code", ""))
+    is_finer = code.startswith(f"{config.espeak_voice}_") or config.phoneme_type != PhonemeType.ESPEAK
+    return config, code if code and is_finer else config.espeak_voice
 
 
 def _open_session(model: Path, threads: int) -> onnxruntime.InferenceSession:
@@ -58,24 +64,23 @@ def _open_session(model: Path, threads: int) -> onnxruntime.InferenceSession:
 
 class Voice:
     def __init__(self, model: Path, threads: int) -> None:
-        self._config = _read_config(model)
+        self._config, self.language = _read_config(model)
         self._piper = PiperVoice(_open_session(model, threads), self._config)
         self.sample_rate = self._config.sample_rate
-        # The first call reads eSpeak's dictionary and grows the session's memory.
-        for run in self.phoneme_runs("One, two, three."):
-            self.say(run, SynthesisConfig())
 
-    def settings(self, config: VoiceConfig) -> SynthesisConfig:
+    def settings(self, choice: Choice, config: PiperOptions) -> SynthesisConfig:
         return SynthesisConfig(
-            speaker_id=None if config.speaker is None else self._speaker_id(config.speaker),
-            length_scale=self._config.length_scale / config.speed,
+            speaker_id=None if choice.speaker is None else self._speaker_id(choice.speaker),
+            length_scale=self._config.length_scale / choice.speed,
             noise_scale=config.noise_scale,
             noise_w_scale=config.noise_w_scale,
         )
 
-    def phoneme_runs(self, piece: str) -> list[list[str]]:
+    def phonemize(self, text: str) -> list[str]:
         # eSpeak is one per process; `phonemize` selects its language and uses it under Piper's global lock.
-        return phoneme_runs(piece, self._piper.phonemize)
+        sentences = self._piper.phonemize(text)
+        # eSpeak sees a sentence's end in "J. Smith", but the piece is one utterance.
+        return [phoneme for sentence in sentences for phoneme in (" ", *sentence)][1:]
 
     def say(self, run: list[str], settings: SynthesisConfig) -> Samples:
         """The run's sound, at full scale as Piper gives it."""
@@ -93,4 +98,4 @@ class Voice:
         if names:
             more = ", ..." if len(names) > _SPEAKERS_LISTED else ""
             choices += f", named {', '.join(list(names)[:_SPEAKERS_LISTED])}{more}"
-        raise ValueError(f"unknown speaker {speaker!r}; this voice has {choices}")
+        raise ValueError(f"unknown speaker {reprlib.repr(speaker)}; this voice has {choices}")

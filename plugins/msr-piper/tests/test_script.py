@@ -1,15 +1,12 @@
-import json
-
 import pytest
-from piper import PiperConfig, PiperVoice
 
-from msr_piper._script import phoneme_runs
+from msr_piper._voice import Voice
+from msr_text.voice._runs import phoneme_runs
 
 
 @pytest.fixture(scope="module")
 def runs(voice_file):
-    config = PiperConfig.from_dict(json.loads(voice_file.with_suffix(".onnx.json").read_bytes()))
-    phonemize = PiperVoice(None, config).phonemize
+    phonemize = Voice(voice_file, 1).phonemize
     return lambda text: ["".join(run) for run in phoneme_runs(text, phonemize)]
 
 

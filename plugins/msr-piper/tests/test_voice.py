@@ -98,7 +98,7 @@ def test_a_piece_over_the_limit_is_refused(harness):
 )
 def test_a_request_without_audio_goes_first_unless_another_would_run_dry(heard, monkeypatch, margin, order):
     # A margin this far out settles the choice, however fast the machine is.
-    monkeypatch.setattr("msr_piper._stage._MARGIN_SECONDS", margin)
+    monkeypatch.setattr("msr_text.voice._stage._MARGIN_SECONDS", margin)
     with msr.MultiStageRuntime.load("speak") as runtime:
         for text in ("Unbelievably. Cat. ", "Me. You. "):
             runtime.submit({"request:text": text}, msr.Sinks(audio=msr.AudioStreamChannel()))
@@ -109,7 +109,7 @@ def test_a_request_without_audio_goes_first_unless_another_would_run_dry(heard, 
 @pytest.mark.parametrize(
     ("speech", "message"),
     [
-        ({"pitch": 1}, "unknown speech option 'pitch'; the options are speaker, speed"),
+        ({"pitch": 1}, "unknown speech option 'pitch'; the options are voice, speaker, speed"),
         ({"noise_scale": 1}, "unknown speech option"),
         *(({"speed": speed}, "from 0.25 to 4") for speed in (0, 5, "fast", True, float("nan"))),
         ({"speaker": "bob"}, "unknown speaker 'bob'; this voice has only speaker 0"),
@@ -144,9 +144,9 @@ def test_a_speaker_is_chosen_by_name_or_number(voice_file, tmp_path):
 
 def test_voices_of_two_languages_on_two_threads_keep_their_own(voice_file, tmp_path):
     voices = [Voice(voice_file, 1), Voice(write_voice(tmp_path, voice_file, espeak={"voice": "de"}), 1)]
-    alone = [voice.phoneme_runs("1 2 3") for voice in voices]
+    alone = [voice.phonemize("1 2 3") for voice in voices]
     with ThreadPoolExecutor(2) as pool:
-        together = list(pool.map(lambda voice: voice.phoneme_runs("1 2 3"), voices * 50))
+        together = list(pool.map(lambda voice: voice.phonemize("1 2 3"), voices * 50))
     assert alone[0] != alone[1]
     assert together == alone * 50
 
@@ -214,3 +214,54 @@ def test_a_voice_on_the_hub_may_be_named_by_its_file(tmp_path):
     assert done.returncode == 0 and msr.Audio.load(tmp_path / "out.wav").duration > 0.2, done.stderr
     files = sorted(path.name for path in tmp_path.glob("empty/*/snapshots/**/*") if path.is_file())
     assert files == ["en_US-ljspeech-medium.onnx", "en_US-ljspeech-medium.onnx.json"]
+
+
+@pytest.mark.parametrize(
+    ("written", "said"),
+    [
+        ("It costs -$18.40.", "It costs minus eighteen dollars and forty cents."),
+        ("Well done 🎉 Edward III", "Well done, Edward the third"),
+        (
+            "It is 180°C on 03/09/2031.",
+            "It is one hundred eighty degrees Celsius on March ninth, twenty thirty one.",
+        ),
+    ],
+)
+def test_text_is_said_in_its_spoken_form(harness, heard, written, said):
+    speak(harness, written, said)
+    assert heard[0] == heard[1]
+
+
+def test_a_piece_in_a_script_that_the_voice_lacks_is_a_silent_chunk_and_a_warning(harness, caplog):
+    assert [samples.any() for samples in speak(harness, "出口。", "入口。")] == [False, False]
+    assert caplog.text.count("has no sound for some of the text") == 1
+
+
+@pytest.fixture(scope="module")
+def two_voices(voice_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("german")
+    write_voice(folder, voice_file, espeak={"voice": "de"}, audio={"sample_rate": 16000})
+    config = {"voices": {"german": str(folder), "lj": str(voice_file)}, "voice": "german"}
+    with msr.Engine.load(
+        "speak", overrides={"stages.tts.artifact": voice_file, "stages.tts.config": config}
+    ) as engine:
+        yield engine
+
+
+def test_each_request_has_its_own_voice_with_its_rate_and_language(two_voices, heard):
+    assert two_voices.stage("tts").voices == ("german", "lj")
+    asked = [{"instructions": "Calmly."}, {"voice": "lj"}]
+    rates = [two_voices.generate(text="5", speech=speech).audio.sample_rate for speech in asked]
+    assert (rates, heard) == ([16000, 22050], ["fˈʏnf", "fˈaɪv"])
+
+
+@pytest.mark.parametrize("voice", ["bob", 0, ["lj"]])
+def test_an_unknown_voice_is_refused_with_the_choices(two_voices, voice):
+    with pytest.raises(msr.Refused, match="the voices are german, lj"):
+        two_voices.generate(text="Hi.", speech={"voice": voice})
+
+
+@pytest.mark.parametrize("config", [{"voice": "bob"}, {"speaker": "bob"}])
+def test_a_default_that_the_stage_lacks_fails_the_load(voice_file, config):
+    with pytest.raises(msr.LoadError, match=r"'bob'.*voices are en_US-ljspeech-medium"):
+        testing.run(RUNNER, {"text": "Hi."}, artifact=voice_file, config=config)

@@ -1,9 +1,10 @@
-"""The `text.sentences` runner: streamed text in, speakable pieces out."""
+"""Text on its way to a voice: the `text.sentences` runner, and what a person would say for a piece."""
 
 import msr_framework as msr
+from msr_text._spoken import spoken_form
 from msr_text._stage import Sentences
 
-__all__ = ["msr_runners"]
+__all__ = ["msr_runners", "spoken_form"]
 
 
 @msr.hookimpl

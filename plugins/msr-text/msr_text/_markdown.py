@@ -6,7 +6,8 @@ A Markdown parser needs a whole block before it says anything, which is too late
 import re
 from collections.abc import Iterator
 
-from msr_text._words import Word, split_words
+from msr_text._math import MATH, is_in_block, is_in_formula
+from msr_text._words import LONGEST_WORD, Word, split_words
 
 _BREAK = Word("", "\n")
 # A shorter line was ended on purpose; a longer one may be wrapped prose.
@@ -20,17 +21,24 @@ _BLOCK_MARK = re.compile(r"#{1,6}|>+|[-+*•]|[-=*_]{3,}|\|[-:|]*")
 _NUMBER = re.compile(r"\d{1,3}[.)]")
 _BACKTICKS = re.compile(r"`+")
 _INLINE = re.compile(
+    f"(?P<formula>{MATH.pattern})"
     r"""
-      \\(?P<escaped>[\\`*_{}\[\]()<>\#+.!|~$-])
-    | `+(?P<code>[^`]+)`+
-    | !?\[(?P<label>[^\[\]]*)\]\((?:[^\s()]|\([^\s()]*\))*(?:\ "[^"]*")?\)
+    | \\(?P<escaped>[\\`*_{}\[\]()<>\#+.!|~$-])
+    | (?<!`)`++(?P<code>[^`]+)`+
+    | !?\[(?P<label>[^\[\]]*)\]\((?:[^\s()]|\([^\s()]*\)){0,2000}+(?:\ "[^"]*")?\)
     | <(?P<address>https?://[^\s<>]+)>
     | (?P<space><br\ ?/?>)
-    | (?P<arithmetic>(?<=[a-zA-Z0-9])\*(?=[a-zA-Z0-9]) | (?<=\d)\*\*(?=\d) | (?<!\S)\*(?=\ ))
+    | (?P<arithmetic>(?<=[a-zA-Z0-9])\*(?=[a-zA-Z0-9]) | (?<=\d)\*\*(?=\d) | (?<!\S)\*(?=\ )
+        | (?<=\))\*(?=[\d(]) | (?<=\d)\*(?=\())
     | (?P<joint>(?<=[^\W_])_+(?=[a-zA-Z0-9]))
     | [*_`]+ | ~~+ | </?(?:b|i|u|em|strong|code|sub|sup)>
     """,
     re.VERBOSE,
+)
+_LINE_MARKS = re.compile(
+    f"({MATH.pattern})"
+    r"|^[ \t]{0,12}(?:(?:#{1,6}|>{1,6}|[-+*•]) +(?:\[[ xX]\] )?|`{3,}\w*$|[-=*_]{3,}$)",
+    re.MULTILINE,
 )
 
 
@@ -46,8 +54,15 @@ def _plain(mark: re.Match[str]) -> str:
             return mark[kept]
 
 
+def without_marks(text: str) -> str:
+    """For a finished text, which may not have come through the filter."""
+    return _INLINE.sub(_plain, _LINE_MARKS.sub(r"\1", text))
+
+
 def _is_unfinished(text: str) -> bool:
-    """Whether `text` stops inside what may be a link or a code span."""
+    """Whether `text` stops inside what may be a link, a code span or a formula."""
+    if is_in_formula(text):
+        return True
     _, is_link, address = text.rpartition("](")
     if is_link and address.count("(") >= address.count(")"):
         return len(text) < _LONGEST_LINK
@@ -60,12 +75,13 @@ class MarkdownFilter:
     def __init__(self) -> None:
         self._fence = ""
         self._held = ""
+        self._in_long_address = False
         self._start_line()
 
     def feed(self, word: Word) -> Iterator[Word]:
         if word.text:
             yield from self._read(word)
-        if word.gap == "\n":
+        if word.gap == "\n" and not (word.text and is_in_block(self._held)):
             yield from self._release()
             if self._fence or self._marks[:1] in ("#", "|") or self._length < _WRAPPED_LINE:
                 yield _BREAK
@@ -128,4 +144,14 @@ class MarkdownFilter:
         closes_heading = self._marks.startswith("#") and not text.strip("# ")
         is_checkbox = self._marks in ("-", "*", "+") and text in ("[ ] ", "[x] ", "[X] ")
         if not (closes_heading or is_checkbox):
-            yield from split_words(_INLINE.sub(_plain, text))
+            yield from self._shortened(split_words(_INLINE.sub(_plain, text), whole=MATH))
+
+    def _shortened(self, words: list[Word]) -> Iterator[Word]:
+        """Without the end of a web address that is too long for one piece: alone, it would be gibberish."""
+        for word in words:
+            goes_on = len(word.text) >= LONGEST_WORD and not word.gap
+            if not self._in_long_address:
+                self._in_long_address = goes_on and "://" in word.text[:20]
+                yield Word(word.text, " ") if self._in_long_address else word
+            else:
+                self._in_long_address = goes_on

@@ -16,6 +16,8 @@ _BEFORE_CONJUNCTION = 20
 _BEFORE_PREPOSITION = 50
 _IN_BRACKETS = 50
 _ANYWHERE = 90
+#: In words, such as those of a sum.
+_LONGEST_FORM = 16
 
 _OPENERS = "([{（【「『《"
 _CLOSERS = ")]}）】」』》"
@@ -24,6 +26,11 @@ _SENTENCE_MARKS = tuple(".!?…。！？｡؟۔।॥")
 _CLAUSE_MARKS = tuple(",;:—，、；：،؛")
 _DOTTED = re.compile(r"(?:[^\W\d_]{1,2}\.){2,}")
 _NUMBER = re.compile(r"\d{1,3}\.")
+# A word that is read together with its neighbours: a figure, an operator or a Roman numeral.
+_FIGURE = re.compile(r".*[\d¼-¾⅐-⅞]|[-–−+*/x×÷=<>≤≥≠≈±$€£]{1,2}\Z|[IVXLC]+(?!\w)")
+_OPERAND = re.compile(r"[-−(]*[$€£]?\.?\d|\(?[b-z](?!\w)")
+_DAY = re.compile(r"\d(?:st|nd|rd|th)?.\Z")
+_DASHES = ("-", "–", "--")
 
 
 def _words(text: str) -> frozenset[str]:
@@ -37,6 +44,7 @@ _NEVER_LAST = _words(
 _SOMETIMES_LAST = _words(
     "etc. al. inc. ltd. co. corp. jr. sr. ave. blvd. rd. dept. univ. est. ed. eds. ft. in. lb. lbs. oz. sq. "
     "tsp. tbsp. hr. hrs. min. max. sec. mi. fig. figs. eq. vol. ch. pp. nr. nos. tel. ext. usw. "
+    "apt. ln. fl. cu. yd. gal. qt. yr. yrs. wed. thur. "
     "jan. feb. mar. apr. jun. jul. aug. sep. sept. oct. nov. dec. mon. tue. tues. thu. thurs. fri."
 ) | {"no."}
 _SENTENCE_OPENERS = _words(
@@ -76,6 +84,13 @@ def _ends_sentence(word: str, following: str | None) -> bool | None:
     )
 
 
+def _belong_together(word: str, following: str) -> bool:
+    """Whether a voice may need both to say either, as with "$2.5 million", "Edward III" and "Dr. Lee"."""
+    is_shortened = word in _NEVER_LAST or word.lower() in _SOMETIMES_LAST
+    is_street = word.istitle() and following.startswith(("St.", "Dr.", "Ave.", "Blvd.", "Rd.", "Ln."))
+    return bool(is_shortened or is_street or _FIGURE.match(word) or _FIGURE.match(following))
+
+
 class Cutter:
     def __init__(self) -> None:
         self._wanted = _FIRST_SIZE
@@ -85,6 +100,8 @@ class Cutter:
         """A word with no text ends the piece."""
         if self._words and (not word.text or self._ends_here(word.text)):
             yield from self._cut()
+        elif self._words and self._is_full(word.text):
+            yield from self._cut_between_forms(word)
         if word.text:
             self._add(word)
             if self._ends_here(None):
@@ -109,22 +126,48 @@ class Cutter:
     def _ends_here(self, following: str | None) -> bool:
         """Asked as soon as a word is whole, and again with the following word."""
         excess = self._size - self._wanted
-        if following is not None and excess + spoken_size(following) > _ANYWHERE:
-            return True
         if not self._speakable or (self._depth and excess < _IN_BRACKETS) or self._is_item_number():
             return False
         last = self._words[-1].text
         if _ends_sentence(last, following):
             return True
-        if _ending(last).endswith(_CLAUSE_MARKS) or last in ("-", "–", "--"):
+        if last in _DASHES and len(self._words) > 1 and self._may_subtract(following):
+            return False
+        if _ending(last).endswith(_CLAUSE_MARKS) or last in _DASHES:
             # "May 5, 2020" is said in one breath.
-            in_date = last[-2:-1].isdigit() and (following is None or following[0].isdigit())
+            in_date = _DAY.search(last) and (following is None or following[0].isdigit())
             return excess >= _AT_CLAUSE_MARK and not in_date
         if last in _CONJUNCTIONS or last in _PREPOSITIONS:
+            return False
+        if following in ("to", "in", "and", "by") and _FIGURE.match(last):
+            # "10 to 15 km" and "from 1066 to 1087".
             return False
         if following in _CONJUNCTIONS:
             return excess >= _BEFORE_CONJUNCTION
         return following in _PREPOSITIONS and excess >= _BEFORE_PREPOSITION
+
+    def _is_full(self, following: str) -> bool:
+        return self._size - self._wanted + spoken_size(following) > _ANYWHERE
+
+    def _may_subtract(self, following: str | None) -> bool:
+        """Whether the dash that came last may be that of "9 - 4" or "10 - 15 km"."""
+        left = self._words[-2].text
+        is_operand = _FIGURE.match(left) or len(left) == 1 or left.lower() in ("am", "pm", "a.m.", "p.m.")
+        return bool(is_operand and (following is None or _OPERAND.match(following)))
+
+    def _cut_between_forms(self, following: Word) -> Iterator[str]:
+        """Cut a full piece, and keep for the next one the last words if they belong with `following`."""
+        words = [*self._words, following]
+        places = range(len(words) - 1, max(0, len(words) - _LONGEST_FORM), -1)
+        at = next((at for at in places if not _belong_together(words[at - 1].text, words[at].text)), None)
+        if at is None or sum(spoken_size(word.text) + 1 for word in words[at:]) > _ANYWHERE:
+            at = len(words) - 1
+        self._start_piece()
+        for word in words[:at]:
+            self._add(word)
+        yield from self._cut()
+        for word in words[at:-1]:
+            self._add(word)
 
     def _is_item_number(self) -> bool:
         starts_item = len(self._words) == 1 or self._words[-2].text.endswith(":")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-_LONGEST_WORD = 200
+LONGEST_WORD = 200
 _WIDE_LETTER = re.compile("[\u3041-\u3096\u30a1-\u30fa\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af]")
 _WIDE_OPENERS = "「『（【《〈“"
 _WIDE_STOPS = "。！？，、；：｡"
@@ -42,6 +42,13 @@ class WordReader:
                 self._has_letter = self._has_letter or char.isalnum()
                 self._stopped = self._stopped or char in _WIDE_STOPS or self._is_dash(char)
 
+    def keep(self, text: str) -> Iterator[Word]:
+        """Add `text`, spaces and all, to the word in progress."""
+        if len(self._text) + len(text) > LONGEST_WORD:
+            yield self.take("")
+        self._text, self._stopped = self._text + text, False
+        self._has_letter = self._has_letter or any(map(str.isalnum, text))
+
     def take(self, gap: Literal["", " ", "\n"]) -> Word:
         """End the word in progress."""
         word = Word(self._text, gap)
@@ -52,14 +59,18 @@ class WordReader:
         return char == "—" and self._has_letter
 
     def _ends_before(self, char: str) -> bool:
-        if len(self._text) >= _LONGEST_WORD:
+        if len(self._text) >= LONGEST_WORD:
             return True
         if self._stopped:
             return char.isalnum() or char in _WIDE_OPENERS
         return self._has_letter and not char.isascii() and _WIDE_LETTER.match(char) is not None
 
 
-def split_words(text: str) -> list[Word]:
-    """The words of a finished text."""
-    reader = WordReader()
-    return [word for word in (*reader.feed(text), reader.take("")) if word.text]
+def split_words(text: str, whole: re.Pattern[str] | None = None) -> list[Word]:
+    """The words of a finished text. No word ends within a match of `whole`."""
+    reader, at = WordReader(), 0
+    words: list[Word] = []
+    for span in whole.finditer(text) if whole else ():
+        words += [*reader.feed(text[at : span.start()]), *reader.keep(span[0])]
+        at = span.end()
+    return [word for word in (*words, *reader.feed(text[at:]), reader.take("")) if word.text]

@@ -1,7 +1,7 @@
 """Turns a piece of text into runs of phonemes, each short enough for one synthesis."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 # A synthesis costs more than its share as it grows. eSpeak also drops the end of a clause of about 1,000
 # phonemes without a word, so a run under this limit is known to be whole.
@@ -12,7 +12,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _TO_SEPARATE = re.compile(r"\[(?=\[)|\d{20}(?=\d)|[^\W\d_]{32}(?=[^\W\d_])")
 _PAUSES = tuple(map(re.compile, (r"[.!?]\s|[。！？]", r"[,;:]\s|[，、；：]", r"\s")))
 
-Phonemize = Callable[[str], list[list[str]]]
+Phonemize = Callable[[str], Sequence[str]]
 
 
 def phoneme_runs(piece: str, phonemize: Phonemize) -> list[list[str]]:
@@ -22,8 +22,7 @@ def phoneme_runs(piece: str, phonemize: Phonemize) -> list[list[str]]:
 
 def _runs(text: str, phonemize: Phonemize) -> list[list[str]]:
     if len(text) <= _MOST_PHONEMES:
-        # eSpeak sees a sentence's end in "Dr. Smith", but the piece is one utterance.
-        run = [phoneme for sentence in phonemize(text) for phoneme in (" ", *sentence)][1:]
+        run = list(phonemize(text))
         if len(run) <= _MOST_PHONEMES or len(text) == 1:
             return [run] if any(map(str.isalpha, run)) else []
     middle = _pause_near_middle(text)

@@ -133,4 +133,5 @@ class TranscriberConfig(RemoteConfig):
 @attrs.frozen(kw_only=True)
 class VoiceConfig(RemoteConfig):
     voice: str = _option("The server's voice, for a request that names none.", SPEECH, "alloy")
+    voices: tuple[str, ...] = _key("More of the server's voices, for `msr serve` to list and pass on.", ())
     speed: float | None = _option("The pace for a request that sets none, from 0.25 to 4.", SPEECH)

@@ -63,6 +63,7 @@ SPEECH: dict[str, Rule] = {
     "voice": ("a name", _is_name),
     "speaker": ("a name or a number", lambda value: _is_name(value) or _is_whole(value)),
     "speed": _number(0.25, 4),
+    "instructions": ("text", lambda value: isinstance(value, str)),
 }
 
 

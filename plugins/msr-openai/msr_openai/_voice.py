@@ -14,6 +14,11 @@ _LONGEST_PIECE = 4096
 
 
 class Voice(RemoteStage):
+    @property
+    def voices(self) -> list[str]:
+        """For the server to list, the default first. A request may name any other that the remote has."""
+        return [self.ctx.config.voice, *self.ctx.config.voices]
+
     def admit(self, seat: msr.Seat) -> None:
         self._read_inputs(seat)
 
@@ -42,6 +47,9 @@ class Voice(RemoteStage):
         options: dict[str, Any] = {"response_format": "wav"}
         options |= {"voice": voice if isinstance(voice, str) else int(voice)}
         options |= {} if speed is None else {"speed": float(speed)}
+        if instructions := speech.get("instructions"):
+            check_unicode(instructions)
+            options["instructions"] = instructions
         pieces = seat.inputs["text"].read()
         for piece in pieces:
             _check_piece(piece)

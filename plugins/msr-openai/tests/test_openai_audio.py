@@ -93,6 +93,19 @@ def test_each_piece_gives_one_chunk_at_the_servers_rate(mock):
     }
 
 
+def test_instructions_go_to_the_server_only_if_there_are_any(mock):
+    for instructions in ("Speak calmly.", ""):
+        mock.run("voice", {"text": "Hi", "speech": {"instructions": instructions}})
+    assert [call.body.get("instructions") for call in mock.calls] == ["Speak calmly.", None]
+
+
+def test_the_stage_lists_its_voices_with_the_default_first(mock):
+    settings = {"runner": "openai.voice", "config": mock.config(voice="ash", voices=["nova"])}
+    overrides = {f"stages.tts.{key}": value for key, value in settings.items()}
+    with msr.Engine.load("speak", overrides=overrides) as engine:
+        assert engine.stage("tts").voices == ["ash", "nova"]
+
+
 def test_a_request_chooses_its_voice_and_speed(mock):
     for speech in ({}, {"speaker": 3, "speed": 2}, {"voice": "nova", "speed": None}):
         mock.run("voice", {"text": "Hi", "speech": speech}, voice="ash", speed=1.5)

@@ -9,6 +9,7 @@ import msr_framework as msr
 from msr_server._errors import ApiError, quoted
 from msr_server._loading import check_aliases
 from msr_server._metrics import Metrics, ModelMetrics
+from msr_server._voices import Voices
 
 #: The names that the routes know, with the kind that each must have.
 _KINDS = {
@@ -50,6 +51,7 @@ class Model:
             if terminal in self.terminals and self.fields.intersection(fields)
         ]
         self.aliases: list[str] = []
+        self.voices = Voices(engine)
         #: Requests on their way to the engine, in `submit`.
         self.submitting = 0
         # Counted here and not by `max_live`, since an application may hand the server engines of its own.
@@ -93,7 +95,7 @@ class Model:
             "created": self._created,
             "owned_by": "msr",
             "msr": topology,
-        }
+        } | ({"voices": self.voices.listed} if "audio" in self.terminals else {})
 
 
 class Models:

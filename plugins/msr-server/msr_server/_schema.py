@@ -103,14 +103,14 @@ Voice = Annotated[str | int | None, BeforeValidator(_as_speaker)]
 
 
 class SpeechBody(Body):
-    only_at = MappingProxyType({"instructions": ("",)})
-
     model: str
     input: str = Field(min_length=1, max_length=_limits.SPEECH_CHARACTERS)
     voice: Voice = None
+    instructions: str = Field("", max_length=_limits.SPEECH_CHARACTERS)
     speed: float | None = Field(None, ge=0.25, le=4)
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
     stream_format: Literal["audio", "sse"] = "audio"
+    stream: bool = True
     msr_details: bool = False
 
 

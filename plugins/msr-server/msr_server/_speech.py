@@ -20,25 +20,32 @@ def answer_speech(model: Model, body: SpeechBody) -> Answer:
     if body.speed is not None and (body.speed != 1 or "speech" in model.fields):
         model.need_field("speech", "speed")
         options["speed"] = body.speed
+    if body.instructions and model.voices.take_instructions:
+        options["instructions"] = body.instructions
+    if body.stream_format == "sse" and not body.stream:
+        raise ApiError("stream_format 'sse' is a stream, so 'stream' cannot be false", param="stream")
     run = Run(model, {"text": body.input, "speech": options or None}, ["audio"])
     if body.stream_format == "sse":
         return Answer(_events(run, body), EVENTS, streamed=True)
     if body.msr_details:
         raise ApiError("'msr_details' needs stream_format 'sse'", param="msr_details")
-    return Answer(_sound(run, body.response_format), FORMATS[body.response_format][-1], streamed=True)
+    return Answer(_sound(run, body), FORMATS[body.response_format][-1], streamed=body.stream)
 
 
 def voice_options(model: Model, voice: str | int | None, param: str) -> dict[str, Any]:
-    """OpenAI's own voice names, which clients must send, mean the topology's default."""
-    if voice is None or voice in _STOCK_VOICES:
+    if voice in model.voices.choices:
+        return {"voice": voice}
+    # OpenAI's own names, which clients must send, mean the topology's default.
+    if voice is None or voice in _STOCK_VOICES or voice in model.voices.listed:
         return {}
     model.need_field("speech", param)
+    # Only the stage knows its speakers. It refuses any other name, and says what the choices are.
     return {"speaker": voice}
 
 
-async def _sound(run: Run, name: str) -> Pieces:
+async def _sound(run: Run, body: SpeechBody) -> Pieces:
     async with run:
-        with Encoder(name, streamed=True) as encoder:
+        with Encoder(body.response_format, streamed=body.stream) as encoder:
             async for chunks in run:
                 for _, audio in chunks:
                     yield await encoder.add(audio)
@@ -46,7 +53,7 @@ async def _sound(run: Run, name: str) -> Pieces:
 
 
 async def _events(run: Run, body: SpeechBody) -> Pieces:
-    async with contextlib.aclosing(_sound(run, body.response_format)) as pieces:
+    async with contextlib.aclosing(_sound(run, body)) as pieces:
         async for piece in pieces:
             if piece:
                 yield event({"type": "speech.audio.delta", "audio": base64.b64encode(piece).decode()})

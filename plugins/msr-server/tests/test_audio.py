@@ -97,7 +97,7 @@ def test_nothing_to_say_is_a_short_silent_file(server, name):
         {"speed": 5},
         {"voice": ["a"]},
         {"response_format": "wma"},
-        {"instructions": "Whisper."},
+        {"instructions": 1},
         {"msr_details": True},
         {"model": "omni"},
     ],

@@ -17,7 +17,8 @@ from msr_live._settings import Settings
 # with this much speech in which no note is held, though it may reach back over a drawn-out first vowel.
 _ONSET = 4 * FRAME
 _REACH_BACK = 24 * FRAME
-# The model notices a word that opens with "s" or "f" this much late. A turn's end waits for such a sound.
+# The model may miss this much of an "s" or "f". A turn's end waits for one that opens a word, and the turn
+# keeps one that closes its last word.
 _LATE = 6 * FRAME
 # After this much quiet, work on the turn begins. It is also the sound that a turn keeps after its last word.
 _PAUSE = 2 * FRAME
@@ -54,11 +55,13 @@ class Listener:
         self._first = self._end = self._judged = 0
         # Where the last turn ended, and where the sound of the one in progress begins.
         self._floor = self._start = 0
-        self._speech_end = 0
+        # Where its speech last ended, and where its sound would be cut if no more came.
+        self._speech_end = self._cut = 0
         # Before a turn: the samples of speech in a row, and those of them since a note was last held.
         self._onset = self._gliding = 0
-        # The power of the turn's loudest frame, and of this pause's quietest.
+        # The power of the turn's loudest frame, of this pause's quietest, and of the room.
         self._loudest = self._quietest = 0.0
+        self._room = 1.0
         self.speaking = False
 
     @property
@@ -67,11 +70,11 @@ class Listener:
 
     @property
     def pausing(self) -> bool:
-        return self.speaking and self._judged - self._speech_end >= _PAUSE
+        return self.speaking and self._judged >= self._cut
 
     def so_far(self) -> msr.Audio:
         """The turn, if this pause proves to be its end."""
-        return self._sound(self._start, self._speech_end + _PAUSE)
+        return self._sound(self._start, self._cut)
 
     def push(self, audio: msr.Audio, settings: Settings) -> Iterator[Began | Resumed | Ended]:
         if not np.isfinite(audio.samples.detach().numpy()).all():
@@ -122,6 +125,7 @@ class Listener:
 
     def _judge(self, frame: Frame, settings: Settings) -> Began | Resumed | Ended | None:
         now = self._judged
+        self._room = min(frame.power, 1.02 * self._room + 1e-12)
         going_on = self._onset or (self.speaking and self._speech_end == now - FRAME)
         voiced = frame.probability >= settings.threshold * (_GOES_ON if going_on else 1)
         if not self.speaking:
@@ -131,23 +135,27 @@ class Listener:
         quiet = now - self._speech_end
         self._loudest = max(self._loudest, frame.power)
         self._quietest = frame.power if voiced else min(self._quietest, frame.power)
-        rising = frame.power > max(30 * self._quietest, self._loudest / 1000)
-        if not voiced and quiet >= max(settings.silence_seconds * RATE, _PAUSE) + _LATE * rising:
+        audible = frame.power > max(10 * self._room, self._loudest / 1000)
+        if audible and now == self._cut and quiet < _PAUSE + _LATE:
+            self._cut += FRAME
+        rising = audible and frame.power > 30 * self._quietest
+        if not voiced and now >= self._cut and quiet >= settings.silence_seconds * RATE + _LATE * rising:
             ended = Ended(self._speech_end / RATE, "silence", self.so_far(), as_in_pause=True)
-            self._close_turn(self._speech_end + _PAUSE)
+            self._close_turn(self._cut)
             return ended
         if now - self._start >= settings.max_turn_seconds * RATE:
             ended = Ended(now / RATE, "limit", self._sound(self._start, now), as_in_pause=False)
             self._close_turn(now)
             return ended
+        resumed = voiced and now > self._cut
         if voiced:
-            self._speech_end = now
-        return Resumed() if voiced and quiet > _PAUSE else None
+            self._speech_end, self._cut = now, now + _PAUSE
+        return Resumed() if resumed else None
 
     def _begin(self, at: int, frame: Frame, settings: Settings) -> Began:
         self._start = max(at - round(settings.lead_seconds * RATE), self._floor, self._first)
         self.speaking, self._speech_end, self._onset, self._gliding = True, self._judged, 0, 0
-        self._loudest = self._quietest = frame.power
+        self._cut, self._loudest, self._quietest = self._judged + _PAUSE, frame.power, frame.power
         return Began(at / RATE)
 
     def _close_turn(self, at: int) -> None:

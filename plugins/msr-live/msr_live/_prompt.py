@@ -9,9 +9,7 @@ from msr_live._settings import Settings
 
 
 def reply_payload(engine: msr.Engine, messages: Sequence[Message], settings: Settings) -> dict[str, Any]:
-    chat = _chat(messages)
-    if settings.instructions:
-        chat.insert(0, {"role": "system", "content": settings.instructions})
+    chat = _chat([Message("system", settings.instructions), *messages])
     fields = {"tools": list(settings.tools), "sampling": settings.sampling}
     if settings.speak:
         fields["speech"] = settings.speech

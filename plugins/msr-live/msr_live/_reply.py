@@ -1,9 +1,10 @@
-"""One reply: its threads carry the engine's chunks to the application as events."""
+"""One reply: its thread carries the engine's chunks to the application as events."""
 
+import asyncio
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -89,15 +90,7 @@ class Reply:
     def _carry(self, answer: Answer) -> None:
         request = answer.request or answer.submit()
         while True:
-            sound = None
-            if "audio" in answer.channels:
-                sound = threading.Thread(
-                    target=self._read_audio, args=[answer], name="msr-live sound", daemon=True
-                )
-                sound.start()
-            self._read(answer.channels["text"], self._take_text)
-            if sound is not None:
-                sound.join()
+            asyncio.run(self._read_all(answer.channels))
             response = request.result()
             # Behind a guard, or at an endpoint, a prompt is found too long only after `submit`.
             if response.code != TOO_LONG or self._begun or not answer.shorten():
@@ -112,13 +105,21 @@ class Reply:
                 response, [call for chunk in answer.channels.get("tool_calls", ()) for call in chunk]
             )
 
-    def _read_audio(self, answer: Answer) -> None:
-        self._read(answer.channels["audio"], self._take_audio)
+    async def _read_all(self, channels: Mapping[str, msr.StreamChannel]) -> None:
+        """On one thread, so that words are always in before their sound: an interruption needs both."""
+        takers = {"text": self._take_text, "audio": self._take_audio}
+        await asyncio.gather(
+            *(self._read(channels[name], takers[name]) for name in takers if name in channels)
+        )
 
-    def _read(self, channel: msr.StreamChannel, take: Callable[[Any], None]) -> None:
+    async def _read(self, channel: msr.StreamChannel, take: Callable[[Any], None]) -> None:
         # The response has the error.
         with contextlib.suppress(msr.RequestFailed):
-            for chunk in channel:
+            async for chunk in channel:
+                if isinstance(chunk, msr.Audio):
+                    # The text's reader may just have been woken. It needs two passes of the loop to run.
+                    await asyncio.sleep(0)
+                    await asyncio.sleep(0)
                 self._state.outbox.wait_for_room(lambda: self.ended)
                 with self._state.lock:
                     if self.ended:

@@ -125,4 +125,7 @@ class _Talk:
         # Not through sys.stdin, whose lock a thread must not hold when the interpreter exits.
         with contextlib.suppress(OSError):
             while os.read(sys.stdin.fileno(), 1024):
-                self._entered.set()
+                self._press_enter()
+
+    def _press_enter(self) -> None:
+        self._entered.set()

@@ -1,0 +1,206 @@
+"""`msr talk` on a fake sound device, in a room where the microphone may hear the speaker."""
+
+import _thread
+import os
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import msr_framework as msr
+from msr_framework._cli import main
+from msr_live import Conversation
+from msr_live._cli import talk as command
+
+RATE, BLOCK = 48000, 960
+MICROPHONE = {"name": "Desk microphone", "max_input_channels": 1, "max_output_channels": 0}
+SPEAKER = {"name": "Desk speaker", "max_input_channels": 0, "max_output_channels": 2}
+
+
+class Room:
+    """Stands for the module sounddevice. `person` yields what is said in each block, or None for nothing."""
+
+    class PortAudioError(Exception):
+        pass
+
+    def __init__(self):
+        self.devices, self.streams, self.person, self.echo = [MICROPHONE, SPEAKER], {}, iter(()), 0.0
+        self.played, self.sounding, self.overflow, self.unplugged = 0.0, False, False, False
+        self.talk, self.closed, self.clock = None, [], threading.Thread(target=self._run)
+
+    def query_devices(self, device=None, kind=None):
+        if kind is None:
+            return self.devices
+        for number, each in enumerate(self.devices):
+            named = device in (None, number) or (isinstance(device, str) and device in each["name"])
+            if named and each[f"max_{kind}_channels"]:
+                return each | {"default_samplerate": float(RATE)}
+        raise (
+            ValueError(f"No {kind} device matching {device!r}")
+            if device
+            else self.PortAudioError("no default")
+        )
+
+    def InputStream(self, **options):
+        return self._stream("input", self.clock.start, **options)
+
+    def OutputStream(self, **options):
+        return self._stream("output", lambda: None, **options)
+
+    def _stream(self, kind, start, *, samplerate, blocksize, callback, **_):
+        assert (samplerate, blocksize) == (RATE, BLOCK)
+        self.streams[kind] = callback
+        return SimpleNamespace(
+            samplerate=RATE, latency=0.02, start=start, close=lambda: self.closed.append(kind)
+        )
+
+    def _run(self):
+        # The echo comes 200 ms late.
+        air = deque(np.zeros((10, BLOCK, 1), np.float32))
+        for count, said in enumerate(self.person):
+            self.streams["output"](out := np.ones((BLOCK, 1), np.float32), BLOCK, None, None)
+            self.sounding = bool(out.any())
+            self.played += self.sounding * BLOCK / RATE
+            air.append(out)
+            heard = self.echo * air.popleft() + (0 if said is None else said[:, None])
+            self.streams["input"](heard, BLOCK, None, SimpleNamespace(input_overflow=self.overflow))
+            # The room's time waits for the command's, so that a slow machine changes nothing.
+            while not self.closed and self.talk.audio_seconds < (count - 2) * BLOCK / RATE:
+                time.sleep(0.001)
+            if self.closed:
+                return
+        if not self.unplugged:
+            _thread.interrupt_main()
+            self.streams["input"](heard, BLOCK, None, SimpleNamespace(input_overflow=False))
+
+    def says(self, samples):
+        samples = msr.Audio(samples, 16000).mono(RATE).samples.numpy()
+        yield from np.pad(samples, (0, -len(samples) % BLOCK)).reshape(-1, BLOCK)
+
+    def waits(self, seconds):
+        yield from [None] * round(seconds * RATE / BLOCK)
+
+    def hears(self, seconds):
+        while self.played < seconds:
+            yield None
+
+
+@pytest.fixture
+def room(monkeypatch):
+    room, make = Room(), Conversation.__init__
+
+    def noted(talk, *arguments, **settings):
+        room.talk = talk
+        make(talk, *arguments, **settings)
+
+    monkeypatch.setattr(Conversation, "__init__", noted)
+    monkeypatch.setitem(sys.modules, "sounddevice", room)
+    # A shell starts a job in the background with Ctrl-C ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield room
+    if room.clock.ident:
+        room.clock.join()
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.fixture
+def run(toys, capsys):
+    return lambda *arguments: (main(["talk", str(toys), *arguments]), *capsys.readouterr())
+
+
+def test_it_holds_two_turns_and_does_not_answer_its_own_voice(room, run, question):
+    def person():
+        for turn in (1, 2):
+            yield from room.says(question)
+            yield from room.hears(0.8 * turn)
+            yield from room.waits(2)
+
+    room.person, room.echo = person(), 0.8
+    status, out, err = run()
+    assert (status, out) == (0, "You: 2 seconds\nMSR: You said 2 seconds\n" * 2) and "interrupted" not in err
+    assert room.played == pytest.approx(1.8, abs=0.15) and sorted(room.closed) == ["input", "output"]
+
+
+def test_the_same_echo_does_start_a_turn_if_it_is_told_of_headphones(room, run, question):
+    def person():
+        yield from room.says(question)
+        yield from room.hears(0.1)
+        yield from room.waits(1)
+
+    room.person, room.echo = person(), 0.8
+    assert "[interrupted]" in run("--headphones")[2]
+
+
+@pytest.mark.parametrize("how", ["speech", "enter"])
+def test_an_interruption_stops_the_sound_and_keeps_the_words_that_were_played(
+    room, run, question, how, monkeypatch
+):
+    ours, theirs = os.openpty()
+    after = []
+
+    def person():
+        yield from room.says(question)
+        yield from room.hears(0.3)
+        if how == "speech":
+            yield from room.says(question[:8000])
+        else:
+            os.write(ours, b"\n")
+            deadline = time.monotonic() + 120
+            while not entered.is_set() and time.monotonic() < deadline:
+                time.sleep(0.001)
+            yield from room.waits(0.2)
+        after.extend([room.sounding, room.talk.messages[1].text])
+
+    entered, press = threading.Event(), command._Talk._press_enter
+    monkeypatch.setattr(command._Talk, "_press_enter", lambda talk: (press(talk), entered.set()))
+    room.person = person()
+    with os.fdopen(theirs) as keyboard:
+        monkeypatch.setattr(sys, "stdin", keyboard)
+        try:
+            status, _, err = run(*["--headphones"] * (how == "speech"))
+        finally:
+            os.close(ours)
+    assert status == 0 and "[interrupted]" in err and room.played < 0.7
+    assert after[0] is False and after[1] in ("You", "You said", "You said 2")
+
+
+def test_it_tells_of_a_silent_microphone_and_of_lost_sound(room, run):
+    room.person, room.overflow = room.waits(6), True
+    _, _, err = run()
+    assert err.count("is it muted") == err.count("some sound was lost") == 1
+
+
+def test_it_tells_of_a_microphone_that_stops(room, run, monkeypatch):
+    monkeypatch.setattr(command, "_PATIENCE_SECONDS", 0.2)
+    room.person, room.unplugged = room.waits(0.1), True
+    status, _, err = run()
+    assert status == 1 and "unplugged" in err
+
+
+@pytest.mark.parametrize(
+    ("devices", "arguments", "advice"),
+    [
+        ([SPEAKER], [], "has no microphone. Connect one"),
+        ([MICROPHONE], [], "has no speaker. Connect one"),
+        ([MICROPHONE, SPEAKER], ["--microphone", "USB"], "--microphone:\n  0: Desk microphone\n"),
+        ([MICROPHONE, SPEAKER], ["--speaker", "7"], "--speaker:\n  1: Desk speaker\n"),
+        ([MICROPHONE, SPEAKER], ["--silence", "-1"], "must be a number from 0"),
+    ],
+)
+def test_a_missing_device_is_explained_before_any_model_loads(room, run, devices, arguments, advice):
+    room.devices = devices
+    status, _, err = run(*arguments)
+    assert status == 2 and advice in err and room.talk is None and room.closed == list(room.streams)
+
+
+def test_a_missing_portaudio_is_explained(run, tmp_path, monkeypatch):
+    (tmp_path / "sounddevice.py").write_text("raise OSError('PortAudio library not found')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "sounddevice", raising=False)
+    status, _, err = run()
+    assert status == 2 and "apt install libportaudio2" in err

@@ -1,0 +1,137 @@
+"""Toy models. A test reads and sets their attributes through `engine.stage`."""
+
+import re
+import time
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+
+import msr_framework as msr
+
+STORY = "First comes this one. Then there is a second sentence. The third is here too. And so it ends."
+QUESTION = Path(__file__).parents[5] / "docs/examples/question.ogg"
+
+
+def values(seat):
+    return {name: given.value for name, given in seat.inputs.items()}
+
+
+def later():
+    time.sleep(0.002)
+    return msr.Step.MORE
+
+
+class Ears(msr.IStage):
+    def preallocate(self):
+        self.heard, self.held = deque(maxlen=8), False
+        self.hear = lambda audio: f"{audio.duration:.0f} seconds"
+
+    def prepare(self, seat):
+        self.heard.append(values(seat))
+
+    def step(self, seat):
+        if self.held:
+            return later()
+        seat.emit("text", self.hear(seat.inputs["audio"].value))
+        return msr.Step.DONE
+
+
+def answer(chat):
+    last = chat[-1]["content"]
+    if last == "fail":
+        raise RuntimeError("the toy broke")
+    if last == "history":
+        return " | ".join(f"{message['role']}: {message['content']}" for message in chat[:-1]) or "empty"
+    return {"story": STORY, "endless": "On it goes. " * 600}.get(last, f"You said {last}")
+
+
+class Writer(msr.IStage):
+    """A word is a token. `answer` gives text, or a list of tool calls."""
+
+    def preallocate(self):
+        self.asked, self.answer = deque(maxlen=8), answer
+        self.max_seq, self.held_after, self.refuses_late = 2000, None, False
+
+    def _chat(self, seat):
+        given = values(seat)
+        chat = list(given.get("messages") or [])
+        chat += [{"role": "user", "content": given["prompt"]}] if given.get("prompt") else []
+        return chat, sum(len((message["content"] or "").split()) for message in chat)
+
+    def _check(self, seat):
+        if self._chat(seat)[1] >= self.max_seq:
+            raise msr.Refused("the prompt is too long", code="context_length_exceeded")
+
+    def admit(self, seat):
+        if not self.refuses_late:
+            self._check(seat)
+
+    def prepare(self, seat):
+        self._check(seat)
+        chat, count = self._chat(seat)
+        self.asked.append(chat)
+        most = min((values(seat).get("sampling") or {}).get("max_tokens", 10**9), self.max_seq - count)
+        reply, calls = self.answer(chat), []
+        if isinstance(reply, list):
+            reply, calls = "", reply
+        words = re.findall(r"\S+\s*", reply)
+        reason = "length" if len(words) > most else "stop"
+        seat.state = {"words": words[:most], "calls": calls}
+        seat.state["report"] = {"prompt_tokens": count, "completion_tokens": 0, "stop_reason": reason}
+
+    def step(self, seat):
+        words, report = seat.state["words"], seat.state["report"]
+        done = report["completion_tokens"]
+        if done == self.held_after:
+            return later()
+        if done < len(words):
+            seat.emit("text", words[done])
+            report["completion_tokens"] += 1
+            return later() if len(words) > 1000 else msr.Step.MORE
+        if seat.state["calls"]:
+            seat.emit("tool_calls", seat.state["calls"])
+        return msr.Step.DONE
+
+    def diagnostics(self, seat):
+        return seat.state["report"] if seat.state else {}
+
+
+class Voice(msr.IStage):
+    """A second of real speech for each 20 characters, so that its echo would start a turn."""
+
+    def preallocate(self):
+        self.speech, self.said = msr.Audio.load(QUESTION).mono(16000).samples.numpy(), deque(maxlen=8)
+
+    def step(self, seat):
+        for piece in seat.inputs["text"].read():
+            self.said.append(piece)
+            seat.emit("audio", msr.Audio(np.resize(self.speech, 800 * len(piece)), 16000))
+        return msr.Step.DONE if seat.inputs["text"].ended else msr.Step.BLOCKED
+
+
+def optional(**kinds):
+    return {name: msr.Input(kind, optional=True) for name, kind in kinds.items()}
+
+
+ears = msr.Runner(
+    "ears",
+    build=Ears,
+    inputs={"audio": msr.Input("audio"), **optional(language="text")},
+    ports={"text": msr.Port("text")},
+    batches=True,
+)
+writer = msr.Runner(
+    "writer",
+    build=Writer,
+    inputs=optional(transcript="text", prompt="text", messages="messages", sampling="options", tools="tools"),
+    ports={"text": msr.Port("text"), "tool_calls": msr.Port("tool_calls")},
+    batches=True,
+)
+voice = msr.Runner(
+    "voice",
+    build=Voice,
+    inputs={"text": msr.Input("text", streaming=True), **optional(speech="options")},
+    ports={"audio": msr.Port("audio")},
+    batches=True,
+)

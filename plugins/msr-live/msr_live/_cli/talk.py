@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         help="the pause that ends a turn (%(default)s)",
     )
     add("--microphone", metavar="DEVICE", help="a number, or part of a name")
-    add("--speaker", metavar="DEVICE", help="likewise")
+    add("--speaker", metavar="DEVICE", help="a number, or part of a name")
     return parser
 
 
@@ -82,9 +82,13 @@ class _Talk:
         # From the first reply on, only what is played counts as heard.
         self._talk.played("", 0)
         with contextlib.suppress(KeyboardInterrupt):
-            while (audio := self._microphone.read(_PATIENCE_SECONDS)) is not None:
+            while (
+                audio := self._microphone.read(_PATIENCE_SECONDS)
+            ) is not None and self._speaker.stream.active:
                 self._step(audio)
-            self._screen.note("error: the microphone has stopped; was it unplugged?")
+            self._screen.note(
+                f"error: the {'speaker' if audio else 'microphone'} has stopped; was it unplugged?"
+            )
             return 1
         self._screen.note("")
         return 0

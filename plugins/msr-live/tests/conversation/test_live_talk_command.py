@@ -30,7 +30,7 @@ class Room:
 
     def __init__(self):
         self.devices, self.streams, self.person, self.echo = [MICROPHONE, SPEAKER], {}, iter(()), 0.0
-        self.played, self.sounding, self.overflow, self.unplugged = 0.0, False, False, False
+        self.played, self.sounding, self.overflow, self.unplugged = 0.0, False, False, None
         self.talk, self.closed, self.clock = None, [], threading.Thread(target=self._run)
 
     def query_devices(self, device=None, kind=None):
@@ -55,9 +55,9 @@ class Room:
     def _stream(self, kind, start, *, samplerate, blocksize, callback, **_):
         assert (samplerate, blocksize) == (RATE, BLOCK)
         self.streams[kind] = callback
-        return SimpleNamespace(
-            samplerate=RATE, latency=0.02, start=start, close=lambda: self.closed.append(kind)
-        )
+        stream = SimpleNamespace(samplerate=RATE, latency=0.02, active=kind != self.unplugged, start=start)
+        stream.close = lambda: self.closed.append(kind)
+        return stream
 
     def _run(self):
         # The echo comes 200 ms late.
@@ -175,11 +175,14 @@ def test_it_tells_of_a_silent_microphone_and_of_lost_sound(room, run):
     assert err.count("is it muted") == err.count("some sound was lost") == 1
 
 
-def test_it_tells_of_a_microphone_that_stops(room, run, monkeypatch):
-    monkeypatch.setattr(command, "_PATIENCE_SECONDS", 0.2)
-    room.person, room.unplugged = room.waits(0.1), True
+@pytest.mark.parametrize(
+    ("kind", "name", "patience"), [("input", "microphone", 0.2), ("output", "speaker", 120)]
+)
+def test_it_tells_of_a_device_that_stops(room, run, monkeypatch, kind, name, patience):
+    monkeypatch.setattr(command, "_PATIENCE_SECONDS", patience)
+    room.person, room.unplugged = room.waits(0.1), kind
     status, _, err = run()
-    assert status == 1 and "unplugged" in err
+    assert status == 1 and f"the {name} has stopped" in err
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Where a spoken turn begins and ends, and the work that is done in its pauses."""
 
 import asyncio
+import contextlib
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -179,6 +181,14 @@ def test_bad_samples_are_refused_and_do_not_deafen_it(talk, question):
         talk.say(np.full(1000, np.nan, np.float32))
     talk.say(question, 1)
     assert talk.until()[-1].status == "completed"
+
+
+def test_the_manuals_program_runs(engine, examples, monkeypatch, capsys):
+    (program,) = re.findall(r"```python\n(.*?)```", (examples / "../live.md").read_text("utf-8"), re.DOTALL)
+    monkeypatch.chdir(examples)
+    monkeypatch.setattr(msr.Engine, "load", lambda name: contextlib.nullcontext(engine))
+    exec(program, {})
+    assert capsys.readouterr().out == "You: 2 seconds\nYou said 2 seconds"
 
 
 def test_async_for_reads_the_events_and_a_cancelled_reader_loses_none(talk, question):

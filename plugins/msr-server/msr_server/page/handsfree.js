@@ -5,6 +5,7 @@ import { connect } from "./line.js";
 import * as log from "./log.js";
 import { listen } from "./microphone.js";
 import { hasField, model, serves, speaks, voices } from "./model.js";
+import { clearFailure, NO_MODEL, showFailure } from "./notice.js";
 import { encode } from "./pcm.js";
 import * as player from "./player.js";
 import { Talk } from "./talk.js";
@@ -19,7 +20,7 @@ const STATES = {
 const ENDINGS = {
   idle: "Hands-free has ended, because nothing was said for a long time.",
   rate_limit_exceeded: "The server has no room for another talk at the moment.",
-  model_not_found: "The server no longer has this model. Reload the page to see the ones that it has.",
+  model_not_found: NO_MODEL,
 };
 const LOST = "The line to the server was lost. The chat so far is kept.";
 
@@ -31,18 +32,19 @@ export const isOn = () => Boolean(live);
 export const talk = () => live?.talk;
 const replies = () => hasField("messages") && Boolean(model().msr.terminals.text);
 
-/** Resolves once the user has ended it, and rejects if anything else does. `onProblem` gets lesser failures. */
-export async function run(onChange, onProblem) {
+/** Resolves once the user has ended it, and rejects if anything else does. */
+export async function run(onChange) {
   const own = (live = { ending: new AbortController() });
   const { signal } = own.ending;
   const ended = new Promise((resolve) => signal.addEventListener("abort", resolve));
   let last;
   const receive = (event) => {
     last = event;
+    if (event.type === "response.created") clearFailure();
     try {
       own.talk.receive(event);
     } catch (error) {
-      onProblem(error);
+      showFailure(error);
     }
     if (!event.delta || byId("live").dataset.state !== own.talk.state) onChange();
   };

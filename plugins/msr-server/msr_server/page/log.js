@@ -7,6 +7,9 @@ let following = true;
 let scrolling = 0;
 
 log.onscroll = () => (following = log.scrollHeight - log.scrollTop - log.clientHeight < 80);
+// The end also moves when the box below grows, and when a picture has loaded.
+new ResizeObserver(follow).observe(log);
+log.addEventListener("load", follow, true);
 
 export function addTurn(turn) {
   turns.set(turn.node, turn);

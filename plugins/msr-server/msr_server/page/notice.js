@@ -2,14 +2,15 @@
 import { key, ServerError } from "./api.js";
 import { byId } from "./elements.js";
 
+export const NO_MODEL = "The server no longer has this model. Reload the page to see the ones that it has.";
 const BY_STATUS = {
   0: "The server cannot be reached. Check that it is still running.",
-  404: "The server no longer has this model. Reload the page to see the ones that it has.",
+  404: NO_MODEL,
   413: "This message is too large for the server. Attach fewer or smaller files.",
   429: "The server is busy with other requests.",
 };
 
-export function explain(error) {
+function explain(error) {
   if (!(error instanceof ServerError)) return error.message;
   if (error.status === 401) return key() ? "That API key is wrong. Enter the right one above." : "This server needs its API key. Enter it above.";
   if (error.code === "context_length_exceeded") return "This message is too long for the model, even by itself. Shorten it, or attach less.";

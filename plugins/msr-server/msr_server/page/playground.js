@@ -108,7 +108,7 @@ async function talkHandsFree() {
   // The answer that was stopped joins the history first.
   await answered;
   showTopology(model().msr);
-  await handsFree.run(showControls, showFailure);
+  await handsFree.run(showControls);
 }
 
 async function startRecording() {

@@ -51,6 +51,7 @@ function card(topology, id, state, busy) {
   const terminals = Object.keys(topology.terminals).filter((name) =>
     listed(topology.terminals[name]).map(owner).includes(id),
   );
+  const badges = terminals.map((name) => element("span", "terminal", `→ ${name}`));
   const reasons = { off: "not on the route", "off skipped": "skipped" };
   const note = reasons[state] ?? (busy === undefined ? "" : `busy ${duration(busy)}`);
   const node = element(
@@ -59,13 +60,7 @@ function card(topology, id, state, busy) {
     element("div", "", element("b", "", id), element("code", "", stage.runner), element("span", "busy", note)),
     element("div", "", `reads ${reads.join(", ")}`),
     ...Object.entries(stage.conditions).map(conditionLine),
-    element(
-      "div",
-      "",
-      `on lane ${stage.lane}`,
-      element("span", "lane"),
-      ...terminals.map((name) => element("span", "terminal", `→ ${name}`)),
-    ),
+    element("div", "", `on lane ${stage.lane}`, element("span", "terminals", ...badges)),
   );
   node.dataset.stage = id;
   return node;

@@ -46,7 +46,8 @@ export class Turn {
   }
 
   write(text) {
-    this.#words.firstChild.appendData(text);
+    const words = this.#words.firstChild;
+    words.appendData(words.length ? text : text.trimStart());
     if (this.role === "assistant") this.#offer(this.#copy);
   }
 
@@ -68,7 +69,8 @@ export class Turn {
   }
 
   /** Keeps these first words, and shows the rest as not heard. */
-  cut(kept) {
+  cut(heard) {
+    const kept = heard.trimStart();
     const all = this.#words.textContent + this.#unheard.textContent;
     this.#words.firstChild.data = kept;
     this.#unheard.textContent = all.slice(all.indexOf(kept) + kept.length);

@@ -29,7 +29,8 @@ AudioBufferSourceNode.prototype.start = function (at) {
   begin.call(this, at);
 };
 window.secondsHeard = () => {
-  const heard = ({ at, length, context }) => Math.min(length, context.currentTime - context.outputLatency - at);
+  const heard = ({ at, length, context }) =>
+    Math.min(length, context.currentTime - context.outputLatency - at);
   return started.reduce((sum, piece) => sum + Math.max(0, heard(piece)), 0);
 };
 addEventListener("keydown", () => (window.heardAtKey = secondsHeard()), true);

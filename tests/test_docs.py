@@ -34,7 +34,8 @@ def small_voice_chat(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["embedding.md", "functions.md", "static-cohorts.md", "tutorial-model.md", "../README.md"]
+    "page",
+    ["embedding.md", "functions.md", "static-cohorts.md", "tools.md", "tutorial-model.md", "../README.md"],
 )
 def test_a_pages_python_runs_as_one_program(page, small_voice_chat):
     program = "\n".join(blocks(page, "python"))

@@ -35,6 +35,13 @@ SHAPES = {
 BATCH, PROMPT, LONG_PROMPT, REPLY = 32, 128, 2000, 256
 PEER_REPLY = 64
 SAMPLED = {"temperature": 0.8, "top_k": 50, "top_p": 0.95, "repetition_penalty": 1.1, "seed": 1}
+# No reply can finish this list, so each runs to its limit under the constraint.
+ITEM = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer"}},
+}
+ITEM |= {"required": ["name", "age"], "additionalProperties": False}
+SCHEMA = {"json_schema": {"type": "array", "items": ITEM, "minItems": REPLY}}
 RANDOM = random.Random(0)
 
 
@@ -123,9 +130,12 @@ def written(responses):
     return sum(response.stage_diagnostics["llm"]["completion_tokens"] for response in responses)
 
 
-def together(engine, requests, **options):
+def together(engine, requests, first=None, **options):
+    """`first` holds options for the first request alone."""
     start = time.perf_counter()
-    responses = [request.result() for request in [submit(engine, **options) for _ in range(requests)]]
+    running = [submit(engine, **options, **first or {})]
+    running += [submit(engine, **options) for _ in range(requests - 1)]
+    responses = [request.result() for request in running]
     rate = written(responses) / (time.perf_counter() - start)
     gaps = [(r.timings.total - r.timings.first_chunk["text"]) / (written([r]) - 1) for r in responses]
     return {
@@ -141,6 +151,9 @@ def rates(engine, config, speed, rounds):
         f"{BATCH} requests": (BATCH, PROMPT, {}, rounds),
         "1 request, sampled": (1, PROMPT, SAMPLED, 1),
         f"{BATCH} requests, sampled": (BATCH, PROMPT, SAMPLED, 1),
+        "1 request, to a schema": (1, PROMPT, SCHEMA, rounds),
+        f"{BATCH} requests, one to a schema": (BATCH, PROMPT, {"first": SCHEMA}, rounds),
+        f"{BATCH} requests, all to a schema": (BATCH, PROMPT, SCHEMA, rounds),
         f"1 request, {LONG_PROMPT}-token prompt": (1, LONG_PROMPT, {}, 1),
         f"{BATCH} requests, {LONG_PROMPT}-token prompts": (BATCH, LONG_PROMPT, {}, 1),
     }

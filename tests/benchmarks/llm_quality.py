@@ -9,11 +9,13 @@ import transformers
 from huggingface_hub import snapshot_download
 from measure import THREADS, report
 
+from msr_framework.modeling import Tensors
 from msr_llm._backend import Feed
 from msr_llm._checkpoint import Checkpoint
 from msr_llm._cpu import _step
 from msr_llm._cpu._native import NativeBackend
 from msr_llm._cpu._weights import PackedWeights
+from msr_llm._model._llama import Llama
 
 # Written for this benchmark by a language model, so no checkpoint has been trained on it.
 PROSE = Path(__file__).with_name("prose.txt")
@@ -39,9 +41,8 @@ def main():
     folder = Path(snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"]))
     tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(args.text.read_text("utf-8-sig"))
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    checkpoint = Checkpoint(folder)
-    weights = PackedWeights(checkpoint, _step.instruction_sets()[0])
-    backend = NativeBackend(weights, checkpoint.rope(WINDOW), NativeBackend.max_feed_tokens, THREADS)
+    weights = PackedWeights(Llama(Checkpoint(folder).config()), Tensors(folder), _step.instruction_sets()[0])
+    backend = NativeBackend(weights, WINDOW, NativeBackend.max_feed_tokens, THREADS)
 
     count = fp32_loss = int8_loss = divergence = agreed = 0
     for first in range(0, len(tokens) - 1, WINDOW):

@@ -1,43 +1,68 @@
-"""Chooses the backend for a device and a precision."""
+"""Chooses the back end for a model, a device and a precision, and loads the weights for it."""
 
-import importlib.util
 import logging
-import os
-import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
 import msr_framework as msr
+from msr_framework.modeling import Tensors
 from msr_llm._backend import Backend
-from msr_llm._checkpoint import Checkpoint
 from msr_llm._config import Precision
-from msr_llm._decoder import Decoder
-from msr_llm._portable import PortableBackend
+from msr_llm._cuda._needs import kernels_run_on
+from msr_llm._model._architecture import Architecture
+from msr_llm._model._llama import Llama, LlamaModel
+from msr_llm._model._stack import Stack
+from msr_llm._model._weights import Int8Weights, Weights
+from msr_llm._torch._backend import PortableBackend
+from msr_llm._torch._decoder import Decoder
 
 _log = logging.getLogger("msr_llm")
+_T = TypeVar("_T")
 
 
-def choose_backend(ctx: msr.StageContext, checkpoint: Checkpoint, max_seq: int) -> Backend:
-    default: Precision = "int8" if ctx.device.type == "cpu" else "bf16"
+def open_architecture(ctx: msr.StageContext, folder: Path, design: Architecture, max_seq: int) -> Backend:
+    device = ctx.device
+    default: Precision = "int8" if device.type == "cpu" else "bf16"
     precision: Precision = default if ctx.config.precision == "auto" else ctx.config.precision
-    if precision == "int8" and ctx.device.type == "cuda":
+    if precision == "int8" and device.type == "cuda":
         raise ValueError("precision 'int8' is for CPUs; on a GPU the choices are auto, bf16, fp32")
-    key = ("msr-llm", str(checkpoint.folder.resolve()), precision, str(ctx.device))
-    if (
-        precision == "int8"
-        and ctx.device.type == "cpu"
-        and (native := _native(ctx, checkpoint, max_seq, key))
-    ):
+    int8_on_cpu = precision == "int8" and device.type == "cpu"
+    if int8_on_cpu and isinstance(design, Llama) and (native := _native(ctx, folder, design, max_seq)):
         return native
-    if precision == "bf16" and ctx.device.type == "cuda" and (fused := _fused(ctx, checkpoint, max_seq, key)):
-        return fused
-    decoder = ctx.shared.get(key, lambda: Decoder(checkpoint, precision, ctx.device))
-    return PortableBackend(decoder, checkpoint.rope(max_seq), ctx.max_batch)
+    dtype = torch.float32 if int8_on_cpu or precision == "fp32" else torch.bfloat16
+    kind = Int8Weights if precision == "int8" else Weights
+    model = _shared(ctx, folder, precision, lambda tensors: design.load(kind(tensors, device, dtype)))
+    if isinstance(model, LlamaModel) and kernels_run_on(device, dtype):
+        from msr_llm._cuda._backend import CudaBackend
+
+        return CudaBackend(model, max_seq, ctx.max_batch)
+    return PortableBackend(model, design.shape, max_seq, ctx.max_batch, device, dtype)
 
 
-def _native(
-    ctx: msr.StageContext, checkpoint: Checkpoint, max_seq: int, key: tuple[str, ...]
-) -> Backend | None:
+def open_transformers(ctx: msr.StageContext, folder: Path, config: Any, max_seq: int) -> Backend:
+    from msr_llm._transformers._open import open_backend, read_model
+
+    wide = ctx.config.precision == "fp32" or (ctx.config.precision == "auto" and ctx.device.type == "cpu")
+    dtype = torch.float32 if wide else torch.bfloat16
+    model = _shared(
+        ctx, folder, f"transformers {dtype}", lambda tensors: read_model(config, tensors, ctx.device, dtype)
+    )
+    return open_backend(model, max_seq, ctx.max_batch)
+
+
+def open_decoder(stack: Stack, rows: int, max_seq: int, levels: int = 1, tap: int = 0) -> Decoder:
+    """A `Decoder` on the quickest back end for the stack's device and dtype."""
+    if kernels_run_on(stack.norm.weight.device, stack.norm.weight.dtype):
+        from msr_llm._cuda._decoder import FusedDecoder
+
+        return FusedDecoder(stack, rows, max_seq, levels, tap)
+    return Decoder(stack, rows, max_seq, levels, tap)
+
+
+def _native(ctx: msr.StageContext, folder: Path, llama: Llama, max_seq: int) -> Backend | None:
     try:
         from msr_llm._cpu import _native, _step, _weights
     except ImportError:
@@ -45,33 +70,29 @@ def _native(
             "msr-llm was installed without a working C compiler, so it uses the slower portable path"
         )
         return None
-    if not _weights.supports(checkpoint.shape):
+    if not _weights.supports(llama.shape):
         _log.warning(
             "the native step does not fit this model's widths, so msr-llm uses the slower portable path"
         )
         return None
-    instructions = _step.instruction_sets()[0]
-    weights = ctx.shared.get((*key, instructions), lambda: _weights.PackedWeights(checkpoint, instructions))
+    best = _step.instruction_sets()[0]
+    weights = _shared(
+        ctx, folder, f"int8 {best}", lambda tensors: _weights.PackedWeights(llama, tensors, best)
+    )
     threads = _native.useful_threads(weights, ctx.threads)
-    _log.info("using the native step with %s on %d threads", instructions, threads)
-    return _native.NativeBackend(weights, checkpoint.rope(max_seq), ctx.max_batch, threads)
+    _log.info("using the native step with %s on %d threads", best, threads)
+    return _native.NativeBackend(weights, max_seq, ctx.max_batch, threads)
 
 
-def _fused(
-    ctx: msr.StageContext, checkpoint: Checkpoint, max_seq: int, key: tuple[str, ...]
-) -> Backend | None:
-    needs = {
-        "an NVIDIA card of compute capability 8.0 or later": (
-            torch.version.cuda and torch.cuda.get_device_capability(ctx.device) >= (8, 0)
-        ),
-        "the triton package": importlib.util.find_spec("triton"),
-        "a C compiler for Triton": os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"),
-    }
-    if missing := [need for need, met in needs.items() if not met]:
-        _log.warning("without %s, msr-llm uses the slower portable path", " and ".join(missing))
-        return None
-    from msr_llm._cuda._backend import CudaBackend
-    from msr_llm._cuda._forward import Weights
+def _shared(ctx: msr.StageContext, folder: Path, form: str, read: Callable[[Tensors], _T]) -> _T:
+    """The weights in one form, read once for all the stages and runtimes that share resources."""
 
-    weights = ctx.shared.get((*key, "fused"), lambda: Weights(checkpoint, torch.bfloat16, ctx.device))
-    return CudaBackend(weights, checkpoint.rope(max_seq), ctx.max_batch)
+    def first_use() -> _T:
+        ctx.fetch("model*.safetensors", "model.safetensors.index.json")
+        weights = read(Tensors(folder))
+        if ctx.device.type == "cuda":
+            # Whoever shares these reads them on another stream.
+            torch.cuda.current_stream().synchronize()
+        return weights
+
+    return ctx.shared.get(("msr-llm", str(folder.resolve()), form, str(ctx.device)), first_use)

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Collection, Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -25,6 +26,19 @@ def allows_only(allowed: NDArray[np.int32], tokens: Collection[int], vocab: int)
 
 def _unpack(allowed: NDArray[np.int32], vocab: int) -> NDArray[np.bool_]:
     return np.unpackbits(allowed.view(np.uint8), count=vocab, bitorder="little").view(np.bool_)
+
+
+class Samplers(Protocol):
+    """A sampler for each row of a `Decoder`, on its back end."""
+
+    def begin(self, row: int, prompt: Sequence[int], sampling: Sampling, eos: Collection[int]) -> None:
+        """Starts a request. `eos` may not be chosen before `sampling.min_tokens` tokens."""
+
+    def __call__(self, logits: Tensor, rows: Tensor) -> Tensor:
+        """Draws for each of a step's `rows` that is not -1, from its line of `logits`, `[rows, vocab]`.
+
+        Gives the int32 `[rows]` buffer that holds the token that each row drew last.
+        """
 
 
 class Sampler:

@@ -1,14 +1,13 @@
-"""The toolkit for model families that extend the backbone.
+"""The toolkit for packages that add an architecture to `llm.backbone`, or build a stage like it.
 
-A family whose decoder `llm.backbone` cannot run builds its own stage from these, and so takes the same
-messages and sampling options and streams text in the same way.
-
-- A request: `read_messages`, `ChatTemplate`, `Sampling`, `Sampler`, `seed_of` and `Detokenizer`.
-- Weights: `Tensors` reads a safetensors file or its shards, one tensor at a time.
-- A decoder: `Layer`, of a `Shape`, from `Linear`, `Norm` and `GatedMlp` or any other feed-forward callable.
-  It attends through a callback, such as `KvCache.attend` over `Span`s.
-- The same layer in Triton kernels, for bf16 on a GPU: `add_norm`, `rotate_and_store`, `TokenAttention` for
-  decoding, and `attend_tiles` with `cut_tiles` for prompts.
+- An architecture: `Architecture` and `Model`, which read their `Weights` and attend through `Attend`.
+- A Llama-style decoder, described once: a `Stack` of `Layer`s of a `Shape`, with a `Rotary`. `read_layer` and
+  `read_mlp` make them from `Linear`, `Norm` and `GatedMlp`, or from any other feed-forward callable.
+- A stage of your own: `open_decoder` runs a `Stack` as a `Decoder`, in torch or in Triton kernels, with a
+  cache and `Samplers`. `read_messages`, `ChatTemplate`, `Sampling`, `seed_of` and `Detokenizer` let it take
+  the same messages and options as the backbone, and stream text in the same way.
+- What those are made of: `Tensors`, `Sampler`, `KvCache` with its `Span`s, and `rotate`; and for bf16 on a
+  GPU, `add_norm`, `rotate_and_store`, `TokenAttention`, and `attend_tiles` with `cut_tiles`.
 
 Each is imported on first use, so a config class can extend `Sampling` without importing torch.
 """
@@ -17,42 +16,69 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 _HOMES = {
-    "_cache": ("KvCache", "Span"),
-    "_checkpoint": ("Shape", "Tensors"),
-    "_config": ("Sampling",),
-    "_cuda._attention": ("TokenAttention", "attend_tiles", "cut_tiles"),
-    "_cuda._norm": ("add_norm",),
-    "_cuda._rotary": ("rotate_and_store",),
-    "_decoder": ("GatedMlp", "Layer", "Linear", "Norm"),
-    "_detokenizer": ("Detokenizer",),
-    "_prompt": ("ChatTemplate", "read_messages"),
-    "_sampler": ("Sampler", "seed_of"),
+    "msr_framework.modeling": ("Tensors",),
+    "msr_llm._choose": ("open_decoder",),
+    "msr_llm._config": ("Sampling",),
+    "msr_llm._cuda._attention": ("TokenAttention", "attend_tiles", "cut_tiles"),
+    "msr_llm._cuda._norm": ("add_norm",),
+    "msr_llm._cuda._rotary": ("rotate_and_store",),
+    "msr_llm._detokenizer": ("Detokenizer",),
+    "msr_llm._model._architecture": ("Architecture", "Model"),
+    "msr_llm._model._layers": (
+        "Attend",
+        "GatedMlp",
+        "Layer",
+        "Linear",
+        "Norm",
+        "Shape",
+        "SteppedMlp",
+        "rotate",
+    ),
+    "msr_llm._model._stack": ("Rotary", "Stack", "read_layer", "read_mlp"),
+    "msr_llm._model._weights": ("Weights",),
+    "msr_llm._prompt": ("ChatTemplate", "read_messages"),
+    "msr_llm._sampler": ("Sampler", "Samplers", "seed_of"),
+    "msr_llm._torch._cache": ("KvCache", "Span"),
+    "msr_llm._torch._decoder": ("Decoder",),
 }
 
 if TYPE_CHECKING:
-    from msr_llm._cache import KvCache as KvCache
-    from msr_llm._cache import Span as Span
-    from msr_llm._checkpoint import Shape as Shape
-    from msr_llm._checkpoint import Tensors as Tensors
+    from msr_framework.modeling import Tensors as Tensors
+    from msr_llm._choose import open_decoder as open_decoder
     from msr_llm._config import Sampling as Sampling
     from msr_llm._cuda._attention import TokenAttention as TokenAttention
     from msr_llm._cuda._attention import attend_tiles as attend_tiles
     from msr_llm._cuda._attention import cut_tiles as cut_tiles
     from msr_llm._cuda._norm import add_norm as add_norm
     from msr_llm._cuda._rotary import rotate_and_store as rotate_and_store
-    from msr_llm._decoder import GatedMlp as GatedMlp
-    from msr_llm._decoder import Layer as Layer
-    from msr_llm._decoder import Linear as Linear
-    from msr_llm._decoder import Norm as Norm
     from msr_llm._detokenizer import Detokenizer as Detokenizer
+    from msr_llm._model._architecture import Architecture as Architecture
+    from msr_llm._model._architecture import Model as Model
+    from msr_llm._model._layers import Attend as Attend
+    from msr_llm._model._layers import GatedMlp as GatedMlp
+    from msr_llm._model._layers import Layer as Layer
+    from msr_llm._model._layers import Linear as Linear
+    from msr_llm._model._layers import Norm as Norm
+    from msr_llm._model._layers import Shape as Shape
+    from msr_llm._model._layers import SteppedMlp as SteppedMlp
+    from msr_llm._model._layers import rotate as rotate
+    from msr_llm._model._stack import Rotary as Rotary
+    from msr_llm._model._stack import Stack as Stack
+    from msr_llm._model._stack import read_layer as read_layer
+    from msr_llm._model._stack import read_mlp as read_mlp
+    from msr_llm._model._weights import Weights as Weights
     from msr_llm._prompt import ChatTemplate as ChatTemplate
     from msr_llm._prompt import read_messages as read_messages
     from msr_llm._sampler import Sampler as Sampler
+    from msr_llm._sampler import Samplers as Samplers
     from msr_llm._sampler import seed_of as seed_of
+    from msr_llm._torch._cache import KvCache as KvCache
+    from msr_llm._torch._cache import Span as Span
+    from msr_llm._torch._decoder import Decoder as Decoder
 else:
 
     def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():
             if name in names:
-                return vars(import_module(f"msr_llm.{home}"))[name]
+                return vars(import_module(home))[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,6 +6,11 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import msr_llm
+from msr_framework.modeling import Tensors
+from msr_llm._checkpoint import Checkpoint
+from msr_llm._model._llama import Llama
+from msr_llm._model._weights import Int8Weights, Weights
+from msr_llm._torch._backend import PortableBackend
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -26,12 +31,12 @@ SMALL = {
 }
 
 
-def byte_tokenizer():
-    """A token for each byte, then three control tokens."""
+def byte_tokenizer(legible=False):
+    """A token for each byte, then three control tokens. If `legible`, each decodes as a character."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.decoder = decoders.Fuse() if legible else decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=TEMPLATE
@@ -45,20 +50,22 @@ def backbone():
 
 @pytest.fixture(scope="session")
 def make_checkpoint(tmp_path_factory):
-    """Saves a small seeded model of a family, with any config values changed, and gives its folder."""
+    """Saves a small seeded model of a family, and gives its folder. A config value of `...` is left out."""
 
-    def make(family="llama", shard_size="1GB", **changes):
+    def make(family="llama", shard_size="1GB", legible=False, **changes):
         folder = tmp_path_factory.mktemp(family)
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.manual_seed(0)
-            config = transformers.AutoConfig.for_model(family, **SMALL | changes)
+            config = transformers.AutoConfig.for_model(
+                family, **{key: value for key, value in (SMALL | changes).items() if value is not ...}
+            )
             model = transformers.AutoModelForCausalLM.from_config(config)
             # Fresh norms are all ones and fresh biases all zeros, which would hide a decoder that skips them.
             for parameter in model.parameters():
                 if parameter.dim() == 1:
                     parameter.add_(0.3 * torch.randn_like(parameter))
         model.save_pretrained(folder, max_shard_size=shard_size)
-        byte_tokenizer().save_pretrained(folder)
+        byte_tokenizer(legible).save_pretrained(folder)
         return folder
 
     return make
@@ -87,3 +94,27 @@ def reference():
         return tokenizer.decode(tokens, skip_special_tokens=True).rstrip("\ufffd"), tokens
 
     return reply
+
+
+@pytest.fixture(scope="session")
+def open_backend():
+    """A back end on a folder: `kind` is "cuda", a precision for torch, or an instruction set."""
+
+    def open_backend(folder, kind, max_seq, rows, threads=2):
+        llama, tensors = Llama(Checkpoint(folder).config()), Tensors(folder)
+        if kind == "cuda":
+            from msr_llm._cuda._backend import CudaBackend
+
+            return CudaBackend(
+                llama.load(Weights(tensors, torch.device("cuda", 0), torch.bfloat16)), max_seq, rows
+            )
+        if kind in ("fp32", "bf16", "int8"):
+            place = torch.device("cpu"), torch.bfloat16 if kind == "bf16" else torch.float32
+            model = llama.load((Int8Weights if kind == "int8" else Weights)(tensors, *place))
+            return PortableBackend(model, llama.shape, max_seq, rows, *place)
+        from msr_llm._cpu._native import NativeBackend
+        from msr_llm._cpu._weights import PackedWeights
+
+        return NativeBackend(PackedWeights(llama, tensors, kind), max_seq, rows, threads)
+
+    return open_backend

@@ -9,8 +9,7 @@ import msr_framework as msr
 from msr_framework import testing
 from msr_llm._backend import Feed
 from msr_llm._checkpoint import Checkpoint
-from msr_llm._decoder import Decoder
-from msr_llm._portable import PortableBackend
+from msr_llm._model._llama import Llama
 
 ROPE = {"rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 128}
 MODELS = {
@@ -42,9 +41,8 @@ def test_greedy_fp32_equals_transformers(backbone, make_checkpoint, reference, f
 
 
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-5), ("bf16", 0.06), ("int8", 0.06)])
-def test_logits_are_close_to_those_of_transformers(tiny, precision, error):
-    checkpoint, tokens = Checkpoint(tiny), list(range(40))
-    backend = PortableBackend(Decoder(checkpoint, precision, torch.device("cpu")), checkpoint.rope(64), 1)
+def test_logits_are_close_to_those_of_transformers(tiny, open_backend, precision, error):
+    backend, tokens = open_backend(tiny, precision, 64, 1), list(range(40))
     ours = torch.stack(backend.forward([Feed(0, 0, tokens[:-1])]) + backend.forward([Feed(0, 39, [39])]))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tiny)(torch.tensor([tokens])).logits[0, -2:]
     assert (ours - theirs).norm() < error * theirs.norm()
@@ -53,15 +51,14 @@ def test_logits_are_close_to_those_of_transformers(tiny, precision, error):
 @pytest.mark.parametrize(
     ("changes", "config", "cause"),
     [
-        ({"model_type": "gpt2"}, {}, "'gpt2' is not supported.*llama, mistral, qwen2, qwen3"),
+        ({"model_type": "novel"}, {}, "'novel' is not supported.*llama, mistral, qwen2, qwen3"),
+        ({"model_type": "vit"}, {}, "'vit' is not supported"),
+        ({"model_type": None}, {}, "names no model_type"),
         ({"quantization_config": {"quant_method": "gptq"}}, {}, "gptq"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, {}, "'dynamic'"),
-        ({"hidden_act": "gelu"}, {}, "'gelu'"),
-        ({"mlp_bias": True}, {}, "mlp_bias"),
+        ({"model_type": "qwen3"}, {}, "no tensor model.layers.0.self_attn.q_norm"),
         ({"num_hidden_layers": 3}, {}, "no tensor model.layers.2"),
         ({"intermediate_size": 128}, {}, r"gate_proj.weight has the shape \(96, 64\)"),
         ({}, {"max_seq": 513}, "limit is 512"),
-        ({"model_type": "mistral", "sliding_window": 64}, {"max_seq": 65}, "sliding_window"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(backbone, tiny, tmp_path, changes, config, cause):
@@ -91,12 +88,13 @@ def test_engines_with_the_same_resources_share_weights(tiny, monkeypatch):
     shared, overrides = msr.SharedResources(), {"stages.llm.artifact": str(tiny), "lanes.main.device": "cpu"}
     request = {"prompt": "Hi", "sampling": {"max_tokens": 8}, "outputs": ["text"]}
     with msr.Engine.load("chat", shared, overrides=overrides) as first:
-        monkeypatch.setattr(Checkpoint, "layer", lambda *_: pytest.fail("the weights were read again"))
+        monkeypatch.setattr(Llama, "layer", lambda *_: pytest.fail("the weights were read again"))
         with msr.Engine.load("chat", shared, overrides=overrides) as second:
             assert second.generate(**request).text == first.generate(**request).text
 
 
 def test_the_default_max_seq_stays_inside_a_sliding_window(make_checkpoint):
     window = {"sliding_window": 64, "max_window_layers": 1}
-    assert Checkpoint(make_checkpoint("qwen2", use_sliding_window=True, **window)).max_seq(None) == 64
-    assert Checkpoint(make_checkpoint("qwen2", use_sliding_window=False, **window)).max_seq(None) == 512
+    for sliding, limit in ((True, 64), (False, 512)):
+        checkpoint = Checkpoint(make_checkpoint("qwen2", use_sliding_window=sliding, **window))
+        assert Llama(checkpoint.config()).max_positions == limit

@@ -1,5 +1,6 @@
 """The GPU backend and the stage on it, with seeded random weights."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -10,10 +11,8 @@ if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)
 
 from msr_llm._backend import Feed
-from msr_llm._checkpoint import Checkpoint
 from msr_llm._config import Sampling
 from msr_llm._cuda import _backend
-from msr_llm._cuda._forward import Weights
 
 DEVICE = torch.device("cuda", 0)
 # Wide enough for decoding to cut its products into parts, and long enough for several pieces.
@@ -37,10 +36,9 @@ def wide(make_checkpoint):
     return make_checkpoint("qwen3", **FAMILIES["qwen3"])
 
 
-def load(folder, max_batch=4):
-    checkpoint = Checkpoint(folder)
-    weights = Weights(checkpoint, torch.bfloat16, DEVICE)
-    return _backend.CudaBackend(weights, checkpoint.rope(1400), max_batch)
+@pytest.fixture
+def load(open_backend):
+    return lambda folder, max_batch=4: open_backend(folder, "cuda", 1400, max_batch)
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +78,7 @@ def same(one, other):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_are_as_near_to_transformers_in_fp32_as_its_own_bf16(make_checkpoint, family):
+def test_logits_are_as_near_to_transformers_in_fp32_as_its_own_bf16(load, make_checkpoint, family):
     folder = make_checkpoint(family, **FAMILIES[family])
     backend = load(folder)
     exact, rounded = (
@@ -96,13 +94,13 @@ def test_logits_are_as_near_to_transformers_in_fp32_as_its_own_bf16(make_checkpo
         assert expected[0, drawn[0]] > expected[0].max() - 0.1
 
 
-def test_replaying_graphs_equals_launching_the_kernels(wide, monkeypatch):
+def test_replaying_graphs_equals_launching_the_kernels(load, wide, monkeypatch):
     replayed = reply(load(wide), tokens(700), neighbours=2)
     monkeypatch.setattr(_backend, "Graphs", lambda run, sizes: run)
     assert same(reply(load(wide), tokens(700), neighbours=2), replayed)
 
 
-def test_no_bit_of_the_logits_depends_on_neighbours_row_cut_or_copied_prefix(wide):
+def test_no_bit_of_the_logits_depends_on_neighbours_row_cut_or_copied_prefix(load, wide):
     backend, prompt = load(wide, max_batch=80), tokens(700)
     alone = reply(backend, prompt)
     for neighbours in (2, 20, 40, 78):
@@ -112,12 +110,12 @@ def test_no_bit_of_the_logits_depends_on_neighbours_row_cut_or_copied_prefix(wid
     assert same(reply(backend, prompt, row=5, start=336), alone)
 
 
-def test_given_embeddings_take_the_place_of_the_tokens(wide):
+def test_given_embeddings_take_the_place_of_the_tokens(load, wide):
     backend, prompt = load(wide, max_batch=1), tokens(1100)
     assert same(reply(backend, tokens(1100, seed=1), embeds=backend.embed(prompt)), reply(backend, prompt))
 
 
-def test_a_row_that_sits_out_some_steps_goes_on_where_it_was(wide):
+def test_a_row_that_sits_out_some_steps_goes_on_where_it_was(load, wide):
     backend, prompt = load(wide), tokens(30)
     expected, _ = reply(backend, prompt)
     backend.begin(0, prompt, Sampling(), frozenset())
@@ -126,6 +124,50 @@ def test_a_row_that_sits_out_some_steps_goes_on_where_it_was(wide):
         reply(backend, tokens(9, position), row=1)
         drawn += backend.step([Feed(0, position, drawn[-1:])])
     assert drawn == expected
+
+
+def mask(allowed):
+    bits = np.zeros(9 * 32, np.uint8)
+    bits[list(allowed)] = 1
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+def test_a_constrained_row_obeys_each_mask_and_leaves_its_neighbours_alone(load, wide):
+    backend, prompt, sampling = load(wide), tokens(30), Sampling(temperature=1.0, top_k=20, seed=5)
+
+    def write(masks, pause=False):
+        """Row 1 is constrained, and row 0 is free."""
+        drawn = {0: [], 1: []}
+        for row in drawn:
+            backend.begin(row, prompt, sampling, frozenset(), constrained=row == 1)
+        for step, allowed in enumerate(masks):
+            start = 29 + step if step else 0
+            feeds = [
+                Feed(0, start, drawn[0][-1:] or prompt),
+                Feed(1, start, drawn[1][-1:] or prompt, allowed=allowed),
+            ]
+            for row, token in enumerate(backend.step(feeds)):
+                drawn[row].append(token)
+            if pause:
+                reply(backend, tokens(9, step), row=2)
+        return drawn.values()
+
+    free, unmasked = write([None] * 12)
+    assert unmasked == free
+    choices = [tokens(5, step) if step % 3 else None for step in range(1, 13)]
+    masks = [allowed and mask(allowed) for allowed in choices]
+    beside, masked = write(masks)
+    assert beside == free != masked
+    assert all(allowed is None or token in allowed for token, allowed in zip(masked, choices, strict=True))
+    assert list(write(masks, pause=True)) == [free, masked]
+
+
+def test_a_mask_of_only_end_tokens_wins_over_min_tokens(load, wide):
+    backend, prompt = load(wide), tokens(30)
+    best = reply(backend, prompt)[0][0]
+    for allowed, expected in (([best], best), ([best, best ^ 1], best ^ 1)):
+        backend.begin(0, prompt, Sampling(min_tokens=3), frozenset([best]), constrained=True)
+        assert backend.step([Feed(0, 0, prompt, allowed=mask(allowed))]) == [expected]
 
 
 def request(number, length=20, **sampling):
@@ -165,6 +207,23 @@ def test_fp32_equals_transformers_token_for_token(backbone, tiny, reference):
     assert outcome.values["text"] == reference(tiny, "Hello there", 20)[0]
 
 
+@pytest.mark.parametrize("family", ["gemma2", "mamba"])
+def test_transformers_path_gives_its_text_in_fp32_and_runs_in_bf16(
+    backbone, make_checkpoint, reference, family
+):
+    folder, prompts = (
+        make_checkpoint(family, legible=True, sliding_window=16),
+        ["Hi", "A somewhat longer prompt. " * 3],
+    )
+    inputs = [{"prompt": prompt, "sampling": {"max_tokens": 12, "min_tokens": 12}} for prompt in prompts]
+    options = {"artifact": folder, "device": "cuda", "max_batch": 2}
+    with testing.Harness(backbone, config={"precision": "fp32"}, **options) as harness:
+        texts = [outcome.values["text"] for outcome in harness.run_many(inputs)]
+    assert texts == [reference(folder, prompt, 12, min_new_tokens=12)[0] for prompt in prompts]
+    with testing.Harness(backbone, **options) as harness:
+        assert [outcome.diagnostics["completion_tokens"] for outcome in harness.run_many(inputs)] == [12, 12]
+
+
 def test_int8_is_refused_by_name(backbone, tiny):
     with pytest.raises(LoadError, match="'int8' is for CPUs"):
         testing.Harness(backbone, artifact=tiny, device="cuda", config={"precision": "int8"})
@@ -173,7 +232,7 @@ def test_int8_is_refused_by_name(backbone, tiny):
 @pytest.mark.parametrize(("precision", "kernels"), [("auto", True), ("bf16", False), ("fp32", False)])
 def test_the_backbone_conforms(backbone, wide, precision, kernels, monkeypatch):
     if not kernels:
-        monkeypatch.setattr("msr_llm._choose._fused", lambda *_: None)
+        monkeypatch.setattr("msr_llm._choose.kernels_run_on", lambda *_: False)
     short = {"max_tokens": 4, "min_tokens": 4}
     examples = [request(1, **short), request(2, 90, temperature=0.8, seed=3, **short)]
     testing.check_conformance(

@@ -1,5 +1,6 @@
 """Each GPU kernel against stock torch in higher precision."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -125,6 +126,35 @@ def test_the_penalty_counts_prompt_and_reply_and_the_end_waits_for_min_tokens():
     logits[[20010, 5, 3000, 9000, 17]] = torch.tensor([9.0, 8.0, 7.0, 6.0, 5.0])
     drawn = draws(logits, steps=5, prompt=[5], eos=[20010], min_tokens=2, repetition_penalty=2.5)
     assert drawn.flatten().tolist() == [3000, 9000, 20010, 17, 20010]
+
+
+@pytest.mark.parametrize(("presence", "frequency"), [(0.7, 0), (0, 0.3), (1.1, -0.2)])
+def test_presence_and_frequency_penalties_count_only_this_reply(presence, frequency):
+    logits, counts, expected = noise(VOCAB, 2).float().sum(1), torch.zeros(VOCAB, device=DEVICE), []
+    for _ in range(20):
+        expected.append(int((logits - presence * (counts > 0) - frequency * counts).argmax()))
+        counts[expected[-1]] += 1
+    sampler = DeviceSampler(1, VOCAB, DEVICE)
+    for _ in range(2):
+        sampler.begin(0, expected[:2], Sampling(presence_penalty=presence, frequency_penalty=frequency), ())
+        assert [sampler(logits[None], ints([0])).item() for _ in expected] == expected
+
+
+def test_the_mask_comes_before_top_k():
+    logits, sampler, drawn = (
+        torch.linspace(9, 0, VOCAB, device=DEVICE),
+        DeviceSampler(2, VOCAB, DEVICE),
+        set(),
+    )
+    bits = np.zeros(-(-VOCAB // 32) * 32, np.uint8)
+    bits[[4095, 4096, 9000, 20010]] = 1
+    masks = ints(np.packbits(bits, bitorder="little").view(np.int32)[None])
+    sampler.begin(1, [0], Sampling(temperature=9, top_k=3, seed=0), (), constrained=True)
+    for _ in range(60):
+        sampler(logits[None], ints([1]))
+        sampler.draw_kept(ints([1]), ints([0]), masks)
+        drawn.add(sampler.tokens.device[1].item())
+    assert drawn == {4095, 4096, 9000}
 
 
 def test_tokens_that_tie_at_the_edge_of_top_k_all_stay():

@@ -6,17 +6,13 @@ import time
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import msr_llm._cpu
 from msr_framework import testing
 from msr_llm._backend import Feed
-from msr_llm._checkpoint import Checkpoint
 from msr_llm._config import Sampling
 from msr_llm._cpu import _step
-from msr_llm._cpu._native import NativeBackend
-from msr_llm._cpu._weights import PackedWeights
-from msr_llm._decoder import Decoder
-from msr_llm._portable import PortableBackend
 
 every_instruction_set = pytest.mark.parametrize("instructions", _step.instruction_sets())
 TOKENS = torch.randint(259, (100,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -29,9 +25,9 @@ MODELS = {
 }
 
 
-def native(folder, instructions, rows=12, threads=2):
-    checkpoint = Checkpoint(folder)
-    return NativeBackend(PackedWeights(checkpoint, instructions), checkpoint.rope(128), rows, threads)
+@pytest.fixture
+def native(open_backend):
+    return lambda folder, instructions, threads=2: open_backend(folder, instructions, 128, 12, threads)
 
 
 def read(backend, row, tokens, piece, start=0):
@@ -43,13 +39,11 @@ def read(backend, row, tokens, piece, start=0):
 @every_instruction_set
 @pytest.mark.parametrize(("family", "changes"), MODELS.values(), ids=MODELS)
 def test_logits_equal_the_portable_path_on_the_same_int8_weights(
-    make_checkpoint, instructions, family, changes
+    make_checkpoint, open_backend, native, instructions, family, changes
 ):
     folder = make_checkpoint(family, **changes)
-    checkpoint = Checkpoint(folder)
-    decoder = Decoder(checkpoint, "int8", torch.device("cpu"))
     # With this many tokens the portable path multiplies in fp32, which leaves only our rounding.
-    theirs = PortableBackend(decoder, checkpoint.rope(128), 1).forward(
+    theirs = open_backend(folder, "int8", 128, 1).forward(
         [Feed(0, position, [token]) for position, token in enumerate(TOKENS)]
     )[-1]
     ours = read(native(folder, instructions), 0, TOKENS, 48)
@@ -57,7 +51,7 @@ def test_logits_equal_the_portable_path_on_the_same_int8_weights(
 
 
 @every_instruction_set
-def test_no_bit_depends_on_pieces_neighbours_threads_or_a_copied_prefix(tiny, instructions):
+def test_no_bit_depends_on_pieces_neighbours_threads_or_a_copied_prefix(native, tiny, instructions):
     alone = read(native(tiny, instructions, threads=1), 0, TOKENS, 1)
     backend = native(tiny, instructions, threads=5)
     for piece in (2, 3, 5, 7, 13, 48, 100):
@@ -71,23 +65,24 @@ def test_no_bit_depends_on_pieces_neighbours_threads_or_a_copied_prefix(tiny, in
 
 
 @every_instruction_set
-def test_embeddings_stand_in_for_their_tokens(tiny, instructions):
+def test_embeddings_stand_in_for_their_tokens(native, tiny, instructions):
     backend = native(tiny, instructions)
     feeds = [Feed(0, 0, TOKENS[:9]), Feed(1, 0, [0] * 9, embeds=backend.embed(TOKENS[:9]))]
     assert torch.equal(*backend.forward(feeds))
 
 
 @every_instruction_set
-def test_a_sum_of_the_largest_values_does_not_overflow(make_checkpoint, instructions, monkeypatch):
-    checkpoint = Checkpoint(make_checkpoint(hidden_size=1024, num_hidden_layers=1))
-    monkeypatch.setattr(checkpoint, "head", lambda: torch.ones(259, 1024))
-    monkeypatch.setattr(checkpoint, "final_norm", lambda: torch.ones(1024))
-    backend = NativeBackend(PackedWeights(checkpoint, instructions), checkpoint.rope(8), 1, 1)
+def test_a_sum_of_the_largest_values_does_not_overflow(make_checkpoint, native, instructions):
+    folder = make_checkpoint(hidden_size=1024, num_hidden_layers=1)
+    ones = {"lm_head.weight": torch.ones(259, 1024), "model.norm.weight": torch.ones(1024)}
+    save_file(load_file(folder / "model.safetensors") | ones, folder / "changed")
+    (folder / "changed").replace(folder / "model.safetensors")
+    backend = native(folder, instructions)
     [logits] = backend.forward([Feed(0, 0, [0], embeds=torch.full((1, 1024), 1e6))])
     assert logits.tolist() == pytest.approx([1024] * 259, rel=1e-3)
 
 
-def test_logits_that_are_not_finite_are_an_error(tiny):
+def test_logits_that_are_not_finite_are_an_error(native, tiny):
     backend = native(tiny, _step.instruction_sets()[0])
     for sampling in (Sampling(), Sampling(temperature=1, top_p=0.5)):
         backend.begin(0, [0], sampling, frozenset())
@@ -96,12 +91,12 @@ def test_logits_that_are_not_finite_are_an_error(tiny):
 
 
 @pytest.mark.parametrize("feed", [Feed(12, 0, [1]), Feed(0, 128, [1]), Feed(0, -1, [1]), Feed(0, 0, [259])])
-def test_an_index_out_of_range_is_refused(tiny, feed):
+def test_an_index_out_of_range_is_refused(native, tiny, feed):
     with pytest.raises(ValueError, match="out of range"):
         native(tiny, "plain").step([feed])
 
 
-def test_workers_that_have_gone_to_sleep_wake_for_the_next_step(tiny):
+def test_workers_that_have_gone_to_sleep_wake_for_the_next_step(native, tiny):
     backend = native(tiny, "plain", threads=4)
     expected = read(backend, 0, TOKENS[:8], 8)
     for pause in range(40):

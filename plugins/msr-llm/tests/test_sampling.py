@@ -4,23 +4,15 @@ import torch
 import transformers
 
 from msr_llm._backend import Feed
-from msr_llm._checkpoint import Checkpoint
 from msr_llm._config import Sampling
 from msr_llm._cpu import _step
-from msr_llm._cpu._native import NativeBackend
-from msr_llm._cpu._weights import PackedWeights
-from msr_llm._decoder import Decoder
-from msr_llm._portable import PortableBackend
 
 ROWS = 100
 
 
-@pytest.fixture(scope="module", params=["portable", *_step.instruction_sets()])
-def backend(request, make_checkpoint):
-    checkpoint = Checkpoint(make_checkpoint(num_hidden_layers=1))
-    if request.param == "portable":
-        return PortableBackend(Decoder(checkpoint, "fp32", torch.device("cpu")), checkpoint.rope(4), ROWS)
-    return NativeBackend(PackedWeights(checkpoint, request.param), checkpoint.rope(4), ROWS, 2)
+@pytest.fixture(scope="module", params=["fp32", *_step.instruction_sets()])
+def backend(request, make_checkpoint, open_backend):
+    return open_backend(make_checkpoint(num_hidden_layers=1), request.param, 4, ROWS)
 
 
 def mask(tokens):

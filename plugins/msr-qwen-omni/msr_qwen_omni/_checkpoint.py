@@ -11,7 +11,8 @@ from torch import Tensor
 from transformers import Qwen3OmniMoeConfig
 
 import msr_framework as msr
-from msr_llm.parts import Tensors
+from msr_framework.modeling import Tensors
+from msr_llm import parts
 
 T = TypeVar("T")
 _INDEX = "model.safetensors.index.json"
@@ -85,27 +86,18 @@ def no_false_warning() -> Iterator[None]:
         log.removeFilter(keep)
 
 
-class Weights:
+class Weights(parts.Weights):
     """Tensors by their published names, on a stage's device and in its precision."""
 
-    def __init__(self, tensors: Tensors, device: torch.device, dtype: torch.dtype) -> None:
-        self._tensors, self.device, self.dtype = tensors, device, dtype
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    def read(self, name: str, *shape: int) -> Tensor:
-        return self._tensors.read(name, *shape).to(self.device, self.dtype)
-
-    def experts(self, prefix: str, parts: tuple[str, ...], count: int, outputs: int, inputs: int) -> Tensor:
-        """`[count, len(parts) * outputs, inputs]`, from each expert's matrices or transformers' stack."""
-        if (stacked := f"{prefix}{'_'.join(parts)}_proj") in self:
-            return self.read(stacked, count, len(parts) * outputs, inputs)
-        stack = torch.empty(count, len(parts), outputs, inputs, device=self.device, dtype=self.dtype)
+    def experts(self, prefix: str, kinds: tuple[str, ...], count: int, outputs: int, inputs: int) -> Tensor:
+        """`[count, len(kinds) * outputs, inputs]`, from each expert's matrices or transformers' stack."""
+        if (stacked := f"{prefix}{'_'.join(kinds)}_proj") in self:
+            return self.read(stacked, count, len(kinds) * outputs, inputs)
+        stack = torch.empty(count, len(kinds), outputs, inputs, device=self.device, dtype=self.dtype)
         for expert in range(count):
-            for place, part in enumerate(parts):
-                stack[expert, place] = self._tensors.read(
-                    f"{prefix}{expert}.{part}_proj.weight", outputs, inputs
+            for place, kind in enumerate(kinds):
+                stack[expert, place] = self.tensors.read(
+                    f"{prefix}{expert}.{kind}_proj.weight", outputs, inputs
                 )
         return stack.flatten(1, 2)
 

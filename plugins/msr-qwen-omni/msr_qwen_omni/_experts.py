@@ -35,6 +35,17 @@ class Mixture:
         y = (self._each(x, experts) * shares.to(x.dtype)[..., None]).sum(1)
         return y if self.shared is None else y + self.shared(x)
 
+    def step(self, x: Tensor, rows: Tensor) -> Tensor:
+        """For a GPU's decoding steps: parts to be summed, fp32 `[parts, tokens, hidden]`."""
+        from msr_qwen_omni._kernels import mix, route
+
+        experts, shares = route(x, rows, self.router, self.chosen, self.normalise)
+        parts = shares.new_empty(self.chosen + (self.shared is not None), *x.shape)
+        mix(x, experts, shares, self.gate_up, self.down, parts[: self.chosen])
+        if self.shared is not None:
+            parts[-1] = self.shared(x)
+        return parts
+
     def _each(self, x: Tensor, experts: Tensor) -> Tensor:
         """`[tokens, chosen, hidden]`, by one product for each expert over all its tokens."""
         ranked, order = experts.flatten().sort(stable=True)

@@ -10,26 +10,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from msr_qwen_omni._experts import Mixture
+
+def route(x: Tensor, rows: Tensor, router: Tensor, chosen: int, normalise: bool) -> tuple[Tensor, Tensor]:
+    """Each token's experts and their shares, `[chosen, tokens]`. A token whose row is negative has none."""
+    experts = x.new_empty(chosen, len(x), dtype=torch.int32)
+    shares = x.new_empty(chosen, len(x), dtype=torch.float32)
+    logits, block = F.linear(x, router), triton.next_power_of_2(len(router))
+    _route[(len(x),)](logits, rows, experts, shares, len(router), block, chosen, normalise, num_warps=1)
+    return experts, shares
 
 
-def mix(mixture: Mixture, x: Tensor, rows: Tensor) -> Tensor:
-    """Parts to be summed, fp32 `[parts, tokens, hidden]`. A token whose row is negative reads no expert."""
-    (count, hidden, inner), tokens, chosen = mixture.down.shape, len(x), mixture.chosen
-    experts = x.new_empty(chosen, tokens, dtype=torch.int32)
-    shares = x.new_empty(chosen, tokens, dtype=torch.float32)
-    logits = F.linear(x, mixture.router)
-    block = triton.next_power_of_2(count)
-    _route[(tokens,)](logits, rows, experts, shares, count, block, chosen, mixture.normalise, num_warps=1)
-    gated, pairs = x.new_empty(chosen, tokens, inner), chosen * tokens
-    _gate[(pairs, triton.cdiv(inner, 8))](x, mixture.gate_up, experts, gated, tokens, hidden, inner, 8, 512)
-    parts = shares.new_empty(chosen + (mixture.shared is not None), tokens, hidden)
-    _lower[(pairs, triton.cdiv(hidden, 32))](
-        gated, mixture.down, experts, shares, parts, inner, hidden, 32, 128
-    )
-    if mixture.shared is not None:
-        parts[-1] = mixture.shared(x)
-    return parts
+def mix(x: Tensor, experts: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, out: Tensor) -> None:
+    """Writes each chosen expert's share of the result to `out`, fp32 `[chosen, tokens, hidden]`."""
+    (_, hidden, inner), pairs = down.shape, experts.numel()
+    gated = x.new_empty(pairs, inner)
+    _gate[(pairs, triton.cdiv(inner, 8))](x, gate_up, experts, gated, len(x), hidden, inner, 8, 512)
+    _lower[(pairs, triton.cdiv(hidden, 32))](gated, down, experts, shares, out, inner, hidden, 32, 128)
 
 
 @triton.jit

@@ -1,4 +1,6 @@
-"""Rotary positions, which have three axes: time, and an image's rows and columns."""
+"""Where tokens lie. A rotary position has three axes: time, and an image's rows and columns."""
+
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -13,3 +15,17 @@ def positions_of(length: int, image_at: int = 0, grid: tuple[int, int] = (0, 0))
     positions[image_at:end] = image_at + squares
     positions[end:] -= rows * columns - max(grid)
     return positions
+
+
+class Cursors:
+    """Where each slot's next token goes, in a buffer that a graph can read."""
+
+    def __init__(self, slots: int, device: torch.device) -> None:
+        self._table = torch.empty(4, slots, dtype=torch.int32, device=device)
+        self.rows, self.places, self.positions, self.tokens = self._table
+        self.set({})
+
+    def set(self, live: Mapping[int, tuple[int, int, int]]) -> None:
+        """Takes the place in its row, the rotary position and the token of each slot that steps."""
+        table = [(slot, *live[slot]) if slot in live else (-1, 0, 0, 0) for slot in range(len(self.rows))]
+        self._table.copy_(torch.tensor(table, dtype=torch.int32).T)

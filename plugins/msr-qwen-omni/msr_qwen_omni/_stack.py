@@ -1,29 +1,13 @@
-"""A decoder's weights as msr-llm's layers. The thinker, the talker and the code predictor each have one."""
+"""The thinker, the talker and the code predictor, each described as one of msr-llm's stacks."""
 
 from typing import Any
 
 import attrs
 import torch
-from torch import Tensor
 
-from msr_llm.parts import GatedMlp, Layer, Linear, Norm, Shape
+from msr_llm.parts import Layer, Norm, Rotary, Shape, Stack, read_layer, read_mlp
 from msr_qwen_omni._checkpoint import Weights
 from msr_qwen_omni._experts import Mixture, SharedExpert
-
-
-@attrs.frozen
-class Stack:
-    shape: Shape
-    layers: list[Layer]
-    norm: Norm
-    frequencies: Tensor
-    axes: Tensor
-    """The axis of a position that each frequency turns with."""
-
-    def turns(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines for `[tokens, 3]` positions."""
-        angles = positions.index_select(1, self.axes) * self.frequencies
-        return angles.cos(), angles.sin()
 
 
 def check_supported(settings: dict[str, Any]) -> None:
@@ -51,52 +35,33 @@ def read_stack(weights: Weights, config: Any, prefix: str) -> Stack:
         head_dim=settings.get("head_dim") or config.hidden_size // config.num_attention_heads,
         eps=config.rms_norm_eps,
     )
-    rope, width = config.rope_parameters, shape.head_dim
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2).float() / width)
-    axes = torch.zeros(width // 2, dtype=torch.long)
-    for axis in (1, 2):
-        axes[axis : 3 * rope.get("mrope_section", (24, 20, 20))[axis] : 3] = axis
+
+    def layer(index: int) -> Layer:
+        own = f"{prefix}layers.{index}."
+        mixture = None if f"{own}mlp.down_proj.weight" in weights else _mixture(weights, config, f"{own}mlp.")
+        return read_layer(weights, own, shape, index, head_norms=True, mlp=mixture)
+
     return Stack(
         shape=shape,
-        layers=[_layer(weights, config, shape, n, f"{prefix}layers.{n}.") for n in range(shape.layers)],
+        layers=[layer(index) for index in range(shape.layers)],
         norm=Norm(weights.read(f"{prefix}norm.weight", shape.hidden), shape.eps),
-        frequencies=frequencies.to(weights.device),
-        axes=axes.to(weights.device),
+        rotary=_rotary(config.rope_parameters, shape.head_dim).to(weights.device),
     )
 
 
-def _layer(weights: Weights, config: Any, shape: Shape, index: int, prefix: str) -> Layer:
-    def read(name: str, *size: int) -> Tensor:
-        return weights.read(f"{prefix}{name}.weight", *size)
-
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    qkv = {"q": queries, "k": keys, "v": keys}
-    dense = f"{prefix}mlp.down_proj.weight" in weights
-    return Layer(
-        index=index,
-        shape=shape,
-        attention_norm=Norm(read("input_layernorm", shape.hidden), shape.eps),
-        qkv=Linear(torch.cat([read(f"self_attn.{x}_proj", size, shape.hidden) for x, size in qkv.items()])),
-        q_norm=Norm(read("self_attn.q_norm", shape.head_dim), shape.eps),
-        k_norm=Norm(read("self_attn.k_norm", shape.head_dim), shape.eps),
-        out=Linear(read("self_attn.o_proj", shape.hidden, queries)),
-        mlp_norm=Norm(read("post_attention_layernorm", shape.hidden), shape.eps),
-        mlp=_gated(weights, f"{prefix}mlp.", shape.intermediate, shape.hidden)
-        if dense
-        else _mixture(weights, config, f"{prefix}mlp."),
-    )
-
-
-def _gated(weights: Weights, prefix: str, inner: int, hidden: int) -> GatedMlp:
-    gate_up = torch.cat([weights.read(f"{prefix}{x}_proj.weight", inner, hidden) for x in ("gate", "up")])
-    return GatedMlp(Linear(gate_up), Linear(weights.read(f"{prefix}down_proj.weight", hidden, inner)))
+def _rotary(rope: dict[str, Any], head_dim: int) -> Rotary:
+    """The frequencies take turns among time, an image's rows and its columns."""
+    axes = torch.zeros(head_dim // 2, dtype=torch.long)
+    for axis in (1, 2):
+        axes[axis : 3 * rope.get("mrope_section", (24, 20, 20))[axis] : 3] = axis
+    return attrs.evolve(Rotary.plain(head_dim, rope["rope_theta"]), axes=axes)
 
 
 def _mixture(weights: Weights, config: Any, prefix: str) -> Mixture:
     count, inner, hidden = config.num_experts, config.moe_intermediate_size, config.hidden_size
     shared = None
     if (gate := f"{prefix}shared_expert_gate.weight") in weights:
-        expert = _gated(weights, f"{prefix}shared_expert.", config.shared_expert_intermediate_size, hidden)
+        expert = read_mlp(weights, f"{prefix}shared_expert.", hidden, config.shared_expert_intermediate_size)
         shared = SharedExpert(expert, weights.read(gate, 1, hidden))
     return Mixture(
         router=weights.read(f"{prefix}gate.weight", count, hidden),

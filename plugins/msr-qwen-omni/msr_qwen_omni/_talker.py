@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
-import torch
 from torch import Tensor
 
 import msr_framework as msr
@@ -30,7 +29,6 @@ class _Script:
     filler: Tensor
     """What is fed once the text has run out: its end, and after that its absence."""
     absence: Tensor
-    generator: torch.Generator
     place: int = 0
 
 
@@ -97,7 +95,7 @@ class Talker(msr.IStage):
         try:
             for context in contexts.read():
                 speech.script = self._script(context, _options(seat))
-                self._frames.begin(speech.slot)
+                self._frames.begin(speech.slot, context.seed)
         except ValueError as error:
             return seat.fail(str(error))
         for chunk in embeds.read():
@@ -116,12 +114,11 @@ class Talker(msr.IStage):
         prompt = self._voice.prompt(context, self._speaker(options))
         positions = positions_of(len(prompt), context.image_at, context.grid)
         _, end, absence = self._voice.text(context.markers)
-        generator = torch.Generator(self.ctx.device).manual_seed(context.seed)
-        return _Script(prompt, positions, int(positions[-1, 0]) + 1, end, absence, generator)
+        return _Script(prompt, positions, int(positions[-1, 0]) + 1, end, absence)
 
     def _read_piece(self, speech: _Speech) -> None:
         if script := speech.script:
-            piece = slice(script.place, script.place + self._frames.talker.piece)
+            piece = slice(script.place, script.place + self._frames.talker.max_read)
             self._frames.talker.read(
                 speech.slot, script.place, script.prompt[piece, None], script.positions[piece]
             )
@@ -135,7 +132,7 @@ class Talker(msr.IStage):
                 text = self._voice.text(speech.text.popleft())
             else:
                 text, script.filler = script.filler, script.absence
-            self._frames.feed(speech.slot, text, script.generator)
+            self._frames.feed(speech.slot, text)
             cursors[speech.slot] = (script.place, script.position)
             script.place, script.position = script.place + 1, script.position + 1
         frames = self._frames.step(cursors)

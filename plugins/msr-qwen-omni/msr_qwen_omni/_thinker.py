@@ -9,15 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import msr_framework as msr
-from msr_llm.parts import Sampler, seed_of
+from msr_llm.parts import Stack, open_decoder, seed_of
 from msr_qwen_omni._checkpoint import Checkpoint, Weights
 from msr_qwen_omni._config import ThinkerConfig
 from msr_qwen_omni._context import describe
-from msr_qwen_omni._decoder import Cursors, open_decoder
-from msr_qwen_omni._positions import positions_of
+from msr_qwen_omni._positions import Cursors, positions_of
 from msr_qwen_omni._prompt import Prompt, PromptWriter
 from msr_qwen_omni._reply import Reply
-from msr_qwen_omni._stack import Stack, read_stack
+from msr_qwen_omni._stack import read_stack
 
 
 @attrs.define
@@ -25,7 +24,6 @@ class _Thought:
     slot: int
     prompt: Prompt
     reply: Reply
-    sampler: Sampler
     seed: int
     embeds: Tensor
     positions: Tensor
@@ -56,10 +54,11 @@ class Thinker(msr.IStage):
         levels = 1 + len(self._model.thinker_config.vision_config.deepstack_visual_indexes)
         tap = self._model.talker_config.accept_hidden_layer
         self._decoder = open_decoder(stack, ctx.max_batch, self._config.max_seq, levels, tap)
-        self._cursors = Cursors(self._decoder)
+        self._cursors = Cursors(ctx.max_batch, ctx.device)
+        self._samplers = self._decoder.samplers(len(self._head))
 
     def preallocate(self) -> None:
-        self._logits = self._decoder.repeatable(self._forward)
+        self._next_tokens = self._decoder.repeatable(self._forward)
 
     def admit(self, seat: msr.Seat) -> None:
         given = _values(seat)
@@ -77,11 +76,11 @@ class Thinker(msr.IStage):
         sampling = attrs.evolve(sampling, seed=(seed := seed_of(sampling)))
         embeds = prompt.embed(self._embedding, self._decoder.levels)
         positions = positions_of(len(embeds), prompt.image_at, prompt.grid)
+        self._samplers.begin(seat.slot, prompt.tokens, sampling, self._eos)
         seat.state = _Thought(
             slot=seat.slot,
             prompt=prompt,
             reply=Reply(self._writer.tokenizer, sampling, self._eos, self._config.max_seq - len(embeds)),
-            sampler=Sampler(sampling, prompt.tokens, self._eos, len(self._head), self.ctx.device),
             seed=seed,
             embeds=embeds,
             positions=positions,
@@ -121,7 +120,7 @@ class Thinker(msr.IStage):
 
     def _read_piece(self, seat: msr.Seat) -> None:
         thought: _Thought = seat.state
-        piece = slice(thought.place, min(thought.place + self._decoder.piece, len(thought.embeds) - 1))
+        piece = slice(thought.place, min(thought.place + self._decoder.max_read, len(thought.embeds) - 1))
         x, positions = thought.embeds[piece], thought.positions[piece]
         thought.middle[piece] = self._decoder.read(thought.slot, piece.start, x, positions)
         thought.place = piece.stop
@@ -134,9 +133,9 @@ class Thinker(msr.IStage):
     def _write(self, seats: Sequence[msr.Seat]) -> None:
         thoughts: list[_Thought] = [seat.state for seat in seats]
         self._cursors.set({it.slot: (it.place, it.position, it.token) for it in thoughts})
-        logits = self._logits()
-        tokens = torch.cat([it.sampler(logits[it.slot]) for it in thoughts]).tolist()
-        for seat, thought, token in zip(seats, thoughts, tokens, strict=True):
+        tokens = self._next_tokens().tolist()
+        for seat, thought in zip(seats, thoughts, strict=True):
+            token = tokens[thought.slot]
             thought.token, thought.place, thought.position = token, thought.place + 1, thought.position + 1
             text, spoken = thought.reply.take(token)
             if spoken and seat.wants("embeds"):
@@ -148,7 +147,7 @@ class Thinker(msr.IStage):
         cursors = self._cursors
         x = F.embedding(cursors.tokens, self._embedding)
         hidden = self._decoder.step(x, cursors.rows, cursors.places, cursors.positions)
-        return F.linear(hidden, self._head).float()
+        return self._samplers(F.linear(hidden, self._head), cursors.rows)
 
 
 def _values(seat: msr.Seat) -> dict[str, Any]:

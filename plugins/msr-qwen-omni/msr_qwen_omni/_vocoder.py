@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
 import msr_framework as msr
+from msr_framework.modeling import capture_graph
 from msr_qwen_omni._checkpoint import Checkpoint
-from msr_qwen_omni._replay import replayed
 
 SAMPLE_RATE = 24_000
 
@@ -47,7 +47,7 @@ class Vocoder(msr.IStage):
         codes = self._codes = places.new_zeros(len(places), self._config.num_quantizers)
         chosen = self._chosen = places[: self._near + window]
         if device.type == "cuda":
-            self._replay = replayed(lambda: self._forward(codes, chosen))
+            self._replay = capture_graph(lambda: self._forward(codes, chosen))
 
     def prepare(self, seat: msr.Seat) -> None:
         window = min(self.ctx.config.first_window, self.ctx.config.max_window)

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from msr_llm.parts import Linear
+from msr_llm.parts import Linear, Stack
 from msr_qwen_omni._checkpoint import Weights
 from msr_qwen_omni._context import Context
-from msr_qwen_omni._stack import Stack, read_stack
+from msr_qwen_omni._stack import read_stack
 
 
 @attrs.frozen

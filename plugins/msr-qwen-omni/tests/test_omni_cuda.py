@@ -7,12 +7,10 @@ if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)
 
 from msr_framework import testing
-from msr_llm.parts import Tensors
-from msr_qwen_omni import _fused, _vocoder
+from msr_llm.parts import Tensors, open_decoder
+from msr_qwen_omni import _vocoder
 from msr_qwen_omni._checkpoint import Weights
-from msr_qwen_omni._decoder import open_decoder
 from msr_qwen_omni._experts import Mixture
-from msr_qwen_omni._kernels import mix
 from msr_qwen_omni._positions import positions_of
 from msr_qwen_omni._stack import read_stack
 
@@ -42,7 +40,7 @@ def test_the_static_mixture_equals_the_grouped_one_at_the_published_widths(hidde
     x[:, :128] = torch.rand(8, 128, device=DEVICE).argsort() / 32
     mixture = Mixture(torch.eye(128, hidden).to(x), gate_up, down, chosen, normalise=True, shared=None)
     rows = ints([0, 1, -1, 3, 4, -1, 6, 7])
-    result = mix(mixture, x, rows).sum(0)
+    result = mixture.step(x, rows).sum(0)
     assert error(result[rows >= 0], mixture(x)[rows >= 0].float()) < 0.01
     assert not result[rows < 0].any()
 
@@ -91,8 +89,8 @@ def test_in_fp32_greedy_text_and_codes_equal_generate(seeded, folder, load, toge
 def test_graphs_in_a_batch_equal_eager_steps_alone(load, together, requests, monkeypatch):
     with load(SAMPLED, device="cuda") as engine:
         replayed = together(engine, seeded_requests(requests) * 3)
-    for module in (_fused, _vocoder):
-        monkeypatch.setattr(module, "replayed", lambda run: run)
+    for module in ("msr_llm._cuda._decoder", _vocoder.__name__):
+        monkeypatch.setattr(f"{module}.capture_graph", lambda run: run)
     with load(SAMPLED, device="cuda") as engine:
         eager = [together(engine, [request])[0] for request in seeded_requests(requests)]
     assert len({str(reply.codes) for reply in eager}) == len(eager)

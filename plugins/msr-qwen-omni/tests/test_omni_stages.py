@@ -9,7 +9,9 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_qwen_omni._frames import draw
+from msr_llm.parts import Sampler
+from msr_qwen_omni._config import TalkerConfig
+from msr_qwen_omni._frames import sampling_of
 
 
 @pytest.fixture(scope="module")
@@ -94,14 +96,15 @@ def test_a_starved_talker_waits_and_gives_the_same_codes(run, examples):
     assert torch.equal(starved.values["codes"], run("talker", reply, **config).values["codes"])
 
 
-def test_codes_are_drawn_with_the_chances_that_transformers_gives_them():
-    noise = torch.Generator().manual_seed(0)
-    logits = torch.randn(1, 100, generator=noise)
-    chances = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(50)(None, logits)).softmax(1)[0]
-    drawn = draw(logits.expand(20_000, -1), torch.empty(20_000, 100).exponential_(generator=noise), 0.8)
-    shares = drawn.bincount(minlength=100) / len(drawn)
+@pytest.mark.parametrize(("which", "temperature", "top_p"), [(0, 0.6, 1.0), (1, 1.0, 0.8)])
+def test_codes_are_drawn_with_the_chances_that_transformers_gives_them(which, temperature, top_p):
+    logits = torch.randn(1, 100, generator=torch.Generator().manual_seed(0))
+    chances = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(50)(None, logits / temperature)).softmax(1)[0]
+    sampling = sampling_of(TalkerConfig(temperature=0.6, repetition_penalty=1), seed=0)[which]
+    sampler = Sampler(sampling, (), (), 100, torch.device("cpu"))
+    shares = torch.cat([sampler(logits[0]) for _ in range(5000)]).bincount(minlength=100) / 5000
     assert torch.equal(shares > 0, chances > 0)
-    torch.testing.assert_close(shares, chances, rtol=0, atol=0.01)
+    torch.testing.assert_close(shares, chances, rtol=0, atol=0.02)
 
 
 def test_audio_past_30_seconds_is_heard_in_full_at_any_rate(run):

@@ -94,6 +94,22 @@ def test_an_image_needs_no_prompt(small, reference, tiny, noise):
     assert ask(small, image=noise(80, 20)).text == reference(tiny).reply("", noise(80, 20), max_tokens=10)[0]
 
 
+def test_each_picture_of_a_chat_stays_in_its_own_message(small, reference, tiny, noise):
+    pictures, original = [noise(80, 20), noise(20, 40, seed=1) // 3], reference(tiny)
+    messages = [
+        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "This?"}]},
+        {"role": "assistant", "content": [{"type": "text", "text": "Noise."}]},
+        {"role": "user", "content": [{"type": "text", "text": "And"}, {"type": "image"}]},
+    ]
+    text = original.processor.apply_chat_template(messages, add_generation_prompt=True)
+    inputs = original.processor(text=text, images=[*map(Image.fromarray, pictures)], return_tensors="pt")
+    tokens = original.model.generate(**inputs, max_new_tokens=10, do_sample=False)[0, -10:]
+    assert ask(small, images=pictures, messages=messages).text == original.processor.decode(tokens)
+    assert ask(small, images=pictures[::-1], messages=messages).text != original.processor.decode(tokens)
+    with pytest.raises((msr.Refused, msr.RequestFailed), match="places for 2 images"):
+        ask(small, images=pictures[:1], messages=messages)
+
+
 def test_a_prompt_that_spells_the_image_token_stays_text(small, noise):
     replies = [ask(small, image=noise(80, 20), prompt=prompt) for prompt in ("<image>", "<other>")]
     assert len({reply.response.stage_diagnostics["llm"]["prompt_tokens"] for reply in replies}) == 1

@@ -7,14 +7,26 @@ from msr_llm._chat.formats import GENERAL
 from msr_llm._chat.messages import Turn
 from msr_llm._chat.tools import Tool
 
-_OFFER = """You have access to the following tools:
-<tools>{tools}</tools>
+_ASSISTANT = "You are a helpful assistant."
+_OFFER = """Answer general questions yourself, in plain words.
 
-When a tool is needed, reply with the call alone, in this format:
+You also have these tools:
+{tools}
+
+Only if the user asks for what a tool does, reply with a call in this format:
 <tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
-When none is needed, answer in plain words."""
+
+The first two questions below are made-up examples. Never mention them."""
 _RESULT = "<tool_response>{content}</tool_response>"
-_AFTER_RESULTS = ""
+# Told only in words, a small model calls a tool for every question, and calls it again after its result.
+_EXAMPLES = (
+    ("user", "What is 6 times 7, and what is a prime number?"),
+    ("assistant", "6 times 7 is 42. A prime number is a number above 1 that only 1 and itself divide."),
+    ("user", "Is my front door locked?"),
+    ("assistant", '<tool_call>[{"name": "door_state", "arguments": {"door": "front"}}]</tool_call>'),
+    ("user", _RESULT.format(content='{"locked": true, "since": "9:15"}')),
+    ("assistant", "Yes, your front door has been locked since 9:15."),
+)
 
 
 def as_plain_messages(turns: Sequence[Turn], tools: Sequence[Tool], has_system_role: bool) -> list[Turn]:
@@ -29,17 +41,19 @@ def as_plain_messages(turns: Sequence[Turn], tools: Sequence[Tool], has_system_r
         if role == "user" and earlier is not None and earlier["role"] == "tool":
             content = _joined(plain.pop()["content"], content)
         plain.append({"role": role, "content": content})
-    if turns[-1]["role"] == "tool":
-        plain[-1]["content"] = _joined(plain[-1]["content"], _AFTER_RESULTS)
-    if tools:
-        offer = _OFFER.format(tools=json.dumps(tools, ensure_ascii=False))
-        if plain[0]["role"] == "system":
-            plain[0]["content"] = _joined(plain[0]["content"], offer)
-        elif has_system_role:
-            plain.insert(0, {"role": "system", "content": offer})
-        else:
-            plain[0]["content"] = _joined(offer, plain[0]["content"])
-    return plain
+    return _with_offer(plain, tools, has_system_role) if tools else plain
+
+
+def _with_offer(turns: list[Turn], tools: Sequence[Tool], has_system_role: bool) -> list[Turn]:
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    offer = _OFFER.format(tools=listed)
+    examples: list[Turn] = [{"role": role, "content": content} for role, content in _EXAMPLES]
+    if turns[0]["role"] == "system":
+        return [{"role": "system", "content": _joined(turns[0]["content"], offer)}, *examples, *turns[1:]]
+    if has_system_role:
+        return [{"role": "system", "content": f"{_ASSISTANT} {offer}"}, *examples, *turns]
+    examples[0]["content"] = _joined(offer, examples[0]["content"])
+    return [*examples, *turns]
 
 
 def _joined(first: str, second: str | list[str | None]) -> str | list[str | None]:

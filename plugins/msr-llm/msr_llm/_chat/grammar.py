@@ -21,29 +21,29 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 
 
 class Constraint:
-    """One reply's way through a grammar."""
+    """One reply's way through a grammar, or through whichever of two it turns out to follow."""
 
     def __init__(
         self,
-        matcher: LLMatcher,
+        matchers: list[LLMatcher],
         words: LLTokenizer,
         controls: Mapping[str, int],
         form: CallFormat,
         vocab: int,
     ) -> None:
-        self._matcher, self._words, self._controls, self._form = matcher, words, controls, form
+        self._matchers, self._words, self._controls, self._form = matchers, words, controls, form
         self._size = -(-vocab // 32)
         #: All that it has taken, but for control tokens.
         self._written = bytearray()
 
     @property
     def complete(self) -> bool:
-        return self._matcher.is_accepting()
+        return any(matcher.is_accepting() for matcher in self._matchers)
 
     @property
     def ended(self) -> bool:
         """Whether nothing more can follow."""
-        return self._matcher.is_stopped()
+        return all(matcher.is_stopped() for matcher in self._matchers)
 
     def calls(self) -> list[dict[str, Any]]:
         parts = attrs.astuple(self._form)
@@ -51,11 +51,13 @@ class Constraint:
         return plain.read(self._written.decode())
 
     def allowed(self, also: int | None = None) -> Mask:
-        bits = bytearray(self._matcher.compute_bitmask())
+        bits, *others = (np.frombuffer(bytearray(it.compute_bitmask()), np.uint8) for it in self._matchers)
         self._check()
+        for other in others:
+            bits |= other
         if also is not None:
             bits[also // 8] |= 1 << also % 8
-        return np.frombuffer(bits, np.int32, self._size)
+        return bits.view(np.int32)[: self._size]
 
     def all_but(self, tokens: Collection[int]) -> Mask:
         bits = bytearray(b"\xff" * 4 * self._size)
@@ -64,7 +66,10 @@ class Constraint:
         return np.frombuffer(bits, np.int32)
 
     def take(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        if len(self._matchers) > 1:
+            self._matchers = [it for it in self._matchers if it.validate_tokens([token])] or self._matchers
+        for matcher in self._matchers:
+            matcher.consume_token(token)
         self._check()
         if not self._words.is_special_token(token):
             self._written += self._words.decode_bytes([token])
@@ -74,12 +79,13 @@ class Constraint:
         tokenize = self._words.greedy_tokenize
         tokens = [self._controls[trigger]] if trigger in self._controls else tokenize(trigger)
         tokens += [token for letter in after for token in tokenize(letter)]
-        for token in tokens[: self._matcher.validate_tokens(tokens)]:
+        for token in tokens[: max(matcher.validate_tokens(tokens) for matcher in self._matchers)]:
             self.take(token)
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            raise ValueError(f"the schema is too hard to follow: {_reason(self._matcher)}")
+        for matcher in self._matchers:
+            if matcher.is_error():
+                raise ValueError(f"the schema is too hard to follow: {_reason(matcher)}")
 
 
 class Grammars:
@@ -109,12 +115,15 @@ class Grammars:
         if schema is not None:
             schemas["json_schema"] = schema
         try:
-            matcher = self._matcher(self._lark(schema, tools, form, parallel))
-            return Constraint(matcher, self._words, self._controls, form, self._vocab)
+            # Not one grammar: where a call starts as JSON does, its lexer would always settle for the call.
+            larks = [] if schema is None else [_json_lark(schema)]
+            larks += [self._calls_lark(tools, form, parallel)] if tools else []
+            matchers = [self._matcher(lark) for lark in larks]
+            return Constraint(matchers, self._words, self._controls, form, self._vocab)
         except ValueError as error:
             for name, own in schemas.items():
                 try:
-                    self._matcher(self._lark(own, (), form, False))
+                    self._matcher(_json_lark(own))
                 except ValueError as cause:
                     raise ValueError(f"{name} cannot be used: {cause}") from None
             raise ValueError(f"these tools cannot be used together: {error}") from None
@@ -128,19 +137,15 @@ class Grammars:
             self._compiled = dict([*list(self._compiled.items())[-31:], (lark, matcher)])
         return matcher.deep_copy()
 
-    def _lark(
-        self, schema: Mapping[str, Any] | None, tools: Sequence[Tool], form: CallFormat, parallel: bool
-    ) -> str:
-        rules = {} if schema is None else {"answer": f"%json {prepared(schema)}"}
-        if tools:
-            more = f"({self._literal(form.separator)} call)*" if parallel and form.separator else ""
-            rules["calls"] = f"{self._literal(form.opening)} call {more} {self._literal(form.closing)}"
-        rules["start"] = " | ".join(rules)
+    def _calls_lark(self, tools: Sequence[Tool], form: CallFormat, parallel: bool) -> str:
+        more = f"({self._literal(form.separator)} call)*" if parallel and form.separator else ""
+        rules = {
+            "start": f"{self._literal(form.opening)} call {more} {self._literal(form.closing)}",
+            "call": " | ".join(f"tool_{index}" for index in range(len(tools))),
+        }
         for index, function in enumerate(tool["function"] for tool in tools):
             rules[f"tool_{index}"] = f"{self._literal(function['name'] + form.between)} arguments_{index}"
             rules[f"arguments_{index}"] = f"%json {prepared(function['parameters'])}"
-        if tools:
-            rules["call"] = " | ".join(f"tool_{index}" for index in range(len(tools)))
         return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 
     def _literal(self, text: str) -> str:
@@ -149,6 +154,10 @@ class Grammars:
             for index, part in enumerate(_split(text, self._controls))
             if part
         )
+
+
+def _json_lark(schema: Mapping[str, Any]) -> str:
+    return f"start: %json {prepared(schema)}"
 
 
 def _split(text: str, controls: Collection[str]) -> list[str]:

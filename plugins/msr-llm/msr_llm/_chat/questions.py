@@ -76,7 +76,7 @@ class Questions:
         turns = read_turns(given.get("messages"), self._model.max_seq)
         marked = sum(map(images_in, turns))
         images = image_texts(given.get("image_text", ""), marked)
-        said = len(images) > marked or any(given.get(name, "").strip() for name in _SPOKEN)
+        said = len(images) > marked or any(given.get(name, "").strip() for name in ("transcript", "prompt"))
         turns = self._conversation(turns, given, len(images) - marked, said)
         options = self._config.with_options(given.get("sampling"))
         # Silence must not be answered, unless the messages themselves wait for a reply.

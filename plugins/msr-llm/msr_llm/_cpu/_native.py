@@ -28,10 +28,8 @@ class NativeBackend:
     prompt_tokens_per_step = 96
     reuse_multiple = 1
 
-    def __init__(
-        self, weights: PackedWeights, rope: tuple[Tensor, Tensor], max_batch: int, threads: int
-    ) -> None:
-        shape, max_seq = weights.shape, len(rope[0])
+    def __init__(self, weights: PackedWeights, max_seq: int, max_batch: int, threads: int) -> None:
+        shape = weights.shape
         self._weights = weights
         blocks = -(-max_seq // _step.BLOCK)
         block_bytes = (shape.layers * shape.kv_heads | 1) * 2 * _step.BLOCK * shape.head_dim * 2
@@ -46,7 +44,7 @@ class NativeBackend:
             weights.data,
             raw(weights.embedding),
             FORMATS[weights.embedding.dtype],
-            raw(torch.cat(rope, dim=1)),
+            raw(torch.cat(weights.rotary(torch.arange(max_seq)), dim=1)),
             self._cache,
         )
 

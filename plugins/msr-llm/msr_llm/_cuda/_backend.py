@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,10 +11,19 @@ from torch import Tensor
 from msr_llm._backend import Feed
 from msr_llm._config import Sampling
 from msr_llm._cuda._attention import TILE, cut_tiles
-from msr_llm._cuda._forward import Forward, Weights
+from msr_llm._cuda._forward import Forward
 from msr_llm._cuda._graphs import Graphs, sizes_up_to
 from msr_llm._cuda._mirror import Mirror
-from msr_llm._cuda._norm import GIVEN, SAMPLED, embed
+from msr_llm._cuda._norm import GIVEN, SAMPLED
+from msr_llm._model._llama import LlamaModel
+from msr_llm._sampler import allows_only
+
+
+class _Request(NamedTuple):
+    prompt: Sequence[int]
+    sampling: Sampling
+    eos: frozenset[int]
+    constrained: bool
 
 
 class CudaBackend:
@@ -22,14 +32,17 @@ class CudaBackend:
     Before a step hands over a row's token, it starts the pass that reads that token where it was drawn. The
     row's next feed then only collects the result. If the reply ends instead, that pass wrote one position
     past what the row is known to hold, which does no harm.
+
+    A constrained row takes part in that pass too, so its mask is computed while the device works. Only its
+    draw waits for the feed that brings the mask.
     """
 
     max_feed_tokens, prompt_tokens_per_step = 1024, 2048
     # A prompt's values do not depend on where it is cut, but decoding sums in another order.
     reuse_multiple = 16
 
-    def __init__(self, weights: Weights, rope: tuple[Tensor, Tensor], max_batch: int) -> None:
-        device, self._max_seq = weights.embedding.device, len(rope[0])
+    def __init__(self, model: LlamaModel, max_seq: int, max_batch: int) -> None:
+        device, self._vocab, self._max_seq = model.embedding.device, model.stack.shape.vocab, max_seq
         most = max(
             min(
                 self.prompt_tokens_per_step + self.max_feed_tokens,
@@ -37,11 +50,11 @@ class CudaBackend:
             ),
             max_batch,
         )
-        self._embedding, self._max_batch = weights.embedding, max_batch
-        self._forward = Forward(weights, rope, max_batch, most)
+        self._max_batch = max_batch
+        self._forward = Forward(model, max_seq, max_batch, most)
         self._sampler = self._forward.sampler
         self._prompt_ends, self._reply_ends = [0] * max_batch, [0] * max_batch
-        self._requests: dict[int, tuple[Sequence[int], Sampling, frozenset[int]]] = {}
+        self._requests: dict[int, _Request] = {}
         self._drawn = torch.cuda.Event()
 
         # Rows, positions and tokens; the rows and places of the prompts that end; tiles for attention.
@@ -50,20 +63,23 @@ class CudaBackend:
         self._answering = _inputs(2, max_batch, device)
         self._tiles = Mirror((most // TILE + max_batch, 4), torch.int32, device)
         self._decoding.host[2] = SAMPLED.value
+        # The constrained rows that draw, whether each must end, and their masks.
+        self._masking = _inputs(2, max_batch, device)
+        self._masks = Mirror((max_batch, -(-self._vocab // 32)), torch.int32, device)
 
         batches = sizes_up_to(max_batch, 1, 32)
         self._decode = Graphs(lambda n: self._forward.decode(*self._decoding.device[:, :n]), batches)
         self._answer = Graphs(lambda n: self._forward.answer(*self._answering.device[:, :n]), batches)
+        self._draw_kept = Graphs(self._run_draw_kept, batches)
         self._read = Graphs(self._run_read, sizes_up_to(most, 32, 256))
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         """On the host, because a prompt's worth of device memory for each image would grow after load."""
         pieces = []
-        for piece in torch.tensor(tokens, dtype=torch.int32).split(len(self._forward.stream)):
-            ids, out = self._reading.device[2, : len(piece)], self._forward.stream[: len(piece)]
+        for piece in torch.tensor(tokens, dtype=torch.int32).split(len(self._forward.stack.stream)):
+            ids = self._reading.device[2, : len(piece)].copy_(piece)
             # No token is negative, so the tokens can stand in for their rows.
-            embed(self._embedding, ids.copy_(piece), ids, self._sampler.tokens.device, out)
-            pieces.append(out.to("cpu", copy=True))
+            pieces.append(self._forward.embed(ids, ids).to("cpu", copy=True))
         return torch.cat(pieces)
 
     def begin(
@@ -74,18 +90,19 @@ class CudaBackend:
         eos: frozenset[int],
         constrained: bool = False,
     ) -> None:
-        self._requests[row] = prompt, sampling, eos
+        self._requests[row] = _Request(prompt, sampling, eos, constrained)
         self._prompt_ends[row] = len(prompt)
         self._reply_ends[row] = min(len(prompt) + sampling.max_tokens, self._max_seq)
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
-        cache = self._forward.cache
-        cache[:, :, target, :, :length] = cache[:, :, source, :, :length]
+        self._forward.stack.cache.copy_prefix(source, target, length)
 
     def step(self, feeds: Sequence[Feed]) -> list[int]:
         if pieces := [feed for feed in feeds if feed.start < self._prompt_ends[feed.row]]:
             self._read_pieces(pieces)
             self._draw_first_tokens(pieces)
+        if constrained := [feed for feed in feeds if feed.sample and self._requests[feed.row].constrained]:
+            self._draw_constrained(constrained)
         drawn = {feed.row: feed.start + len(feed.tokens) for feed in feeds if feed.sample}
         if ahead := {
             row: position for row, position in drawn.items() if position + 1 < self._reply_ends[row]
@@ -103,11 +120,15 @@ class CudaBackend:
     def close(self) -> None:
         # A pass may still be running on the memory that is about to be freed.
         torch.cuda.current_stream().synchronize()
-        del self._decode, self._answer, self._read
+        del self._decode, self._answer, self._draw_kept, self._read
 
     def _run_read(self, count: int) -> None:
         rows, positions, tokens = self._reading.device[:, :count]
         self._forward.read(rows, positions, tokens, self._tiles.device[: count // TILE + self._max_batch])
+
+    def _run_draw_kept(self, count: int) -> None:
+        rows, must_end = self._masking.device[:, :count]
+        self._sampler.draw_kept(rows, must_end, self._masks.device)
 
     def _read_pieces(self, feeds: Sequence[Feed]) -> None:
         rows, positions, tokens = self._reading.host
@@ -119,7 +140,7 @@ class CudaBackend:
             tokens[own] = feed.tokens if feed.embeds is None else GIVEN.value
             rows[own], positions[own] = feed.row, np.arange(feed.start, feed.start + length)
             if feed.embeds is not None:
-                self._forward.stream[own] = feed.embeds.float()
+                self._forward.stack.stream[own] = feed.embeds.float()
             tiles += cut_tiles(first, feed.row, feed.start, length)
             first += length
         self._tiles.host[:] = 0
@@ -133,9 +154,20 @@ class CudaBackend:
         ends = itertools.accumulate(len(feed.tokens) for feed in feeds)
         if last := {feed.row: end - 1 for feed, end in zip(feeds, ends, strict=True) if feed.sample}:
             for row in last:
-                self._sampler.begin(row, *self._requests.pop(row))
+                self._sampler.begin(row, *self._requests[row])
             _send(self._answering, last)
             self._answer(len(last))
+
+    def _draw_constrained(self, feeds: Sequence[Feed]) -> None:
+        must_end = {}
+        for line, feed in enumerate(feeds):
+            prompt, sampling, eos, _ = self._requests[feed.row]
+            self._masks.host[line] = -1 if feed.allowed is None else feed.allowed
+            too_early = feed.start + len(feed.tokens) - len(prompt) < sampling.min_tokens
+            must_end[feed.row] = too_early and allows_only(self._masks.host[line], eos, self._vocab)
+        self._masks.send(slice(len(feeds)))
+        _send(self._masking, must_end)
+        self._draw_kept(len(feeds))
 
 
 def _send(inputs: Mirror, values: Mapping[int, int]) -> None:

@@ -13,7 +13,7 @@ class Mirror:
         self._pinned = torch.zeros(size, dtype=dtype, pin_memory=device.type == "cuda")
         self.host = self._pinned.numpy()
 
-    def send(self, index: int | EllipsisType = ...) -> None:
+    def send(self, index: int | slice | EllipsisType = ...) -> None:
         self.device[index].copy_(self._pinned[index], non_blocking=True)
 
     def fetch(self) -> None:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from msr_llm._checkpoint import Shape
+from msr_llm._model._layers import Shape
 
 
 class Span(NamedTuple):
@@ -30,7 +30,9 @@ class KvCache:
         for cache in (self.keys, self.values):
             cache[:, target, :, :length] = cache[:, source, :, :length]
 
-    def attend(self, spans: Sequence[Span], layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(
+        self, spans: Sequence[Span], layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None = None
+    ) -> Tensor:
         """Stores and attends, each span over its own length. Tokens after the last span are padding."""
         out = torch.zeros_like(q)
         # In bf16, a GPU's attention is very slow for each length that it has not seen, and all are new here.
@@ -42,6 +44,8 @@ class KvCache:
             keys[:, start:] = k[own].transpose(0, 1)
             values[:, start:] = v[own].transpose(0, 1)
             mask = q.new_ones(length, end, dtype=torch.bool).tril_(start) if length > 1 else None
+            if window is not None and end > window:
+                mask = q.new_ones(length, end, dtype=torch.bool).tril_(start).triu_(start - window + 1)
             queries, keys, values = (x[None].to(dtype) for x in (q[own].transpose(0, 1), keys, values))
             mixed = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
             out[own] = mixed[0].transpose(0, 1)

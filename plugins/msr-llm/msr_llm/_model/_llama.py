@@ -1,0 +1,115 @@
+"""The families that every back end runs. What the back ends would get wrong is refused by name."""
+
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from msr_llm._model._layers import Attend, Layer, Norm, Product, Shape
+from msr_llm._model._stack import Rotary, Stack, read_layer
+from msr_llm._model._weights import Weights
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+# Vision models whose text model is a plain one of the families above, with its weights' prefix.
+WRAPPERS = {"idefics3": "model.text_model.", "smolvlm": "model.text_model."}
+# The other scalings change with the sequence's length, so cached keys would go stale.
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+class Unsupported(ValueError):
+    """A setting that these back ends lack, though transformers may have it."""
+
+
+@attrs.frozen
+class LlamaModel:
+    embedding: Tensor
+    stack: Stack
+    head: Product
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.embedding[tokens]
+
+    def __call__(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        return self.stack(x, positions, attend)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.head(states)
+
+
+class Llama:
+    """An `Architecture` whose parts can also be read one by one, to be converted without holding them all."""
+
+    def __init__(self, outer: Any, max_seq: int | None = None) -> None:
+        """`outer` is transformers' config, and `max_seq` the length that the user asks for."""
+        config = self._config = outer.get_text_config()
+        settings = config.to_dict()
+        _check_supported(settings)
+        self.shape = Shape(
+            vocab=config.vocab_size,
+            hidden=config.hidden_size,
+            intermediate=config.intermediate_size,
+            layers=config.num_hidden_layers,
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_dim=settings.get("head_dim") or config.hidden_size // config.num_attention_heads,
+            eps=config.rms_norm_eps,
+        )
+        self.max_positions: int = config.max_position_embeddings
+        rope = config.rope_parameters
+        if rope["rope_type"] == "yarn" and rope["factor"]:
+            stretched = int(rope["factor"] * rope["original_max_position_embeddings"])
+            self.max_positions = max(self.max_positions, stretched)
+        # Within its window, sliding attention is full attention.
+        if (window := _window(settings)) and window < self.max_positions:
+            if max_seq is not None and max_seq > window:
+                raise Unsupported(f"a max_seq past the sliding_window ({window}) is not supported")
+            self.max_positions = window
+        self.image_token: int | None = outer.image_token_id if outer.model_type in WRAPPERS else None
+        self._tied: bool = outer.tie_word_embeddings
+        self._prefix = WRAPPERS.get(outer.model_type, "model.")
+
+    def load(self, weights: Weights) -> LlamaModel:
+        embedding = self.embedding(weights)
+        layers = [self.layer(weights, index) for index in range(self.shape.layers)]
+        stack = Stack(self.shape, layers, self.final_norm(weights), self.rotary().to(weights.device))
+        return LlamaModel(embedding, stack, self.head(weights, embedding))
+
+    def embedding(self, weights: Weights) -> Tensor:
+        return weights.embedding(f"{self._prefix}embed_tokens", self.shape.vocab, self.shape.hidden)
+
+    def layer(self, weights: Weights, index: int) -> Layer:
+        prefix, head_norms = f"{self._prefix}layers.{index}.", self._config.model_type == "qwen3"
+        return read_layer(weights, prefix, self.shape, index, head_norms=head_norms)
+
+    def final_norm(self, weights: Weights) -> Norm:
+        return Norm(weights.read(f"{self._prefix}norm.weight", self.shape.hidden), self.shape.eps)
+
+    def head(self, weights: Weights, embedding: Tensor) -> Product:
+        if self._tied and "lm_head.weight" not in weights:
+            return weights.product(embedding)
+        return weights.linear({"lm_head": self.shape.vocab}, self.shape.hidden)
+
+    def rotary(self) -> Rotary:
+        rope = self._config.rope_parameters
+        if rope["rope_type"] == "default":
+            return Rotary.plain(self.shape.head_dim, rope["rope_theta"])
+        return Rotary(*ROPE_INIT_FUNCTIONS[rope["rope_type"]](self._config, torch.device("cpu")))
+
+
+def _window(settings: dict[str, Any]) -> int | None:
+    sliding = "sliding_attention" in settings.get("layer_types", ["sliding_attention"])
+    return settings.get("sliding_window") if sliding and settings["model_type"] != "llama" else None
+
+
+def _check_supported(settings: dict[str, Any]) -> None:
+    rope = settings["rope_parameters"]
+    if rope["rope_type"] not in ROPE_TYPES:
+        raise Unsupported(f"rope scaling {rope['rope_type']!r} is not supported")
+    if rope.get("partial_rotary_factor", 1.0) != 1.0:
+        raise Unsupported("partial_rotary_factor is not supported")
+    if settings["hidden_act"] != "silu":
+        raise Unsupported(f"hidden_act {settings['hidden_act']!r} is not supported")
+    if settings.get("mlp_bias"):
+        raise Unsupported("mlp_bias is not supported")

@@ -1,0 +1,1 @@
+"""The slower back end, for any causal language model that transformers knows."""

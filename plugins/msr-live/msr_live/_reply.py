@@ -107,7 +107,7 @@ class Reply:
 
     async def _read_all(self, channels: Mapping[str, msr.StreamChannel]) -> None:
         """On one thread, so that words are always in before their sound: an interruption needs both."""
-        takers = {"text": self._take_text, "audio": self._take_audio}
+        takers: dict[str, Callable[[Any], None]] = {"text": self._take_text, "audio": self._take_audio}
         await asyncio.gather(
             *(self._read(channels[name], takers[name]) for name in takers if name in channels)
         )

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+import attrs
 import numpy as np
 import pytest
 from toys import DONE, PATIENCE, Gate, config_of, eventually, raising, spell, toy
@@ -234,3 +235,17 @@ def test_the_command_shows_conditions_and_what_was_skipped(command):
     assert f"other may be skipped: it runs {condition}" in drawn and '"fixed" ─▶' in drawn
     chart = command("graph t.toml --mermaid")[1]
     assert "when request:mode equals" in chart and "==>|else| t0" in chart and "#34;fixed#34;" in chart
+
+
+def test_a_stage_that_needs_one_of_its_inputs_is_skipped_when_all_of_them_are(load):
+    def step(seat):
+        seat.emit("text", " ".join(seat.inputs))
+        return DONE
+
+    optional = msr.Input("text", optional=True)
+    either = attrs.evolve(toy("either", step=step), inputs={"a": optional, "b": optional}, one_of=("a", "b"))
+    last = {"runner": "either", "inputs": {"a": "yes:text", "b": "request:other"}}
+    engine = load(GUARDED | {"last": last}, {"text": "last:text"}, either)
+    assert engine.generate(text="abc").text == "a"
+    assert engine.generate(text="too long", other="x").text == "b"
+    assert engine.generate(text="too long").response.skipped == ("yes", "last")

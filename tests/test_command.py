@@ -70,6 +70,8 @@ def test_nothing_to_say_is_no_error_and_says_that_no_file_was_written(command):
         ("run toy --promt a", "--prompt"),
         ("graph toy --field promt", "did you mean 'prompt'"),
         ("new-plugin Shout", "like msr-shout"),
+        ("new-plugin msr-toy", "yours would replace it"),
+        ("new-plugin msr-chat", "there is one already"),
     ],
 )
 def test_a_mistake_gets_a_message_and_status_2_before_anything_loads(command, line, message):

@@ -1,9 +1,12 @@
 """What `@msr.stage` reads from a signature, and what it says of one that it cannot read."""
 
+import copy
 import functools
+import re
 from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any, Literal, NamedTuple
 
+import attrs
 import pytest
 import torch
 from toys import config_of
@@ -108,6 +111,7 @@ def test_a_decorator_between_hides_nothing():
         ("def f(text: AsyncIterator[str]) -> str: ...", r"text: Iterator\[str\]"),
         ("async def f(text: Iterator[str]) -> str: ...", r"text: AsyncIterator\[str\]"),
         ("class R(NamedTuple): n: int\ndef f(text: str) -> R: ...", "the field 'n' of R"),
+        ("def f(self, text: str) -> str: ...", "put @msr.stage above its class"),
         ("class f: pass", "needs a __call__"),
         ("class f:\n def __call__(self, a: str) -> str: ...\n async def close(self): ...", "close is async"),
         ("batch = True\ndef f(text: str) -> list[str]: ...", r"'text'.*text: list\[str\]"),
@@ -176,3 +180,59 @@ def test_an_entry_points_module_offers_its_own_stages_with_no_hook(install, comm
     out = command("plugins msr_mine.loud")[1]
     assert all(part in out for part in ("Says it again.", "times  int, default 2", "How often."))
     assert command("plugins msr_mine:loud")[0] == 0
+
+
+@msr.stage
+class Marks:
+    MARK = "!"
+
+    def __call__(self, text: str) -> str:
+        return text + Marks.MARK
+
+
+def run(runner, **config):
+    return testing.run(runner, {"text": "a"}, config=config).values["text"]
+
+
+def test_a_class_that_is_a_stage_keeps_its_constants_and_can_be_subclassed_and_copied():
+    @msr.stage
+    class Twice(Marks):
+        def __call__(self, text: str) -> str:
+            return super().__call__(text) * 2
+
+    assert (run(Marks), run(Twice)) == ("a!", "a!a!")
+    assert copy.deepcopy(Marks) is Marks
+
+
+def test_a_torch_module_is_read_by_its_forward():
+    class Repeat(torch.nn.Module):
+        def __init__(self, times: int = 2):
+            super().__init__()
+            self.times = times
+
+        def forward(self, text: str) -> str:
+            return text * self.times
+
+    assert (run(msr.stage(Repeat), times=3), run(msr.stage(Repeat(4)))) == ("aaa", "aaaa")
+
+
+def test_a_default_from_an_attrs_factory_is_a_default():
+    @msr.stage
+    @attrs.define
+    class Joined:
+        words: list[str] = attrs.Factory(lambda: ["b"])
+
+        def __call__(self, text: str) -> str:
+            return " ".join([text, *self.words])
+
+    assert (run(Joined), run(Joined, words=["c"])) == ("a b", "a c")
+
+
+def test_a_config_key_of_a_type_that_toml_lacks_keeps_its_default_and_is_named_if_set():
+    @msr.stage
+    def strip(text: str, *, pattern: re.Pattern = re.compile("a")) -> str:
+        return pattern.sub("x", text)
+
+    assert run(strip) == "x"
+    with pytest.raises(msr.TopologyError, match=r"config\.pattern: its type, Pattern, cannot be written"):
+        run(strip, pattern="b")

@@ -435,6 +435,49 @@ def test_a_stuck_function_does_not_hold_up_the_interpreters_exit(function):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+@pytest.mark.parametrize("stage", ["@msr.stage\ndef", "@msr.stage\nasync def", "def"])
+def test_a_call_that_is_stuck_in_torch_leaves_the_exit_status_alone(stage):
+    program = textwrap.dedent("""
+        import threading, torch, msr_framework as msr
+        from toys import *
+        from msr_framework._execution import executor
+        executor.PATIENCE_SECONDS = 0.1
+        reached, matrix = threading.Event(), torch.rand(50, 50)
+        {} stuck(text: str) -> str:
+            while True:
+                reached.set(), matrix @ matrix
+        runner = stuck if isinstance(stuck, msr.Runner) else toy("stuck", step=lambda seat: stuck(""))
+        ask(msr.Engine.load(*chain(runner)), "a")
+        reached.wait()
+        raise SystemExit(3)
+    """).format(stage)
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, timeout=120)
+    assert (done.returncode, done.stderr) == (3, b"")
+
+
+def test_a_function_may_change_its_messages_and_options_and_nobody_else_sees_it(closing):
+    @msr.stage
+    def meddle(messages: msr.Messages, options: dict) -> bool:
+        messages[0]["content"] = "changed"
+        messages.append(messages[0])
+        return options["stop"].pop() == "."
+
+    @msr.stage
+    def look(messages: msr.Messages, options: dict) -> str:
+        return json.dumps([messages, options])
+
+    inputs = {"messages": "request:messages", "options": "request:options"}
+    stages = {name: {"runner": name, "inputs": inputs} for name in ("meddle", "look")}
+    stages["look"]["when"] = "meddle:flag"
+    config = config_of(stages, {"text": "look:text"})
+    engine = closing(msr.Engine.load(config, runners=msr.StageRegistry([meddle, look])))
+    messages, options = [{"role": "user", "content": "hi"}], {"stop": ["."]}
+    before = json.dumps([messages, options])
+    assert engine.generate(messages=messages, options=options).text == before
+    assert json.dumps([messages, options]) == before
+
+
 def test_a_trace_shows_each_call_on_a_row_of_its_own(command):
     Path("steps.py").write_text(
         "import msr_framework as msr\n@msr.stage\ndef same(text: str) -> str: return text"

@@ -255,3 +255,28 @@ def test_overrides_reach_into_short_forms_but_cannot_extend(child):
         == "base(nothing!)"
     )
     assert "only a file can set" in problems(file, {"extends": "chat"})[0]
+
+
+def test_a_file_written_as_a_plugins_runner_gets_the_right_form(write):
+    write("steps.py", STEPS)
+    (problem,) = problems(write("a.toml", BASE.replace("steps.py:tag", "steps.tag")))
+    assert problem.endswith("is written 'steps.py:tag'")
+
+
+def test_two_folders_neighbours_of_one_name_are_never_mixed_up(write):
+    steps = """
+        import msr_framework as msr
+
+        @msr.stage
+        def word() -> str:
+            import same_named_helper
+            return same_named_helper.WORD
+    """
+    topology = 'schema_version = 1\nterminals.text = "a:text"\nstages.a.runner = "steps.py:word"'
+    for name in ("one", "two"):
+        write(f"{name}/steps.py", steps)
+        write(f"{name}/same_named_helper.py", f"WORD = '{name}'")
+    with msr.Engine.load(write("one/topology.toml", topology)) as engine:
+        (problem,) = problems(write("two/topology.toml", topology))
+        assert engine.generate().text == "one"
+    assert "imports 'same_named_helper'" in problem and "rename one" in problem

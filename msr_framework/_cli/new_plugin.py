@@ -10,6 +10,8 @@ from typing import Annotated
 
 import typer
 
+from .._plugins.catalogue import topology_claims
+from .._plugins.discovery import installed_plugins
 from .console import UsageError, write
 
 _NAME = re.compile(r"msr-([a-z][a-z0-9]*(?:-[a-z0-9]+)*)")
@@ -33,6 +35,7 @@ def command(
         raise UsageError(
             f"'{folder.name}' will not do: use msr- and lower-case words of your own, like msr-shout"
         )
+    _check_unused(folder.name, match[1])
     word = match[1].replace("-", "_")
     names = {"name": match[1], "word": word, "package": f"msr_{word}"}
     try:
@@ -55,3 +58,11 @@ def command(
         f"python -m pytest {folder}",
     ]
     write(f"wrote {folder}. Next:\n" + "".join(f"  {step}\n" for step in steps), sys.stdout)
+
+
+def _check_unused(distribution: str, topology: str) -> None:
+    plugins = installed_plugins()
+    if any(plugin.distribution.replace("_", "-") == distribution for plugin in plugins):
+        raise UsageError(f"{distribution} is installed, and yours would replace it; choose another name")
+    if topology in topology_claims(plugins):
+        raise UsageError(f"its topology would be '{topology}', and there is one already; choose another name")

@@ -78,6 +78,7 @@ class Branches:
         self._order, self._request = plan.route.stages, request
         #: Whether a producer runs, once that is known.
         self._runs = {name: True for name in (REQUEST, *self._order) if name not in plan.may_skip}
+        self._wires = plan.wires
         self._undecided: dict[str, _Undecided] = {}
         self._terminals: list[Choice] = []
 
@@ -122,6 +123,8 @@ class Branches:
         answers = [(reader.condition, self._test(reader)) for reader in entry.conditions]
         against = [str(condition) for condition, answer in answers if answer is False]
         against += [f"its input '{w.name}' is missing" for w, c in entry.choices if w.required and c.missing]
+        if self._lacks_every_one_of(stage_id, entry):
+            against.append("all the inputs of which it needs one are missing")
         if against:
             self._record(stage_id, False, against[0])
             entry.task.skip()
@@ -130,6 +133,10 @@ class Branches:
             if entry.refusal:
                 self._request.refuse(entry.refusal, stage_id)
             entry.task.release()
+
+    def _lacks_every_one_of(self, stage_id: str, entry: _Undecided) -> bool:
+        missing = sum(wire.one_of and choice.missing for wire, choice in entry.choices)
+        return missing > 0 and missing == sum(w.one_of and w.consumer == stage_id for w in self._wires)
 
     def _test(self, reader: ConditionReader) -> bool | None:
         try:

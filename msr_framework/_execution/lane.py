@@ -11,6 +11,7 @@ from typing import Protocol, TypeVar
 
 from .._errors import describe
 from .._seats.devices import Placement
+from .._seats.threads import StageThread
 from .._seats.waker import Message
 from .live import LiveRequests
 
@@ -47,8 +48,7 @@ class Lane:
         self._schedulers.append(scheduler)
 
     def start_thread(self) -> None:
-        # A daemon, so that a stage which never returns cannot keep the interpreter from exiting.
-        self.thread = threading.Thread(target=self._serve, name=f"msr-lane-{self.name}", daemon=True)
+        self.thread = StageThread(self._serve, f"msr-lane-{self.name}")
         self.thread.start()
 
     def call(self, function: Callable[[], T]) -> T:

@@ -7,11 +7,11 @@ import contextlib
 import functools
 import inspect
 import logging
-import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from .._seats.threads import StageThread
 from .._stages.context import StageContext
 from .batch import Batch, Part
 from .call import Call
@@ -45,7 +45,7 @@ class AsyncCaller:
         #: The loop holds its tasks only weakly.
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
-        self._thread = threading.Thread(target=self._serve, name=f"msr-stage-{ctx.stage_id}", daemon=True)
+        self._thread = StageThread(self._serve, f"msr-stage-{ctx.stage_id}")
         self._thread.start()
 
     def set_up(self, make: Callable[[], T]) -> T:

@@ -31,6 +31,19 @@ class FunctionRunner(Runner, Generic[P, R]):
     def __call__(self, /, *arguments: P.args, **keywords: P.kwargs) -> R:
         return self.__wrapped__(*arguments, **keywords)
 
+    def __getattr__(self, name: str) -> Any:
+        """The decorator has taken a class's name, by which its own methods reach its constants."""
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (self.__wrapped__,)
+
+    def __reduce__(self) -> str:
+        """By its name, as a function is, so that a process pool can call it."""
+        return str(self.__qualname__)
+
 
 @overload
 def stage(

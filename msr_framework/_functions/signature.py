@@ -74,6 +74,9 @@ class Signature:
         return TypeError(f"@msr.stage cannot read {self.name}: {text}")
 
     def _function_of(self, target: Callable[..., Any]) -> Callable[..., Any]:
+        # torch's own `__call__` takes any arguments, and passes them to `forward`.
+        if getattr(getattr(target, "__call__", None), "__module__", "") == "torch.nn.modules.module":  # noqa: B004
+            return typing.cast(Callable[..., Any], typing.cast(Any, target).forward)
         if not isinstance(target, type):
             return target
         if not any("__call__" in vars(base) for base in target.__mro__):
@@ -96,6 +99,8 @@ class Signature:
                 raise self._error(
                     f"'{name}' takes any arguments; name each one, like (text: str, *, size: int)"
                 )
+            if parameter.annotation is Parameter.empty and name == "self":
+                raise self._error("it is a method; put @msr.stage above its class, and name it __call__")
             if parameter.annotation is Parameter.empty:
                 raise self._error(f"'{name}' has no annotation; write its type, like {name}: str")
             hint = self._hint(parameter.annotation, names, f"'{name}'")
@@ -133,9 +138,13 @@ class Signature:
         ):
             raise self._error(f"'{name}' is a config key, which cannot be {hint}; an input goes before the *")
         notes = [note for note in hint.notes if isinstance(note, str)]
+        default = attrs.NOTHING if parameter.default is Parameter.empty else parameter.default
+        if parameter.default is attrs.NOTHING:
+            # An attrs class marks a default from a factory so, and runs the factory when it is given this.
+            default = attrs.Factory(lambda: attrs.NOTHING)
         return attrs.field(
             type=hint.type | None if hint.takes_none else hint.type,
-            default=attrs.NOTHING if parameter.default is Parameter.empty else parameter.default,
+            default=default,
             alias=name,
             metadata={"help": " ".join(notes)} if notes else {},
         )

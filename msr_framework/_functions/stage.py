@@ -20,6 +20,8 @@ from .call import AsyncStream, Call, SyncStream
 from .plain import Caller, PlainCaller
 from .signature import Signature
 
+_NESTED_KINDS = ("messages", "options", "tools", "tool_calls")
+
 
 class FunctionStage(IStage):
     #: How many chunks a generator may yield before its lane has taken any.
@@ -37,7 +39,12 @@ class FunctionStage(IStage):
         except BaseException:
             self.caller.close(lambda: None)
             raise
-        self._function = functools.partial(signature.parameters.call, self._target, ctx)
+        self._to_copy = [p.name for p in signature.inputs if p.kind in _NESTED_KINDS and not p.streaming]
+
+    def _function(self, inputs: dict[str, Any]) -> Any:
+        """It may change its own messages and options. The caller and the other stages keep theirs."""
+        copies = {name: _copied(inputs[name]) for name in self._to_copy}
+        return self._signature.parameters.call(self._target, self.ctx, inputs | copies)
 
     def prepare(self, seat: Seat) -> None:
         stopwatch = self._stopwatch(seat.slot or 0, [seat._status.request])
@@ -162,6 +169,13 @@ class BatchStage(FunctionStage):
         with self._lock:
             calls, self._waiting = self._waiting, []
         return Batch(calls, functools.partial(self._stopwatch, 0))
+
+
+def _copied(value: Any) -> Any:
+    """Not `deepcopy`, which would copy tensors and fail on whatever else an application puts in options."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if type(value) is list else value
 
 
 def _caller(signature: Signature, ctx: StageContext) -> Caller:

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from .._seats.devices import Placement
+from .._seats.threads import StageThread
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class Workers:
         """`work` must not raise."""
         with self._has_work:
             if self._open >= len(self._threads) < self._limit:
-                thread = threading.Thread(target=self._serve, name=f"msr-stage-{self._stage_id}", daemon=True)
+                thread = StageThread(self._serve, f"msr-stage-{self._stage_id}")
                 thread.start()
                 self._threads.append(thread)
             self._open += 1

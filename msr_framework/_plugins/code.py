@@ -13,6 +13,7 @@ from types import ModuleType
 
 from .._errors import choices, describe
 from .._stages.runner import Runner
+from .neighbours import hidden_neighbour
 
 _log = logging.getLogger(__name__)
 _PREFIX = "_msr_file_"
@@ -63,6 +64,8 @@ def _module_of(file: Path) -> ModuleType:
             # The file may import its neighbours. At the end of the path, they hide no installed package.
             if str(file.parent) not in sys.path:
                 sys.path.append(str(file.parent))
+            if problem := hidden_neighbour(file, source):
+                raise ImportError(problem)
             module = sys.modules[name] = ModuleType(name)
             module.__file__ = str(file)
             try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -57,6 +58,10 @@ def find_runner(registry: StageRegistry, name: str, folder: Path, requires: Iter
         return registry[name]
     if ":" in name and name not in registry._claims:
         return load_runner(name, folder)
+    stem, _, rest = name.partition(".")
+    if name not in registry._claims and rest and os.path.isfile(folder / f"{stem}.py"):
+        function = "NAME" if rest == "py" else rest.removeprefix("py.")
+        raise RunnerNotFound(f"unknown runner '{name}'; one in a file is written '{stem}.py:{function}'")
     raise RunnerNotFound(why_unusable(registry, name, requires))
 
 

@@ -140,11 +140,13 @@ class _Availability:
             needed = [wire for wire in graph.into[stage] if wire.required and wire.constant is None]
             missing = {field for wire in needed for field in self.lacks(wire.sources)}
             group = [wire for wire in graph.into[stage] if wire.one_of]
-            if group and all(wire.constant is None for wire in group):
+            has_one = not group or any(wire.constant is not None for wire in group)
+            if not has_one:
                 missing.update(self.lacks(source for wire in group for source in wire.sources))
             self.missing[stage] = sorted(missing)
             tested = any(isinstance(wire, Condition) for wire in graph.into[stage])
-            if not tested and all(self._has_a_sure_source(wire) for wire in needed):
+            has_one = has_one or any(map(self._has_a_sure_source, group))
+            if not tested and has_one and all(map(self._has_a_sure_source, needed)):
                 self.sure.add(stage)
 
     def lacks(self, sources: Iterable[str]) -> list[str]:

@@ -121,10 +121,25 @@ def _only(accepted: type | tuple[type, ...], hook: _Hook) -> _Hook:
 
 def _class_hook(cls: type) -> _Hook:
     fields: dict[str, Any] = {
-        field.name: override(rename=key, struct_hook=_validating(field))
+        field.name: override(rename=key, struct_hook=_refusing(field) or _validating(field))
         for key, field in file_keys(attrs.resolve_types(cls)).items()
     }
     return _only(Mapping, make_dict_structure_fn(cls, _converter, _cattrs_forbid_extra_keys=True, **fields))
+
+
+def _refusing(field: attrs.Attribute[Any]) -> _Hook | None:
+    """For a type that TOML cannot give. The key can still be left at its default."""
+
+    def hook(raw: Any, hint: Any) -> Any:
+        name = getattr(hint, "__name__", hint)
+        raise TypeError(f"its type, {name}, cannot be written in a topology; declare a str and convert it")
+
+    try:
+        if field.converter is None and field.type is not None and not attrs.has(field.type):
+            _converter.get_structure_hook(field.type)
+    except cattrs.StructureHandlerNotFoundError:
+        return hook
+    return None
 
 
 def _validating(field: attrs.Attribute[Any]) -> _Hook | None:

@@ -34,7 +34,11 @@ class Found:
     open_backend: Callable[[], Backend]
 
 
-def find_model(ctx: msr.StageContext) -> Found:
+def find_model(ctx: msr.StageContext, artifact: str | None = None) -> Found:
+    """The stage's own model, or else the one that `artifact` names."""
+    if artifact is not None:
+        fetch = ctx.fetch
+        ctx = attrs.evolve(ctx, fetch=lambda globs, _: fetch(*globs, artifact=artifact))
     folder = Path(ctx.fetch("*config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"))
     checkpoint = Checkpoint(folder)
     if (added := from_plugin(checkpoint.settings)) is not None:

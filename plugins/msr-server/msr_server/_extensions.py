@@ -54,6 +54,10 @@ class Server:
         """The names of the models that serve a route, be it the server's own or one that was offered."""
         return self._models.able(route)
 
+    def voices(self, name: str) -> list[str]:
+        """What `speech.voice` may be, for the model of this name."""
+        return list(self._models.all[name].voices.choices)
+
     def find(self, route: str, name: str, prefer: Callable[[msr.Engine], bool] | None = None) -> str:
         """The model that a client means by this name or alias. Raises `msr.Refused` if there is none.
 

@@ -20,12 +20,14 @@ from msr_live._settings import can_reply
 class Receiver:
     """`check_model` raises `Refused` for a name that means another model than this talk's."""
 
-    def __init__(self, engine: msr.Engine, first: schema.Session, check_model: Callable[[str], None]) -> None:
-        self._engine, self._check_model = engine, check_model
+    def __init__(
+        self, engine: msr.Engine, voices: list[str], first: schema.Session, check_model: Callable[[str], None]
+    ) -> None:
+        self._engine, self._voices, self._check_model = engine, voices, check_model
         self._id = new_id("sess")
         self._decoder = Decoder(first.audio.input.format.type)
         self.translator = Translator(first)
-        self.talk = Conversation(engine, **session.settings(first, engine))
+        self.talk = Conversation(engine, **session.settings(first, engine, voices))
 
     def session_event(self, kind: str) -> dict[str, Any]:
         return {
@@ -84,7 +86,7 @@ class Receiver:
             self._check_model(name)
         if new.type != old.type == "transcription" and not can_reply(self._engine):
             raise BadEvent("this model only transcribes", "session.type", "unsupported")
-        self.talk.update(**session.settings(new, self._engine))
+        self.talk.update(**session.settings(new, self._engine, self._voices))
         self.translator.session = new.model_copy(update={"model": old.model})
         if heard.format.type != self._decoder.name:
             self._decoder = Decoder(heard.format.type)
@@ -108,7 +110,7 @@ class Receiver:
             None if response.input is None else [self._input(*pair) for pair in enumerate(response.input)]
         )
         keep = response.conversation == "auto"
-        settings = session.reply_settings(own, self._engine, "response")
+        settings = session.reply_settings(own, self._engine, self._voices, "response")
         reply_id = self.talk.reply(messages=messages, keep=keep, **settings)
         conversation_id = self.translator.conversation_id if keep else None
         self.translator.asked[reply_id] = Asked(own, conversation_id, response.metadata)

@@ -67,4 +67,4 @@ def _begin(server: msr_server.Server, model: str | None, intent: str | None) -> 
     first = Session.read(
         {"type": "transcription" if intent or not can_reply(engine) else "realtime", "model": name}
     )
-    return Receiver(engine, first, check_model)
+    return Receiver(engine, server.voices(name), first, check_model)

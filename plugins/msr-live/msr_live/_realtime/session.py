@@ -53,7 +53,7 @@ def describe(session: Session, engine: msr.Engine) -> dict[str, Any]:
     return whole | {"object": "realtime.session", "output_modalities": modalities}
 
 
-def settings(session: Session, engine: msr.Engine) -> dict[str, Any]:
+def settings(session: Session, engine: msr.Engine, voices: list[str]) -> dict[str, Any]:
     heard = session.audio.input
     turns = heard.turn_detection or TurnDetection()
     result = {
@@ -74,10 +74,10 @@ def settings(session: Session, engine: msr.Engine) -> dict[str, Any]:
         prompt = " ".join(filter(None, [asked.prompt, ", ".join(asked.keywords or ())]))
         if prompt and "transcription" in engine.fields:
             result["transcription"] = {"prompt": prompt}
-    return result | reply_settings(session, engine, "session")
+    return result | reply_settings(session, engine, voices, "session")
 
 
-def reply_settings(session: Session, engine: msr.Engine, param: str) -> dict[str, Any]:
+def reply_settings(session: Session, engine: msr.Engine, voices: list[str], param: str) -> dict[str, Any]:
     sampling: dict[str, Any] = {}
     if session.max_output_tokens != "inf":
         sampling["max_tokens"] = session.max_output_tokens
@@ -92,7 +92,7 @@ def reply_settings(session: Session, engine: msr.Engine, param: str) -> dict[str
         "instructions": session.instructions,
         "tools": tools,
         "sampling": sampling,
-        "speech": _speech(session, engine),
+        "speech": _speech(session, voices) if speaks(session, engine) else {},
         "speak": speaks(session, engine),
     }
 
@@ -112,11 +112,11 @@ def _tools(session: Session, engine: msr.Engine, param: str) -> list[dict[str, A
     return [{"type": "function", "function": function} for function in functions]
 
 
-def _speech(session: Session, engine: msr.Engine) -> dict[str, Any]:
+def _speech(session: Session, voices: list[str]) -> dict[str, Any]:
     output, speech = session.audio.output, dict[str, Any]()
     # Clients send one of OpenAI's voices unasked, so a name that the topology lacks means its default.
-    if any(output.voice in stage.config.get("voices", ()) for stage in engine.config.stages.values()):
+    if output.voice in voices:
         speech["voice"] = output.voice
-    if output.speed != 1 and speaks(session, engine):
+    if output.speed != 1:
         speech["speed"] = output.speed
     return speech

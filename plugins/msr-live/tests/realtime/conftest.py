@@ -100,6 +100,8 @@ class Served:
         )
 
     def dial(self, model="gpt-realtime", **options):
+        # A client whose queue is full of unread events would wait for its closing handshake in vain.
+        options.setdefault("websocket_connection_options", {"max_queue": None})
         connecting = self.client.realtime.connect(model=model, **options)
         return Line(self._stack.enter_context(connecting))
 

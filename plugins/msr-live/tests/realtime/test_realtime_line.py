@@ -2,6 +2,7 @@
 
 import functools
 import json
+import random
 import socket
 import threading
 import time
@@ -80,7 +81,7 @@ def talk_threads():
 @pytest.mark.parametrize("politely", [True, False])
 def test_hanging_up_cancels_the_work_and_frees_every_slot(served, question, politely):
     before = talk_threads()
-    line = served.call(websocket_connection_options={"max_queue": None})
+    line = served.call()
     line.play(question, 1)
     line.expect("response.done")
     line.add("Forever.")
@@ -155,3 +156,37 @@ def test_the_key_is_checked_in_a_header_or_a_subprotocol_and_so_is_the_origin(se
         served.call(extra_headers={"Authorization": "Bearer wrong"})
     assert from_page(PAGE, "key") == ("realtime", "session.created")
     assert (from_page(PAGE, "wrong"), from_page("http://localhost:5174", "key")) == (401, 403)
+
+
+def spoiled(value, rng):
+    """The same JSON with one value, at any depth, replaced by an odd one."""
+    if isinstance(value, dict | list) and value and rng.random() < 0.8:
+        copy, key = value.copy(), rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        copy[key] = spoiled(value[key], rng)
+        return copy
+    return rng.choice([None, True, -1, 1e308, 10**400, "", "é" * 300, [], [[]], {}, {"type": []}, {"id": 1}])
+
+
+def test_no_wrong_value_ends_the_line(served):
+    line, rng = served.call(), random.Random(0)
+    spoken = line.ask("Hello.").output[0].id
+    tools = {"tools": [{"type": "function", "name": "f", "parameters": {}}], "tool_choice": "auto"}
+    session = line.session.to_dict() | tools
+    text = user({"type": "input_text", "text": "Hello."}, id="mine")
+    call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+    response = {"input": [text["item"]], "metadata": {"a": "b"}, "audio": {"output": {"voice": "ash"}}}
+    events = [
+        (UPDATE, {"session": session}),
+        (CREATE, text),
+        (CREATE, user({"type": "input_audio", "audio": "AAAA"})),
+        (CREATE, {"item": call, "previous_item_id": "root"}),
+        ("conversation.item.truncate", {"item_id": spoken, "content_index": 0, "audio_end_ms": 1}),
+        ("input_audio_buffer.append", {"audio": "AAAA", "event_id": "e"}),
+        ("response.create", {"response": response | tools | {"max_output_tokens": 1}}),
+    ]
+    for kind, fields in events * 100:
+        line.connection.send_raw(json.dumps(spoiled({"type": kind, **fields}, rng)))
+    line.send("input_audio_buffer.clear")
+    while line.next().type != "input_audio_buffer.cleared":
+        pass
+    assert len(line.of("error")) > 300

@@ -50,6 +50,10 @@ def test_the_router_asks_one_of_its_two_models(load):
             reply = engine.generate(**fields)
             assert reply.text and reply.response.skipped == (rests,)
             assert list(reply.response.stage_diagnostics) == [answers]
+    none = {"type": "object", "properties": {}, "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "wave", "parameters": none}}]
+    reply = engine.generate(prompt="Hello!", tools=tools, sampling={"tool_choice": "wave", "max_tokens": 60})
+    assert reply.response.skipped == ("llm",) and reply.tool_calls[0]["function"]["name"] == "wave"
 
 
 def test_retrieval_lets_the_model_answer_from_the_notes(load):

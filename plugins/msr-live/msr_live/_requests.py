@@ -13,8 +13,9 @@ from msr_live._settings import Settings
 
 TOO_LONG = "context_length_exceeded"
 _BUSY_SECONDS = 5.0
-# Unread chunks at which the engine pauses. An answer that is held back is simply not read.
-_CAPACITIES = {"text": 1024, "audio": 2, "tool_calls": None}
+# Unread chunks at which the engine pauses. An answer that is held back is simply not read, so the model
+# writes just enough for the voice's first piece, and then leaves the cores to the voice.
+_CAPACITIES = {"text": 32, "audio": 2, "tool_calls": None}
 
 
 class _Call:

@@ -95,6 +95,15 @@ def test_the_answer_is_made_in_the_pause_and_shown_only_after_it(talk, engine, e
     assert len(ears.heard) == len(writer.asked) == 1
 
 
+def test_only_the_start_of_a_long_answer_is_made_ahead(talk, engine, writer, question, wait):
+    writer.answer = lambda chat: "On it goes. " * 30
+    talk.say(0.5, question, 0.25)
+    wait(lambda: writer.written >= 32 and len(engine.stage("tts").said) >= 2)
+    assert writer.written == 32
+    talk.say(0.5)
+    assert talk.until()[-1].usage.completion_tokens == 90
+
+
 def test_the_answer_is_dropped_unseen_if_the_speaker_goes_on(talk, engine, writer, question, wait):
     writer.held_after = 2
     talk.say(0.5, question, 0.25)

@@ -50,7 +50,7 @@ class Writer(msr.IStage):
     """A word is a token. `answer` gives text, or a list of tool calls."""
 
     def preallocate(self):
-        self.asked, self.answer = deque(maxlen=8), answer
+        self.asked, self.answer, self.written = deque(maxlen=8), answer, 0
         self.max_seq, self.held_after, self.refuses_late = 2000, None, False
 
     def _chat(self, seat):
@@ -87,7 +87,7 @@ class Writer(msr.IStage):
             return later()
         if done < len(words):
             seat.emit("text", words[done])
-            report["completion_tokens"] += 1
+            self.written = report["completion_tokens"] = done + 1
             return later() if len(words) > 1000 else msr.Step.MORE
         if seat.state["calls"]:
             seat.emit("tool_calls", seat.state["calls"])

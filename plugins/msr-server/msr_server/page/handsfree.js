@@ -74,7 +74,7 @@ async function open(own, receive, lost) {
   // What is said while the line opens is sent once it has.
   const early = [];
   own.send = (event) => early.push(event);
-  own.talk = new Talk((event) => own.send(event));
+  own.talk = new Talk((event) => own.send(event), replies());
   configure();
   if (replies()) carryOver(own.talk);
   const hear = (samples) => {

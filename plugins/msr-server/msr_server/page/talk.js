@@ -11,24 +11,27 @@ const OVERTAKEN = ["no_reply", "unknown_id"];
 
 export class Talk {
   #send;
+  #replies;
   /** By item id. */
   #turns = new Map();
   #userSpeaks = false;
   #untranscribed = new Set();
+  #awaitsReply = false;
   /** The response that is being written, and the latest one, which may still be playing. */
   #writing = null;
   #latest = null;
   #timings = null;
 
-  constructor(send) {
-    this.#send = send;
+  /** `replies` is false for a model that only transcribes. */
+  constructor(send, replies) {
+    [this.#send, this.#replies] = [send, replies];
   }
 
   get state() {
     if (this.#userSpeaks) return "listening";
     // A pause between two sentences is not worth a change.
     if (player.isPlaying() || this.#writing?.turn?.seconds) return "speaking";
-    return this.#writing || this.#untranscribed.size ? "thinking" : "listening";
+    return this.#writing || this.#awaitsReply || this.#untranscribed.size ? "thinking" : "listening";
   }
 
   /** Tells the server of a turn that was typed, or is from before the talk. */
@@ -80,6 +83,7 @@ export class Talk {
         this.#untranscribed.delete(event.item_id);
         return this.#transcribed(turn, event);
       case "response.created":
+        this.#awaitsReply = false;
         return (this.#writing = this.#latest = { id: event.response.id });
       case "conversation.item.retrieved":
         return turn?.cut(event.item.content[0].transcript ?? "");
@@ -139,6 +143,7 @@ export class Talk {
   #transcribed(turn, { transcript, error }) {
     this.#time("First transcript");
     if (turn) turn.busy = false;
+    this.#awaitsReply ||= this.#replies && Boolean(transcript) && !this.#writing;
     // A cough has no words.
     if (transcript) turn?.hear(transcript);
     else if (turn) discard(turn);

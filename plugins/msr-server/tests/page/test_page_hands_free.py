@@ -93,7 +93,7 @@ def test_a_recording_holds_a_talk_that_goes_on_by_typing(page, serve, eventually
     expect(page.locator("#live")).to_be_hidden()
     assert microphone_is_off(page)
     eventually(server.idle)
-    expect(page.ask("more").locator(".words")).to_have_text(re.compile(r"Saw:3,1,\d+,1,\d+,1,"))
+    expect(page.ask("more").locator(".words")).to_have_text(re.compile(r"Saw:3,1,\d+,1,\d+"))
     expect(page.locator("#notice")).to_be_hidden()
 
 

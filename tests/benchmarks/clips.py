@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import av
@@ -78,9 +80,12 @@ def _synthesise(text, voice):
     from piper import SynthesisConfig
 
     chunks = list(_voice(voice).synthesize(text, SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0)))
-    samples = np.concatenate([chunk.audio_float_array for chunk in chunks])
+    return _resampled(np.concatenate([chunk.audio_float_array for chunk in chunks]), chunks[0].sample_rate)
+
+
+def _resampled(samples, rate):
     frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
-    frame.sample_rate = chunks[0].sample_rate
+    frame.sample_rate = rate
     resampler = av.AudioResampler("flt", "mono", RATE)
     return 0.7 * np.concatenate(
         [f.to_ndarray()[0] for f in resampler.resample(frame) + resampler.resample(None)]
@@ -103,25 +108,51 @@ def with_noise(samples, snr_db, seed=0):
 
 
 def short_clips():
-    """(text, samples) for every sentence in every voice: a third each clean, noisy and very noisy."""
+    """(text, samples) for every sentence: a third each clean, noisy and very noisy."""
     clips = []
-    for v, voice in enumerate(VOICES):
-        for s, text in enumerate(SENTENCES):
-            snr_db = (None, 15, 5)[(v + s) % 3]
-            samples = speak(text, voice)
-            clips.append((text, samples if snr_db is None else with_noise(samples, snr_db, len(clips))))
+    for index, text in enumerate(SENTENCES):
+        samples, snr_db = speak(text, list(VOICES)[index // 3 % 3]), (None, 15, 5)[index % 3]
+        clips.append((text, samples if snr_db is None else with_noise(samples, snr_db, index)))
     return clips
 
 
-def long_clip(seconds):
-    """(text, samples) of one recording of about that length, up to six minutes, its voices taking turns."""
-    rng = np.random.default_rng(0)
-    texts, parts = [], []
-    for turn in range(len(SENTENCES) * len(VOICES)):
-        if sum(map(len, parts)) >= seconds * RATE:
-            break
-        lap, s = divmod(turn, len(SENTENCES))
-        texts.append(SENTENCES[s])
-        parts.append(speak(SENTENCES[s], list(VOICES)[(s // 4 + lap) % len(VOICES)]))
-        parts.append(np.zeros(int(rng.uniform(0.1, 0.6) * RATE), np.float32))
-    return " ".join(texts), with_noise(np.concatenate(parts), 30)
+def music(seconds, seed=0):
+    """A tune over chords. The seed also sets the tempo, the timbre and how fast a note fades."""
+    rng = np.random.default_rng(seed)
+    beat, fading, brightness = rng.uniform(0.2, 0.6), rng.uniform(0.5, 8), rng.uniform(0.7, 2)
+    time, bars = np.arange(int(beat * RATE)) / RATE, []
+    for _ in range(int(seconds / beat) + 1):
+        root = 110 * 2 ** (rng.choice([0, 3, 5, 7, 10]) / 12)
+        notes = root * 2 ** (np.array([0, 7, 12, 12 + rng.choice([0, 3, 5, 7, 10, 12])]) / 12)
+        tones = sum(
+            np.sin(2 * np.pi * note * n * time) / n**brightness for note in notes for n in range(1, 7)
+        )
+        drum = rng.standard_normal(len(time)) * np.exp(-40 * time)
+        bars.append((tones + drum) * np.exp(-fading * time) * np.minimum(1, 100 * time))
+    return (0.06 * np.concatenate(bars)[: int(seconds * RATE)]).astype(np.float32)
+
+
+# Piper's English voices cannot pass for another language, but the eSpeak NG inside it can speak by itself.
+_ESPEAK = """
+import ctypes, sys
+from piper import espeakbridge, phonemize_espeak
+espeak = ctypes.CDLL(espeakbridge.__file__)
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+def write(samples, count, events):
+    sys.stdout.buffer.write(ctypes.string_at(samples, 2 * count) if samples else b"")
+    return 0
+assert espeak.espeak_Initialize(2, 0, bytes(phonemize_espeak.ESPEAK_DATA_DIR), 0) == 22050
+espeak.espeak_SetSynthCallback(write)
+assert espeak.espeak_SetVoiceByName(sys.argv[1].encode()) == 0
+espeak.espeak_SetParameter(1, 150, 0)
+text = sys.stdin.buffer.read()
+espeak.espeak_Synth(text, ctypes.c_size_t(len(text) + 1), 0, 1, 0, 1, None, None)
+"""
+
+
+@functools.cache
+def speak_foreign(text, language):
+    """In a robot's voice. It has a process of its own, since eSpeak's settings are global."""
+    command = [sys.executable, "-c", _ESPEAK, language]
+    pcm = subprocess.run(command, input=text.encode(), stdout=subprocess.PIPE, check=True).stdout
+    return _resampled(np.frombuffer(pcm, np.int16).astype(np.float32) / 32768, 22050)

@@ -1,21 +1,24 @@
-"""`transcribe` on the CPU beside faster-whisper int8 and transformers fp32: speed, word errors, load, memory.
+"""`transcribe` on the CPU beside faster-whisper int8 in both its modes: time, word errors, and word times.
 
-All decode greedily. We always detect the language. The peers are told it, which spares them a second pass of
-the encoder, except in the row that says otherwise.
+All decode greedily and write no timestamps. We always detect the language. The peer is told it, which spares
+it a second pass of the encoder. Word times are compared with those of transformers in fp32.
 """
 
 import argparse
-import re
+import json
 import time
 from functools import partial
+from pathlib import Path
 
 import clips
-from measure import THREADS, Apart, in_turns, peak_memory_mb, report
+import numpy as np
+import peer_whisper
+from measure import THREADS, Apart, in_turns, peak_memory_mb, report, seconds
+
+PEERS = ("faster-whisper", "faster-whisper batched")
 
 
 class Msr:
-    name = "msr"
-
     def __init__(self, model):
         import msr_framework as msr
 
@@ -23,59 +26,39 @@ class Msr:
         self._msr, self._engine = msr, msr.Engine.load("transcribe", overrides=overrides)
 
     def transcribe(self, recordings, language):
+        return ["".join(chunks) for chunks in self._run(recordings, "transcript", None)]
+
+    def segments(self, recordings, timestamps):
+        return [
+            [one for chunk in chunks for one in chunk]
+            for chunks in self._run(recordings, "segments", timestamps)
+        ]
+
+    def _run(self, recordings, terminal, timestamps):
         msr = self._msr
         channels = [msr.StreamChannel() for _ in recordings]
         for samples, channel in zip(recordings, channels, strict=True):
-            self._engine.submit(
-                {"request:audio": msr.Audio(samples, clips.RATE)}, msr.Sinks(transcript=channel)
-            )
-        return ["".join(channel) for channel in channels]
+            payload = {
+                "request:audio": msr.Audio(samples, clips.RATE),
+                "request:transcription": {"timestamps": timestamps},
+            }
+            self._engine.submit(payload, msr.Sinks(**{terminal: channel}))
+        return [list(channel) for channel in channels]
 
 
 class FasterWhisper:
-    name = "faster-whisper"
-
-    def __init__(self, model):
-        import peer_whisper
-
-        self._transcribe = partial(peer_whisper.transcribe, peer_whisper.load(model, THREADS))
+    def __init__(self, model, batched):
+        self._model, self._batched = peer_whisper.load(model, THREADS), batched
 
     def transcribe(self, recordings, language):
-        return [self._transcribe(samples, language) for samples in recordings]
-
-
-class Transformers:
-    name = "transformers"
-
-    def __init__(self, model):
-        import torch
-        import transformers
-
-        torch.set_num_threads(THREADS)
-        transformers.logging.disable_progress_bar()
-        transformers.logging.set_verbosity_error()
-        self._processor = transformers.WhisperProcessor.from_pretrained(model)
-        self._model = transformers.WhisperForConditionalGeneration.from_pretrained(model, dtype=torch.float32)
-
-    def transcribe(self, recordings, language):
-        batches = [recordings[start : start + 8] for start in range(0, len(recordings), 8)]
-        return [text for batch in batches for text in self._batch(batch, language)]
-
-    def _batch(self, batch, language):
-        # Unless told otherwise it cuts at 30 s; past that it finds its way by timestamps.
-        long = max(map(len, batch)) > 30 * clips.RATE
-        whole = {"truncation": False, "padding": "longest", "return_attention_mask": True} if long else {}
-        inputs = self._processor(batch, sampling_rate=clips.RATE, return_tensors="pt", **whole)
-        tokens = self._model.generate(**inputs, language=language, return_timestamps=long)
-        return self._processor.batch_decode(tokens, skip_special_tokens=True)
-
-
-CONTENDERS = {kind.name: kind for kind in (Msr, FasterWhisper, Transformers)}
+        if self._batched:
+            return peer_whisper.transcribe_batched(self._model, recordings, language)
+        return [peer_whisper.transcribe(self._model, samples, language) for samples in recordings]
 
 
 def loaded(name, model):
     start = time.perf_counter()
-    contender = CONTENDERS[name](model)
+    contender = Msr(model) if name == "msr" else FasterWhisper(model, name.endswith("batched"))
     contender.load_seconds = time.perf_counter() - start
     return contender
 
@@ -84,8 +67,16 @@ def footprint(contender):
     return {"import and load, s": contender.load_seconds, "peak memory in this run, MB": peak_memory_mb()}
 
 
-def words(text):
-    return re.findall(r"[\w']+", text.lower())
+def read_folder(folder, language):
+    """(text, samples) for each line of its manifest.jsonl, which has `file`, `text` and `language`."""
+    import msr_framework as msr
+
+    lines = map(json.loads, (folder / "manifest.jsonl").read_text("utf-8").splitlines())
+    return [
+        (line["text"], msr.Audio.load(folder / line["file"]).mono(clips.RATE).samples.numpy())
+        for line in lines
+        if line["language"] == language
+    ]
 
 
 def word_errors(spoken, heard):
@@ -98,56 +89,93 @@ def word_errors(spoken, heard):
     return costs[-1]
 
 
-def trial(contender, cases, language):
+def trial(contender, groups, language):
+    """The cases of a group are sent at once, and the groups one after another."""
     start = time.perf_counter()
-    heard = contender.transcribe([samples for _, samples in cases], language)
+    heard = [
+        text for group in groups for text in contender.transcribe([sound for _, sound in group], language)
+    ]
     elapsed = time.perf_counter() - start
-    spoken = [words(text) for text, _ in cases]
-    errors = sum(map(word_errors, spoken, map(words, heard)))
+    spoken = [peer_whisper.words(text) for group in groups for text, _ in group]
+    errors = sum(map(word_errors, spoken, map(peer_whisper.words, heard)))
     return {"s": elapsed, "word errors, %": 100 * errors / sum(map(len, spoken))}
 
 
-def row(label, figures):
-    ratios = {
-        f"msr / {name}": figures["msr"] / value for name, value in figures.items() if name != "msr" and value
+def compare(contenders, label, groups, args):
+    runs = {name: partial(one.call, trial, groups, args.language) for name, one in contenders.items()}
+    figures = in_turns(runs, args.rounds, warmups=0)
+    times, errors = ({name: figures[name][unit] for name in runs} for unit in ("s", "word errors, %"))
+    peers = [value for name, value in times.items() if name != "msr"]
+    ratio = {"msr / faster mode": times["msr"] / min(peers)} if peers else {}
+    return [{"work": f"{label}, s", **times, **ratio}, {"work": f"{label}, word errors, %", **errors}]
+
+
+def word_times(ours, recordings, args):
+    runs = {
+        kind: partial(seconds, partial(ours.call, Msr.segments, recordings, kind))
+        for kind in (None, "segment", "word")
     }
-    return {"work": label, **figures, **ratios}
-
-
-def compare(contenders, label, cases, rounds, language="en", units=("s", "word errors, %")):
-    runs = {name: partial(one.call, trial, cases, language) for name, one in contenders.items()}
-    figures = in_turns(runs, rounds, warmups=0)
-    return [row(f"{label}, {unit}", {name: figures[name][unit] for name in runs}) for unit in units]
+    times = in_turns(runs, args.rounds, warmups=0)
+    rows = [
+        {"work": f"{kind} times, time over plain", "msr": times[kind] / times[None]}
+        for kind in ("segment", "word")
+    ]
+    reference = Apart(peer_whisper.load_reference, args.model)
+    gaps, count = [], 0
+    for samples, segments in zip(recordings, ours.call(Msr.segments, recordings, "word"), strict=True):
+        words = [word for segment in segments for word in segment["words"]]
+        gaps += peer_whisper.time_gaps(
+            words, reference.call(peer_whisper.reference_words, samples, args.language)
+        )
+        count += len(words)
+    return [
+        *rows,
+        {"work": "words that transformers writes too, %", "msr": 100 * len(gaps) / 2 / count},
+        {"work": "their starts and ends within 0.1 s, %", "msr": 100 * np.mean(np.array(gaps) <= 0.1)},
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="openai/whisper-tiny")
-    peers, work = ["faster-whisper", "transformers"], ["question", "long", "clips"]
-    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument(
+        "folder",
+        nargs="?",
+        type=Path,
+        help="recordings of up to 30 s and a manifest.jsonl; else Piper speaks",
+    )
+    parser.add_argument("--model", default="openai/whisper-base")
+    parser.add_argument("--language", default="en", help="only the recordings in this language are used")
+    parser.add_argument("--limit", type=int, help="use this many of them, spread over the folder")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    work = ["single", "together", "joined", "words"]
     parser.add_argument("--work", nargs="+", choices=work, default=work)
-    parser.add_argument("--long-rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
     args = parser.parse_args()
-    if "faster-whisper" in args.peers:
-        import peer_whisper
-
+    cases = read_folder(args.folder, args.language) if args.folder else clips.short_clips()
+    count = min(args.limit or len(cases), len(cases))
+    cases = [cases[index * len(cases) // count] for index in range(count)]
+    texts, recordings = zip(*cases, strict=True)
+    if args.peers:
         peer_whisper.convert(args.model)
     contenders = {name: Apart(loaded, name, args.model) for name in ("msr", *args.peers)}
-    question = [(clips.QUESTION, clips.speak(clips.QUESTION))]
-    compare(contenders, "warm-up", question, 1)
+    for contender in contenders.values():
+        contender.call(trial, [[min(cases, key=lambda case: len(case[1]))]], args.language)
     rows = []
-    if "question" in args.work:
-        rows += compare(contenders, "3 s question", question, 5, units=["s"])
-        rows += compare(contenders, "3 s question, peers detect too", question, 3, None, ["s"])
-    if "long" in args.work:
-        rows += compare(contenders, "5-minute file", [clips.long_clip(300)], args.long_rounds)
-    if "clips" in args.work:
-        cases = clips.short_clips()
-        rows += compare(contenders, f"{len(cases)} clips at once", cases, 1)
+    if "single" in args.work:
+        rows += compare(contenders, "one at a time", [[case] for case in cases], args)
+    if "together" in args.work:
+        rows += compare(contenders, "all at once", [cases], args)
+    if "joined" in args.work:
+        rows += compare(
+            contenders, "joined into one", [[(" ".join(texts), np.concatenate(recordings))]], args
+        )
     footprints = {name: one.call(footprint) for name, one in contenders.items()}
     rows += [
-        row(label, {name: footprints[name][label] for name in contenders}) for label in footprints["msr"]
+        {"work": key, **{name: footprints[name][key] for name in contenders}} for key in footprints["msr"]
     ]
+    if "words" in args.work:
+        rows += word_times(contenders["msr"], recordings, args)
+    print(f"{args.model}: {count} recordings, {sum(map(len, recordings)) / clips.RATE:.0f} s")
     report("transcribe", rows)
 
 

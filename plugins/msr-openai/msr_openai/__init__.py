@@ -53,8 +53,12 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "openai.transcriber",
             build=_build_transcriber,
-            inputs={"audio": msr.Input("audio"), "language": msr.Input("text", optional=True)},
-            ports={"text": msr.Port("text")},
+            inputs={
+                "audio": msr.Input("audio"),
+                "language": msr.Input("text", optional=True),
+                "transcription": msr.Input("options", optional=True),
+            },
+            ports={"text": msr.Port("text"), "segments": msr.Port("segments")},
             config=TranscriberConfig,
             batches=True,
         ),

@@ -1,4 +1,4 @@
-"""What each sampling and speech option may be, in a stage's config and in a request alike."""
+"""What each sampling, speech and transcription option may be, in a stage's config and in a request alike."""
 
 import difflib
 import reprlib
@@ -64,6 +64,12 @@ SPEECH: dict[str, Rule] = {
     "speaker": ("a name or a number", lambda value: _is_name(value) or _is_whole(value)),
     "speed": _number(0.25, 4),
     "instructions": ("text", lambda value: isinstance(value, str)),
+}
+TRANSCRIPTION: dict[str, Rule] = {
+    "task": ("transcribe or translate", lambda value: value in ("transcribe", "translate")),
+    "prompt": ("text", lambda value: isinstance(value, str)),
+    "temperature": _number(0, 1),
+    "timestamps": ("segment or word", lambda value: value in ("segment", "word")),
 }
 
 

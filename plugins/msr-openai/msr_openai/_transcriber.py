@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 import msr_framework as msr
+from msr_openai._rules import TRANSCRIPTION, checked
+from msr_openai._segments import read_segments
 from msr_openai._server import BadAnswer, events, is_stream, member
-from msr_openai._stage import Parts, RemoteStage, Work, values_of
+from msr_openai._stage import Parts, RemoteStage, Work, check_unicode, values_of
 
 #: What speech models hear. A higher rate would only make the upload larger.
 _RATE = 16_000
@@ -24,15 +26,15 @@ class Transcriber(RemoteStage):
 
     def prepare(self, seat: msr.Seat) -> None:
         try:
-            audio, language = self._read_inputs(seat)
+            audio, language, options = self._read_inputs(seat)
         except ValueError as error:
             raise msr.Refused(str(error), code="invalid_value") from None
         report = {"language": language, "audio_seconds": round(audio.duration, 2)}
         seat.state = Work(report=lambda: report)
         if audio.duration:
-            seat.state.waiting.append(self._transcribe(audio, language))
+            seat.state.waiting.append(self._transcribe(audio, language, options))
 
-    def _read_inputs(self, seat: msr.Seat) -> tuple[msr.Audio, str | None]:
+    def _read_inputs(self, seat: msr.Seat) -> tuple[msr.Audio, str | None, dict[str, Any]]:
         given, limit = values_of(seat), self.ctx.config.max_seconds
         audio = given["audio"] or msr.Audio(np.zeros(0, np.float32), _RATE)
         if audio.duration > limit:
@@ -45,17 +47,26 @@ class Transcriber(RemoteStage):
         # The API takes no region, as in pt-BR.
         if not (tag := re.fullmatch(r"([a-z][a-z ]{1,30})([-_][\w-]{1,30})?", name.lower())):
             raise ValueError(f"the language must be a code such as 'de', not {reprlib.repr(name)}")
-        return audio, None if tag[1] == "auto" else tag[1]
+        options = checked(given.get("transcription"), TRANSCRIPTION, "transcription")
+        check_unicode(options.get("prompt", ""))
+        return audio, None if tag[1] == "auto" else tag[1], options
 
-    async def _transcribe(self, audio: msr.Audio, language: str | None) -> Parts:
-        form: dict[str, Any] = {"response_format": "json"}
-        form |= {"language": language} if language else {}
-        form |= {"stream": True} if self.ctx.config.stream else {}
+    async def _transcribe(self, audio: msr.Audio, language: str | None, options: dict[str, Any]) -> Parts:
+        timestamps, translates = options.get("timestamps"), options.get("task") == "translate"
+        form: dict[str, Any] = {"response_format": "verbose_json" if timestamps else "json"}
+        form |= {key: options[key] for key in ("prompt", "temperature") if options.get(key)}
+        # The route for translations takes none of these.
+        if not translates:
+            form |= {"language": language} if language else {}
+            form |= {"stream": True} if self.ctx.config.stream and not timestamps else {}
+            form |= {"timestamp_granularities": ["segment", "word"]} if timestamps == "word" else {}
         wav = await asyncio.to_thread(_as_wav, audio)
         yield []
         has_words = complete = False
         async with (
-            self._server.post("/audio/transcriptions", form, wav) as answer,
+            self._server.post(
+                "/audio/translations" if translates else "/audio/transcriptions", form, wav
+            ) as answer,
             contextlib.aclosing(events(answer)) as stream,
         ):
             async for event in stream:
@@ -63,6 +74,9 @@ class Transcriber(RemoteStage):
                 text = text if has_words else text.lstrip()
                 has_words, complete = has_words or bool(text), complete or is_last
                 yield [("text", text)] if text else []
+                if timestamps and is_last:
+                    segments = read_segments(event, audio.duration, words="timestamp_granularities" in form)
+                    yield [("segments", segments)] if segments else []
         if not complete:
             raise BadAnswer("ended its answer before the transcript was complete")
 

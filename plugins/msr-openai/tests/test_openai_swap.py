@@ -31,7 +31,8 @@ def url():
         try:
             log = ""
             while not (address := re.search(r"http://127\.0\.0\.1:\d+", log)):
-                assert (line := server.stderr.readline()), log
+                line = server.stderr.readline()
+                assert line, log
                 log += line
             yield f"{address[0]}/v1"
         finally:
@@ -75,6 +76,11 @@ def question():
 def test_a_remote_runner_has_the_inputs_and_ports_of_the_local_one(local, far):
     runners = msr.StageRegistry.discover()
     assert (runners[far].inputs, runners[far].ports) == (runners[local].inputs, runners[local].ports)
+
+
+def test_word_times_come_through_a_server(remote, question):
+    reply = remote.generate(audio=question, transcription={"timestamps": "word"}, outputs=["segments"])
+    assert [word["word"] for segment in reply.segments for word in segment["words"]] == QUESTION.split()
 
 
 @pytest.mark.parametrize("stages", [["asr"], ["llm"], ["tts"], ["asr", "llm", "tts"]], ids="+".join)

@@ -17,7 +17,7 @@ from msr_server._errors import ApiError, quoted
 from msr_server._extensions import Extensions
 from msr_server._guard import Guard, KeyCheck
 from msr_server._metrics import Metrics
-from msr_server._models import CHAT, RESPONSES, SPEECH, TRANSCRIPTIONS, Models
+from msr_server._models import CHAT, RESPONSES, SPEECH, TRANSCRIPTIONS, TRANSLATIONS, Models
 from msr_server._origins import read_origins
 from msr_server._responses import answer_responses
 from msr_server._responses_schema import ResponsesBody
@@ -91,6 +91,11 @@ def _openai_routes(models: Models) -> APIRouter:
     async def transcription(request: Request) -> Response:
         form, file = await read_form(request)
         return answer_transcription(models.serving(TRANSCRIPTIONS, form.model), form, file)
+
+    @router.post(TRANSLATIONS)
+    async def translation(request: Request) -> Response:
+        form, file = await read_form(request)
+        return answer_transcription(models.serving(TRANSLATIONS, form.model), form, file, "translate")
 
     @router.get("/v1/models")
     async def all_models() -> Response:

@@ -26,16 +26,19 @@ _KINDS = {
     "reasoning": "text",
     "sampling": "options",
     "speech": "options",
+    "transcription": "options",
+    "segments": "segments",
 }
 
 CHAT, SPEECH, TRANSCRIPTIONS = "/v1/chat/completions", "/v1/audio/speech", "/v1/audio/transcriptions"
-RESPONSES = "/v1/responses"
+RESPONSES, TRANSLATIONS = "/v1/responses", "/v1/audio/translations"
 #: For each route: the fields of which a model needs one, and its terminal.
 _NEEDS = {
     CHAT: (("messages", "prompt", "audio", "image", "images"), "text"),
     RESPONSES: (("messages", "prompt", "image", "images"), "text"),
     SPEECH: (("text",), "audio"),
     TRANSCRIPTIONS: (("audio",), "transcript"),
+    TRANSLATIONS: (("transcription",), "transcript"),
 }
 #: By family, since clients build in dated and newer names too.
 _OPENAI_NAME = re.compile(r"(chat)?gpt-(\d|realtime|audio|transcribe|live)|o\d(-|$)|(tts|whisper)-1(-|$)")

@@ -5,7 +5,6 @@ A parameter is honoured if it can be, accepted if it is only a hint, and otherwi
 
 import codecs
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import pydantic
@@ -111,17 +110,4 @@ class SpeechBody(Body):
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
     stream_format: Literal["audio", "sse"] = "audio"
     stream: bool = True
-    msr_details: bool = False
-
-
-class TranscriptionForm(Body):
-    """The fields beside the file. A form's values are all strings."""
-
-    model_config = pydantic.ConfigDict(strict=False)
-    only_at = MappingProxyType({"prompt": ("",), "temperature": ("0", "0.0"), "chunking_strategy": ("auto",)})
-
-    model: str
-    language: str = ""
-    response_format: Literal["json", "text"] = "json"
-    stream: bool = False
     msr_details: bool = False

@@ -1,17 +1,48 @@
-"""/v1/audio/transcriptions."""
+"""/v1/audio/transcriptions and /v1/audio/translations."""
 
-from typing import Any
+import zlib
+from types import MappingProxyType
+from typing import Any, Literal
 
+import pydantic
 from pydantic_core import to_json
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
 
+import msr_framework as msr
 from msr_server._answer import EVENTS, JSON, Answer, Pieces, event
 from msr_server._errors import ApiError
 from msr_server._models import Model
 from msr_server._run import Run
-from msr_server._schema import TranscriptionForm
+from msr_server._schema import Body
 from msr_server._uploads import read_audio
+
+_GRANULARITIES = "timestamp_granularities[]"
+_TEXT_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
+
+
+class TranscriptionForm(Body):
+    """The fields beside the file. A form's values are all strings."""
+
+    model_config = pydantic.ConfigDict(strict=False)
+    only_at = MappingProxyType({"chunking_strategy": ("auto",)})
+
+    model: str
+    language: str = ""
+    prompt: str = ""
+    temperature: float = pydantic.Field(0, ge=0, le=1)
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    granularities: list[Literal["segment", "word"]] = pydantic.Field([], alias=_GRANULARITIES)
+    stream: bool = False
+    msr_details: bool = False
+
+    @property
+    def timestamps(self) -> str | None:
+        if self.response_format in ("json", "text"):
+            return None
+        # The words' own times say where a long segment is best split into cues.
+        usual = "segment" if self.response_format == "verbose_json" else "word"
+        return "word" if "word" in (self.granularities or [usual]) else "segment"
 
 
 async def read_form(request: Request) -> tuple[TranscriptionForm, bytes]:
@@ -21,31 +52,92 @@ async def read_form(request: Request) -> tuple[TranscriptionForm, bytes]:
         if not isinstance(file, UploadFile):
             text = "'file' is required, as an upload in a multipart/form-data body"
             raise ApiError(text, param="file", code="missing_required_parameter")
+        # A list's field is repeated, and not every client puts brackets after its name.
+        names = [
+            name for name in (_GRANULARITIES, _GRANULARITIES.removesuffix("[]")) if values.pop(name, None)
+        ]
+        values[_GRANULARITIES] = [value for name in names for value in form.getlist(name)]
         return TranscriptionForm.from_values(values), await file.read()
 
 
-def answer_transcription(model: Model, form: TranscriptionForm, file: bytes) -> Answer:
-    if form.language:
-        model.need_field("language", "language")
-    media_type = EVENTS if form.stream else JSON if form.response_format == "json" else "text/plain"
-    if form.msr_details and media_type == "text/plain":
-        raise ApiError("'msr_details' needs response_format 'json', or a stream", param="msr_details")
-    return Answer(_transcribe(model, form, file), media_type, streamed=form.stream)
+def answer_transcription(
+    model: Model, form: TranscriptionForm, file: bytes, task: str | None = None
+) -> Answer:
+    media_type = EVENTS if form.stream else _TEXT_TYPES.get(form.response_format, JSON)
+    if form.msr_details and media_type not in (JSON, EVENTS):
+        raise ApiError("'msr_details' needs a JSON response_format, or a stream", param="msr_details")
+    if form.granularities and not form.timestamps:
+        raise ApiError(f"'{_GRANULARITIES}' needs response_format 'verbose_json'", param=_GRANULARITIES)
+    if form.timestamps and form.stream:
+        raise ApiError("a stream carries no times: it needs response_format 'json' or 'text'", param="stream")
+    if form.timestamps and "segments" not in model.terminals:
+        text = f"the model '{model.name}' cannot give '{form.response_format}': it has no segments terminal"
+        raise ApiError(text, param="response_format", code="unsupported_parameter")
+    for param, field in {
+        "language": "language",
+        "prompt": "transcription",
+        "temperature": "transcription",
+    }.items():
+        if getattr(form, param):
+            model.need_field(field, param)
+    if "word" in form.granularities:
+        model.need_field("transcription", _GRANULARITIES)
+    return Answer(_transcribe(model, form, file, task), media_type, streamed=form.stream)
 
 
-async def _transcribe(model: Model, form: TranscriptionForm, file: bytes) -> Pieces:
+async def _transcribe(model: Model, form: TranscriptionForm, file: bytes, task: str | None) -> Pieces:
     audio = await read_audio(file, "file")
+    asked = {
+        "task": task,
+        "prompt": form.prompt,
+        "temperature": form.temperature,
+        "timestamps": form.timestamps,
+    }
+    options = {key: value for key, value in asked.items() if value and "transcription" in model.fields}
+    fields = {"audio": audio, "language": form.language or None, "transcription": options or None}
     pieces: list[str] = []
-    async with Run(model, {"audio": audio, "language": form.language or None}, ["transcript"]) as run:
+    segments: list[dict[str, Any]] = []
+    async with Run(model, fields, ["transcript", "segments"] if form.timestamps else ["transcript"]) as run:
         async for chunks in run:
-            pieces.append("".join(text for _, text in chunks))
+            pieces.append("".join(chunk for terminal, chunk in chunks if terminal == "transcript"))
+            segments += [one for terminal, chunk in chunks if terminal == "segments" for one in chunk]
             if form.stream:
                 yield event({"type": "transcript.text.delta", "delta": pieces[-1]})
     text = "".join(pieces)
     details = {"msr": run.details()} if form.msr_details else {}
+    body = {"text": text, "usage": {"type": "duration", "seconds": audio.duration}, **details}
     if form.stream:
         yield event({"type": "transcript.text.done", "text": text, **details})
     elif form.response_format == "json":
-        yield to_json({"text": text, "usage": {"type": "duration", "seconds": audio.duration}, **details})
-    else:
+        yield to_json(body)
+    elif form.response_format == "verbose_json":
+        language = "en" if task == "translate" else _language(run.response) or form.language or "unknown"
+        about = {"task": task or "transcribe", "language": language, "duration": audio.duration}
+        yield to_json(about | body | _times(segments, form))
+    elif form.response_format == "text":
         yield f"{text}\n".encode()
+    else:
+        yield msr.format_subtitles(segments, form.response_format).encode()
+
+
+def _language(response: msr.Response) -> str | None:
+    named = (report.get("language") for report in response.stage_diagnostics.values())
+    return next((language for language in named if isinstance(language, str)), None)
+
+
+def _times(segments: list[dict[str, Any]], form: TranscriptionForm) -> dict[str, Any]:
+    words = [_span(word, "word") for segment in segments for word in segment.get("words") or ()]
+    listed = [_in_full(index, segment, form.temperature) for index, segment in enumerate(segments)]
+    return {"segments": listed} | ({"words": words} if form.timestamps == "word" else {})
+
+
+def _in_full(index: int, segment: dict[str, Any], temperature: float) -> dict[str, Any]:
+    """Typed clients insist on the decoder's own figures. No stage gives them, so they are left neutral."""
+    data = segment["text"].encode()
+    known = {"temperature": temperature, "compression_ratio": len(data) / len(zlib.compress(data))}
+    neutral = {"seek": 0, "tokens": [], "avg_logprob": 0.0, "no_speech_prob": 0.0}
+    return {"id": index, **_span(segment, "text"), **known, **neutral}
+
+
+def _span(timed: dict[str, Any], key: str) -> dict[str, Any]:
+    return {"start": float(timed["start"]), "end": float(timed["end"]), key: timed[key]}

@@ -45,6 +45,21 @@ def test_what_the_speech_route_says_the_transcription_route_hears(server, questi
     assert "capital of france" in words_in(server, question).lower()
 
 
+def test_the_stock_client_gets_every_transcription_format_and_a_translation(server, question):
+    def hear(format, **options):
+        create = server.client.audio.transcriptions.create
+        return create(model="whisper-1", file=question, language="auto", response_format=format, **options)
+
+    verbose = hear("verbose_json", timestamp_granularities=["word"], prompt="Geography.")
+    assert (verbose.language, verbose.segments[0].text) == ("en", QUESTION)
+    assert [word.word for word in verbose.words] == QUESTION.split()
+    assert verbose.words[-1].end <= verbose.duration
+    assert hear("json").text == hear("text").strip() == QUESTION
+    assert re.fullmatch(rf"1\n00:00:00,\d+ --> 00:00:0[12],\d+\n{re.escape(QUESTION)}\n\n", hear("srt"))
+    assert hear("vtt").startswith("WEBVTT\n\n00:00:00.")
+    assert "France" in server.client.audio.translations.create(model="whisper-1", file=question).text
+
+
 def test_a_spoken_question_gets_a_spoken_answer(server, question):
     reply = ask_aloud(server, question)
     audio = reply.choices[0].message.audio

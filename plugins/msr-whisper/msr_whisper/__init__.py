@@ -21,6 +21,16 @@ class _Config:
         validator=attrs.validators.gt(0),
         metadata={"help": "Longer audio is refused."},
     )
+    language: str | None = attrs.field(
+        default=None,
+        metadata={
+            "help": "For a request that names none. auto detects it, even if the checkpoint names one."
+        },
+    )
+    vad: bool = attrs.field(
+        default=True,
+        metadata={"help": "Whether to leave out what a speech detector takes for music or noise."},
+    )
 
 
 def _build(ctx: msr.StageContext) -> msr.IStage:
@@ -31,8 +41,12 @@ def _build(ctx: msr.StageContext) -> msr.IStage:
 
 @msr.hookimpl
 def msr_runners() -> list[msr.Runner]:
-    inputs = {"audio": msr.Input("audio"), "language": msr.Input("text", optional=True)}
-    ports = {"text": msr.Port("text")}
+    inputs = {
+        "audio": msr.Input("audio"),
+        "language": msr.Input("text", optional=True),
+        "transcription": msr.Input("options", optional=True),
+    }
+    ports = {"text": msr.Port("text"), "segments": msr.Port("segments")}
     return [
         msr.Runner(
             "whisper.transcriber", build=_build, inputs=inputs, ports=ports, config=_Config, batches=True

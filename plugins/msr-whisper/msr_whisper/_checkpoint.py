@@ -60,6 +60,18 @@ def read_shape(folder: Path) -> Shape:
     return Shape(**{name: config[name] for name in attrs.fields_dict(Shape)})
 
 
+def read_alignment_heads(folder: Path, shape: Shape) -> list[tuple[int, int]]:
+    """The layer and number of each head whose attention follows the speech.
+
+    Where none are named, all of the upper half stand in. A distilled checkpoint may name its teacher's.
+    """
+    layers, heads = shape.decoder_layers, shape.decoder_attention_heads
+    named = read_json(folder / "generation_config.json").get("alignment_heads") or []
+    if named and all(layer < layers and head < heads for layer, head in named):
+        return [(layer, head) for layer, head in named]
+    return [(layer, head) for layer in range(layers // 2, layers) for head in range(heads)]
+
+
 class Weights:
     """The checkpoint's tensors on a device, by their names without the `model.` that some have in front."""
 

@@ -1,4 +1,4 @@
-"""Whisper's decoder: one token for each of several windows."""
+"""Whisper's decoder: the next tokens of several windows."""
 
 import enum
 from collections.abc import Callable
@@ -14,7 +14,8 @@ from msr_whisper._vocabulary import Vocabulary
 class Choice(enum.IntEnum):
     """The tokens to choose among."""
 
-    LANGUAGE = 0
+    #: The caller chooses, from the scores of all.
+    ALL = 0
     FIRST_WORD = 1
     WORD = 2
 
@@ -38,11 +39,12 @@ class Decoder:
         self._layers = [_Layer(make, weights, f"decoder.layers.{i}") for i in range(shape.decoder_layers)]
         self._norm = norm(weights, "decoder.layer_norm")
         untied = "proj_out.weight" in weights
-        self._head = make(weights["proj_out.weight"] if untied else self._tokens, None)
+        head = weights["proj_out.weight"] if untied else self._tokens
+        self._head = make(head, None)
+        self._languages = head[list(vocabulary.languages.values())]
         if make is half_linear:
             self._tokens = self._tokens.half()
         self._masks = _masks(vocabulary, shape.vocab_size).to(self._tokens.device)
-        self._no_speech = vocabulary.no_speech
 
     def advance(self, tokens: Tensor, positions: Tensor, own: Attend, cross: Attend) -> Tensor:
         x = self._tokens[tokens] + self._positions[positions]
@@ -52,16 +54,22 @@ class Decoder:
             x += layer.feed_forward(x)
         return x
 
-    def choose(self, x: Tensor, choices: Tensor) -> Tensor:
-        """For each row: the likeliest allowed token, its log probability, and that of 'no speech'."""
-        scores = self._head(self._norm(x)).log_softmax(-1, dtype=torch.float32)
+    def scores(self, x: Tensor) -> Tensor:
+        """For each row, every token's log probability."""
+        return self._head(self._norm(x)).log_softmax(-1, dtype=torch.float32)
+
+    def language_scores(self, x: Tensor) -> Tensor:
+        """For each row, every language's probability."""
+        return (self._norm(x) @ self._languages.T).softmax(-1, dtype=torch.float32)
+
+    def choose(self, scores: Tensor, choices: Tensor) -> Tensor:
+        """For each row: the likeliest allowed token, and its log probability."""
         best, tokens = (scores + self._masks[choices]).max(-1)
-        return torch.stack([tokens.float(), best, scores[:, self._no_speech]], dim=1)
+        return torch.stack([tokens.float(), best], dim=1)
 
 
 def _masks(vocabulary: Vocabulary, size: int) -> Tensor:
     masks = torch.full((len(Choice), size), -torch.inf)
-    masks[Choice.LANGUAGE, list(vocabulary.languages.values())] = 0
     # Every token after the end marker is a control token or a timestamp.
     masks[Choice.FIRST_WORD :, : vocabulary.end + 1] = 0
     masks[Choice.FIRST_WORD :, vocabulary.never] = -torch.inf

@@ -42,6 +42,11 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = 
     return result
 
 
+def causal_bias(new: int, length: int) -> Tensor:
+    """For the last `new` of `length` tokens: none may attend to a later one."""
+    return torch.full((new, length), -torch.inf).triu(length - new + 1)
+
+
 def norm(weights: Weights, name: str) -> Layer:
     weight, bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
     shape = weight.shape

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from msr_whisper._checkpoint import Weights, read_shape
+from msr_whisper._checkpoint import Weights, read_alignment_heads, read_shape
 from msr_whisper._decoder import Decoder
 from msr_whisper._encoder import Encoder
 from msr_whisper._layers import can_pack, half_linear, plain_linear
@@ -18,7 +18,8 @@ class Model:
         self.thins = device.type != "cuda" and not exact
         self.dtype = torch.float16 if device.type == "cuda" and not exact else torch.float32
         self.shape = read_shape(folder)
-        self.vocabulary = Vocabulary(folder)
+        self.vocabulary = Vocabulary(folder, self.shape.max_target_positions)
+        self.alignment_heads = read_alignment_heads(folder, self.shape)
         weights = Weights(folder, device, self.dtype)
         make = half_linear if device.type == "cpu" and not exact and can_pack() else plain_linear
         self.encoder = Encoder(self.shape, weights, make)

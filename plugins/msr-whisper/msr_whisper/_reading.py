@@ -1,17 +1,30 @@
-"""The greedy decoding of one window."""
+"""The decoding of one window."""
 
 import math
 import zlib
 from collections.abc import Iterator
+from functools import partial
 
+import numpy as np
+
+from msr_whisper._alignment import align
+from msr_whisper._choosing import Chooser
 from msr_whisper._decoder import Choice
 from msr_whisper._encoder import thin_padding
+from msr_whisper._features import FRAMES_PER_SECOND
+from msr_whisper._inspection import attention_to_sound, language_scores
+from msr_whisper._language import find_change, language_of
 from msr_whisper._model import Model
-from msr_whisper._rows import Answer, Feed, Rows
+from msr_whisper._options import Options
+from msr_whisper._rows import Answer, Feed, Rows, Scores
+from msr_whisper._segments import Segment, Timing, stretches_of
+from msr_whisper._vocabulary import UNSPACED
 from msr_whisper._windows import Window
 
 #: Scripts such as Burmese take several tokens a letter; English takes about four a second.
 _TOKENS_PER_SECOND = 50
+#: A long prompt is read in several steps, so that other requests do not wait for all of it.
+_TOKENS_PER_STEP = 32
 #: Prose compresses to no less than about half.
 _LOOP_COMPRESSION = 2.4
 _NO_SPEECH = 0.6
@@ -20,63 +33,120 @@ _UNSURE_LOG_PROBABILITY = -1.0
 
 
 class Reading:
-    def __init__(self, model: Model, rows: Rows, row: int, window: Window, language: str | None) -> None:
+    """The first step asks if there is speech, and in which language. Then come the opening and the words."""
+
+    def __init__(
+        self, model: Model, rows: Rows, row: int, window: Window, options: Options, language: str | None
+    ) -> None:
+        """`language` is the recording's so far."""
         self.window = window
         self.language = language
         self.row = row
         thinned = None
         if model.thins and window.may_thin:
-            thinned = thin_padding(window.power.shape[1] // 2, model.shape.max_source_positions)
+            thinned = thin_padding(window.frames // 2, model.shape.max_source_positions)
         self.thinned = thinned is not None
         #: What is left of the encoder's work; None once decoding can begin.
         self.encoding: Iterator[int] | None = rows.encode(row, window.power, thinned)
         #: It gave up short of the window's end: in a loop, out of tokens, or unsure of the language.
         self.stuck = False
+        #: The frame at which another language begins. If there is one, nothing has been read.
+        self.change: int | None = None
+        self._model, self._rows, self._options = model, rows, options
         self._vocabulary = model.vocabulary
-        self._prompt = self._vocabulary.prompt(language or "en")
-        self._words: list[int] = []
+        plain = not (options.timestamps or options.temperature)
+        self._chooser = None if plain else Chooser(model.vocabulary, options)
+        self._opening: list[int] = []
+        self._written: list[int] = []
         self._position = 0
-        self._limit = min(model.shape.max_target_positions - 1, 24 + int(window.seconds * _TOKENS_PER_SECOND))
+        self._limit = 20 + int(window.seconds * _TOKENS_PER_SECOND)
         self._no_speech = 0.0
         self._log_probability = 0.0
 
+    @property
+    def spaced(self) -> bool:
+        """Whether its text has spaces between the words."""
+        return self._options.task == "translate" or self.language not in UNSPACED
+
     def text(self) -> str:
         """The words; none if the model doubts both that there is speech and what it wrote."""
-        unsure = self.stuck or self._log_probability / (len(self._words) + 1) < _UNSURE_LOG_PROBABILITY
-        text = self._vocabulary.text(self._words)
+        words = self._words()
+        unsure = self.stuck or self._log_probability / (len(words) + 1) < _UNSURE_LOG_PROBABILITY
+        text = self._vocabulary.text(words)
         return "" if (self._no_speech > _NO_SPEECH and unsure) or not any(map(str.isalnum, text)) else text
 
+    def segments(self, duration: float) -> tuple[list[Segment], int | None]:
+        """And the frame from which the window is yet to be read, if any. `duration` is the recording's."""
+        window, ends = self.window, None
+        stretches, rest = stretches_of(self._written, window, self._vocabulary.first_time)
+        if self._options.timestamps == "word":
+            tokens = self._opening + self._written
+            attention = attention_to_sound(self._model, self._rows.heard(self.row), window.frames, tokens)
+            ends = [2 * position for position in align(attention[:, len(self._opening) :])]
+        limit = min(duration, window.start + (rest or window.frames) / FRAMES_PER_SECOND)
+        timing = Timing(self._vocabulary, window, self._written, ends, self.spaced)
+        return timing.segments(stretches, limit), rest
+
     def feed(self) -> Feed:
-        position, last = self._position, len(self._prompt) - 1
-        if position > last:
-            return Feed(self.row, self._words[-1], position, Choice.WORD)
-        choice = Choice.FIRST_WORD if position == last else Choice.LANGUAGE if position == 0 else None
-        return Feed(self.row, self._prompt[position], position, choice)
+        position = self._position
+        if not self._opening:
+            return Feed(self.row, [self._vocabulary.start], 0, Choice.ALL)
+        if self._written:
+            return Feed(self.row, self._written[-1:], position, Choice.ALL if self._chooser else Choice.WORD)
+        tokens = self._opening[position : position + _TOKENS_PER_STEP]
+        if position + len(tokens) < len(self._opening):
+            return Feed(self.row, tokens, position, None)
+        return Feed(self.row, tokens, position, Choice.ALL if self._chooser else Choice.FIRST_WORD)
 
     def take(self, answer: Answer) -> bool:
         """Takes the answer to `feed()`, and says whether the reading is over."""
-        self._position += 1
-        if self._position == 1:
-            self._no_speech = math.exp(answer.log_no_speech)
-            if self.language is None:
-                self._detect(answer)
-        if self._position < len(self._prompt):
-            return self.stuck
-        self._log_probability += answer.log_probability
-        if answer.token == self._vocabulary.end:
+        if not self._opening:
+            self._begin(answer.scores)
+            return self.stuck or self.change is not None
+        self._position += len(self.feed().tokens)
+        if self._position < len(self._opening):
+            return False
+        token, log_probability = answer.token, answer.log_probability
+        if self._chooser:
+            token = self._chooser.choose(answer.scores, self._written)
+            log_probability = float(answer.scores[token]) if token <= self._vocabulary.end else 0.0
+        self._log_probability += log_probability
+        if token == self._vocabulary.end:
             self.stuck = self._loops()
             return True
-        self._words.append(answer.token)
-        self.stuck = self._position >= self._limit or (len(self._words) % 16 == 0 and self._loops())
+        self._written.append(token)
+        full = (
+            len(self._written) > self._limit or self._position >= self._model.shape.max_target_positions - 1
+        )
+        self.stuck = full or (len(self._written) % 16 == 0 and self._loops())
         return self.stuck
 
-    def _detect(self, answer: Answer) -> None:
-        self.language = self._vocabulary.language_of(answer.token)
-        self._prompt = self._vocabulary.prompt(self.language)
+    def _begin(self, scores: Scores) -> None:
+        options = self._options
+        self._no_speech = math.exp(scores[self._vocabulary.no_speech])
+        self.language = options.language or self._detect(scores)
+        self._opening = self._vocabulary.opening(
+            self.language, options.task, options.prompt, bool(options.timestamps)
+        )
+        # The token just read is the opening's first, unless a prompt comes before it.
+        self._position = 0 if options.prompt else 1
+
+    def _detect(self, scores: Scores) -> str:
+        codes, tokens = list(self._vocabulary.languages), list(self._vocabulary.languages.values())
+        probabilities = np.exp(scores[tokens] - np.logaddexp.reduce(scores[tokens]))
+        best = language_of(self.window, probabilities, codes.index(self.language) if self.language else None)
+        heard = self._rows.heard(self.row)
+        self.change = find_change(
+            self.window, partial(language_scores, self._model, heard, self.window.frames)
+        )
         # A wrong language spoils every word, so a close call is left to the whole padding.
-        close = math.exp(answer.log_probability) < _SURE_OF_LANGUAGE * (1 - self._no_speech)
-        self.stuck = self.thinned and close and self._no_speech <= _NO_SPEECH
+        close = codes[best] != self.language and probabilities[best] < _SURE_OF_LANGUAGE
+        self.stuck = self.thinned and close and self._no_speech <= _NO_SPEECH and self.change is None
+        return codes[best]
+
+    def _words(self) -> list[int]:
+        return [token for token in self._written if token < self._vocabulary.end]
 
     def _loops(self) -> bool:
-        recent = self._vocabulary.text(self._words[-96:]).encode()
+        recent = self._vocabulary.text(self._words()[-96:]).encode()
         return len(recent) > _LOOP_COMPRESSION * len(zlib.compress(recent))

@@ -1,32 +1,48 @@
 """The caches of the windows being read, a row for each, and the two ways to run the model on them."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from msr_framework.modeling import capture_graph
 from msr_whisper._decoder import Choice
 from msr_whisper._encoder import Thinned
 from msr_whisper._features import WINDOW_FRAMES, log_mel
-from msr_whisper._layers import attend
+from msr_whisper._layers import attend, causal_bias
 from msr_whisper._model import Model
+
+Scores = NDArray[np.float32]
+
+_NO_SCORES: Scores = np.zeros(0, np.float32)
 
 
 class Feed(NamedTuple):
-    """One token for one row. With no `choice` the next token is known, and the answer is not read."""
+    """Tokens for one row, from `position` on. With no `choice`, the answer is not read."""
 
     row: int
-    token: int
+    tokens: Sequence[int]
     position: int
     choice: Choice | None
 
 
 class Answer(NamedTuple):
+    """For `Choice.ALL`, the `scores` of all tokens; for another choice, the `token` and its own score."""
+
     token: int
     log_probability: float
-    log_no_speech: float
+    scores: Scores
+
+
+class Heard(NamedTuple):
+    """An encoded window: `[layers, keys and values, heads, positions, width]`, and a bias if thinned."""
+
+    layers: Tensor
+    bias: Tensor | None
 
 
 class Rows(Protocol):
@@ -38,6 +54,8 @@ class Rows(Protocol):
 
     def decode(self, feeds: Sequence[Feed]) -> list[Answer]: ...
 
+    def heard(self, row: int) -> Heard: ...
+
 
 def _cache(model: Model, rows: int, length: int) -> Tensor:
     """`[layers, keys and values, rows, heads, length, width]`"""
@@ -47,8 +65,10 @@ def _cache(model: Model, rows: int, length: int) -> Tensor:
     return torch.empty(size, dtype=model.dtype, device=model.device)
 
 
-def _answers(table: Tensor) -> list[Answer]:
-    return [Answer(int(token), best, no_speech) for token, best, no_speech in table.tolist()]
+def _answer(feed: Feed, best: list[float], scores: Tensor, index: int) -> Answer:
+    if feed.choice is Choice.ALL:
+        return Answer(0, 0.0, scores[index].to("cpu", copy=True).numpy())
+    return Answer(int(best[0]), best[1], _NO_SCORES)
 
 
 class EagerRows:
@@ -60,39 +80,58 @@ class EagerRows:
         self._cross = _cache(model, count, model.shape.max_source_positions)
         # Views are made once, since making one costs as much as a small product.
         self._own_views = [list(self._own[:, :, row]) for row in range(count)]
-        self._heard: dict[int, list[tuple[Tensor, Tensor, Tensor | None]]] = {}
+        self._cross_views: dict[int, list[tuple[Tensor, Tensor, Tensor | None]]] = {}
+        self._heard: dict[int, Heard] = {}
 
     def encode(self, row: int, power: Tensor, thinned: Thinned | None = None) -> Iterator[int]:
         model, total = self._model, self._model.shape.max_source_positions
         count, bias = (len(thinned.positions), thinned.bias) if thinned else (total, None)
         out = self._cross[:, :, row, :, :count]
-        self._heard[row] = [(keys[None], values[None], bias) for keys, values in out]
+        self._heard[row] = Heard(out, bias)
+        self._cross_views[row] = [(keys[None], values[None], bias) for keys, values in out]
         return model.encoder.encode(log_mel(power).to(model.device, model.dtype), out, thinned)
 
+    def heard(self, row: int) -> Heard:
+        return self._heard[row]
+
     def decode(self, feeds: Sequence[Feed]) -> list[Answer]:
-        heads, device = self._model.shape.decoder_attention_heads, self._model.device
+        decoder, heads = self._model.decoder, self._model.shape.decoder_attention_heads
+        sizes = [len(feed.tokens) for feed in feeds]
+        total = sum(sizes)
+        masks = [causal_bias(n, f.position + n) if n > 1 else None for f, n in zip(feeds, sizes, strict=True)]
+
+        def by_feed(x: Tensor, parts: int) -> Sequence[Tensor]:
+            """`[parts, heads, tokens, width]` for each."""
+            x = x.view(total, parts, heads, -1).permute(1, 2, 0, 3)
+            return x.split_with_sizes(sizes, 2) if len(sizes) > 1 else [x]
+
+        def joined(results: list[Tensor]) -> Tensor:
+            return (
+                (torch.cat(results, 2) if len(results) > 1 else results[0]).transpose(1, 2).reshape(total, -1)
+            )
 
         def own(layer: int, qkv: Tensor) -> Tensor:
             results = []
-            for feed, new in zip(feeds, qkv.view(len(feeds), 3, heads, 1, -1), strict=True):
-                cache = self._own_views[feed.row][layer].narrow(2, 0, feed.position + 1)
-                cache.narrow(2, feed.position, 1).copy_(new[1:])
-                results.append(attend(new[:1], cache[:1], cache[1:]))
-            return torch.cat(results).view(len(feeds), -1)
+            for feed, new, size, mask in zip(feeds, by_feed(qkv, 3), sizes, masks, strict=True):
+                cache = self._own_views[feed.row][layer].narrow(2, 0, feed.position + size)
+                cache.narrow(2, feed.position, size).copy_(new[1:])
+                results.append(attend(new[:1], cache[:1], cache[1:], mask))
+            return joined(results)
 
         def cross(layer: int, queries: Tensor) -> Tensor:
-            results = [
-                attend(query, *self._heard[feed.row][layer])
-                for feed, query in zip(feeds, queries.view(len(feeds), 1, heads, 1, -1), strict=True)
-            ]
-            return torch.cat(results).view(len(feeds), -1)
+            pairs = zip(feeds, by_feed(queries, 1), strict=True)
+            return joined([attend(query, *self._cross_views[feed.row][layer]) for feed, query in pairs])
 
-        inputs = [(feed.token, feed.position, feed.choice or 0) for feed in feeds]
-        tokens, positions, choices = torch.tensor(inputs, device=device).T
-        x = self._model.decoder.advance(tokens, positions, own, cross)
+        inputs = [(token, at) for feed in feeds for at, token in enumerate(feed.tokens, feed.position)]
+        tokens, positions = torch.tensor(inputs).T
+        x = decoder.advance(tokens, positions, own, cross)
         if all(feed.choice is None for feed in feeds):
-            return [Answer(0, 0.0, 0.0)] * len(feeds)
-        return _answers(self._model.decoder.choose(x, choices))
+            return [Answer(0, 0.0, _NO_SCORES)] * len(feeds)
+        scores = decoder.scores(
+            x[[end - 1 for end in itertools.accumulate(sizes)]] if total > len(feeds) else x
+        )
+        best = decoder.choose(scores, torch.tensor([feed.choice or 0 for feed in feeds])).tolist()
+        return [_answer(feed, best[index], scores, index) for index, feed in enumerate(feeds)]
 
 
 class StaticRows:
@@ -108,7 +147,8 @@ class StaticRows:
         # A row that sits a step out writes to the last position, which no window reaches.
         self._idle = [(0, shape.max_target_positions - 1, 0)] * count
         self._inputs = torch.tensor(self._idle, device=device)
-        self._outputs = torch.zeros(count, 3, device=device)
+        self._outputs = torch.zeros(count, 2, device=device)
+        self._scores = torch.zeros(count, shape.vocab_size, device=device)
         self._rows = torch.arange(count, device=device)
         self._steps = torch.arange(shape.max_target_positions, device=device)
         self._encode: Callable[[], None] = self._run_encoder
@@ -126,14 +166,20 @@ class StaticRows:
         self._own[:, :, row].zero_()
         yield self._model.shape.max_source_positions
 
+    def heard(self, row: int) -> Heard:
+        return Heard(self._cross[:, :, row], None)
+
     def decode(self, feeds: Sequence[Feed]) -> list[Answer]:
-        inputs = self._idle.copy()
-        for feed in feeds:
-            inputs[feed.row] = (feed.token, feed.position, feed.choice or 0)
-        self._inputs.copy_(torch.tensor(inputs))
-        self._decode()
-        answers = _answers(self._outputs)
-        return [answers[feed.row] for feed in feeds]
+        # The graph takes one token a row. Counting back puts the last of every feed in the last run.
+        for left in range(max(len(feed.tokens) for feed in feeds), 0, -1):
+            inputs = self._idle.copy()
+            for feed in feeds:
+                if (at := len(feed.tokens) - left) >= 0:
+                    inputs[feed.row] = (feed.tokens[at], feed.position + at, feed.choice or 0)
+            self._inputs.copy_(torch.tensor(inputs))
+            self._decode()
+        best = self._outputs.tolist()
+        return [_answer(feed, best[feed.row], self._scores, feed.row) for feed in feeds]
 
     def _run_encoder(self) -> None:
         for _ in self._model.encoder.encode(self._mel, self._encoded):
@@ -154,4 +200,5 @@ class StaticRows:
             return attend(queries.view(count, heads, 1, -1), keys, values).reshape(count, -1)
 
         decoder = self._model.decoder
-        self._outputs.copy_(decoder.choose(decoder.advance(tokens, positions, own, cross), choices))
+        self._scores.copy_(decoder.scores(decoder.advance(tokens, positions, own, cross)))
+        self._outputs.copy_(decoder.choose(self._scores, choices))

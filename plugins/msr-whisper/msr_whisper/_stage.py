@@ -10,13 +10,18 @@ from msr_whisper._checkpoint import fetch
 from msr_whisper._decoder import Choice
 from msr_whisper._encoder import thin_padding
 from msr_whisper._features import RATE, mel_power
+from msr_whisper._inspection import language_scores
 from msr_whisper._model import Model
+from msr_whisper._options import Options, read_options
 from msr_whisper._reading import Reading
 from msr_whisper._rows import EagerRows, Feed, Rows, StaticRows
+from msr_whisper._speech import speaks_throughout
 from msr_whisper._transcript import Transcript
 
 #: The encoder's share of a step: one layer of a full window, or several of a short one.
 _POSITIONS_PER_STEP = 1400
+#: The phrases of a full window, each of which has its language checked.
+_MOST_PHRASES = 12
 
 
 class Transcriber(msr.IStage):
@@ -29,6 +34,8 @@ class Transcriber(msr.IStage):
         folder, exact = fetch(ctx), ctx.config.precision == "fp32"
         key = ("msr-whisper", str(folder), str(ctx.device), exact)
         self._model: Model = ctx.shared.get(key, lambda: Model(folder, ctx.device, exact))
+        # So that a default which the checkpoint does not know fails the load, and not every request.
+        self._model.vocabulary.language(ctx.config.language or "")
         self._open: list[Transcript] = []
 
     def preallocate(self) -> None:
@@ -42,7 +49,10 @@ class Transcriber(msr.IStage):
         thinned = thin_padding(50, shape.max_source_positions) if self.ctx.device.type != "cuda" else None
         for _ in self._rows.encode(0, mel_power(torch.zeros(RATE), shape.num_mel_bins), thinned):
             pass
-        self._rows.decode([Feed(0, self._model.vocabulary.start, 0, Choice.LANGUAGE)])
+        self._rows.decode([Feed(0, [self._model.vocabulary.start] * 3, 0, Choice.ALL)])
+        language_scores(self._model, self._rows.heard(0), 100, [(0, 100)] * _MOST_PHRASES)
+        if self.ctx.config.vad:
+            speaks_throughout(torch.zeros(RATE))
 
     def close(self) -> None:
         # The application may keep the closed engine, and so this stage.
@@ -53,10 +63,10 @@ class Transcriber(msr.IStage):
         self._read_inputs(seat)
 
     def prepare(self, seat: msr.Seat) -> None:
-        seat.state = Transcript(*self._read_inputs(seat), self._model.shape.num_mel_bins)
+        seat.state = Transcript(*self._read_inputs(seat), self._model.shape.num_mel_bins, self.ctx.config.vad)
         self._open.append(seat.state)
 
-    def _read_inputs(self, seat: msr.Seat) -> tuple[msr.Audio, str | None]:
+    def _read_inputs(self, seat: msr.Seat) -> tuple[msr.Audio, Options]:
         audio, limit = seat.inputs["audio"].value, self.ctx.config.max_seconds
         if audio is None:
             audio = msr.Audio(torch.zeros(0), RATE)
@@ -64,8 +74,9 @@ class Transcriber(msr.IStage):
             raise ValueError(
                 f"the audio lasts {audio.duration:.1f} s, and the limit (max_seconds) is {limit} s"
             )
-        name = seat.inputs["language"].value if "language" in seat.inputs else ""
-        return audio, self._model.vocabulary.language(name)
+        given = {name: source.value for name, source in seat.inputs.items()}
+        language = given.get("language", "").strip() or self.ctx.config.language or ""
+        return audio, read_options(given.get("transcription") or {}, language, self._model.vocabulary)
 
     def step_cohort(self, seats: Sequence[msr.Seat]) -> list[msr.Step]:
         failures = {}
@@ -107,7 +118,7 @@ class Transcriber(msr.IStage):
             return None
         # With no row free, somebody holds more than one. The window that loses its row is read again later.
         row = min(free) if free else max((other.readings for other in self._open), key=len).pop().row
-        reading = Reading(self._model, self._rows, row, window, transcript.language)
+        reading = Reading(self._model, self._rows, row, window, transcript.options, transcript.language)
         transcript.readings.append(reading)
         return reading
 
@@ -121,8 +132,8 @@ class Transcriber(msr.IStage):
 
     def _send(self, seat: msr.Seat) -> msr.Step:
         transcript: Transcript = seat.state
-        for piece in transcript.pieces():
-            seat.emit("text", piece)
+        for port, chunk in transcript.chunks():
+            seat.emit(port, chunk)
         seat.progress(transcript.seconds_done, transcript.seconds)
         return msr.Step.DONE if transcript.done else msr.Step.MORE
 

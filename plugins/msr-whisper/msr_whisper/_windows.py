@@ -1,6 +1,9 @@
 """Cuts a recording into windows at its pauses, and tells which of them could hold speech."""
 
+import functools
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import attrs
 import torch
@@ -9,11 +12,15 @@ from torch import Tensor
 
 import msr_framework as msr
 from msr_whisper._features import FRAMES_PER_SECOND, RATE, WINDOW_FRAMES, WINDOW_SECONDS, mel_power
+from msr_whisper._speech import Span, find_speech, passages, speaks_throughout
 
 _SHORTEST_WORD = 10
 _RISE_DB = 4.0
 _QUIET_PEAK = 0.01
 _LOUD_PEAK = 4.0
+#: A word or a segment that seems to begin or end with more silence than this, in frames, is shortened.
+_LONG_SILENCE = 100
+_KEPT_SILENCE = 20
 
 
 @attrs.define(eq=False)
@@ -22,36 +29,103 @@ class Window:
 
     start: float
     power: Tensor
-    text: str | None = None
+    #: Where in it there is speech, if the detector has heard all of it.
+    speech: list[Span] | None = None
     may_thin: bool = True
+    #: It has no words because the detector found none in its sound.
+    not_speech: bool = False
+    text: str | None = None
+    segments: list[dict[str, Any]] = attrs.Factory(list)
+    language: str | None = None
+    spaced: bool = True
+
+    @property
+    def frames(self) -> int:
+        return self.power.shape[1]
 
     @property
     def seconds(self) -> float:
-        return self.power.shape[1] / FRAMES_PER_SECOND
+        return self.frames / FRAMES_PER_SECOND
+
+    def part(self, first: int, last: int) -> "Window":
+        """Its text is settled as empty if it cannot hold speech."""
+        window = Window(self.start + first / FRAMES_PER_SECOND, self.power[:, first:last])
+        if self.speech is not None:
+            window.speech = [(start - first, end - first) for start, end in self._speech_in(first, last)]
+        if not _fluctuates(window.power):
+            window.text = ""
+        elif window.speech == []:
+            window.text, window.not_speech = "", True
+        return window
+
+    def split(self, frame: int) -> list["Window"]:
+        return [self.part(0, frame), self.part(frame, self.frames)]
 
     def halves(self) -> list["Window"]:
-        frames = self.power.shape[1]
-        cut = _pause(self.power, frames // 3, 2 * frames // 3)
-        return [
-            _window(self.start, self.power[:, :cut]),
-            _window(self.start + cut / FRAMES_PER_SECOND, self.power[:, cut:]),
-        ]
+        return self.split(self.pause(self.frames // 3, 2 * self.frames // 3))
+
+    def pause(self, first: int, last: int) -> int:
+        """The frame to cut at: deep in a pause, a long one before a short one, and late if all are alike."""
+        return first + int((self._loudness[first:last] - 0.005 * torch.arange(last - first)).argmin())
+
+    def phrases(self, first: int, last: int, shortest: int) -> list[Span]:
+        """A stretch, cut at its pauses into spans of at least `shortest` frames."""
+        if last - first < 2.4 * shortest:
+            return [(first, last)]
+        cut = self.pause(first + shortest, last - shortest)
+        return self.phrases(first, cut, shortest) + self.phrases(cut, last, shortest)
+
+    def speech_after(self, frame: int) -> int:
+        """In frames."""
+        return sum(end - start for start, end in self._speech_in(frame, self.frames))
+
+    def without_silence(self, first: int, last: int) -> Span:
+        """The model counts a pause as part of the word or the segment beside it."""
+        if speech := self._speech_in(first, last):
+            first = speech[0][0] - _KEPT_SILENCE if speech[0][0] - first > _LONG_SILENCE else first
+            last = speech[-1][1] + _KEPT_SILENCE if last - speech[-1][1] > _LONG_SILENCE else last
+        return first, last
+
+    def _speech_in(self, first: int, last: int) -> list[Span]:
+        spans = [(0, self.frames)] if self.speech is None else self.speech
+        return [(max(start, first), min(end, last)) for start, end in spans if start < last and end > first]
+
+    @functools.cached_property
+    def _loudness(self) -> Tensor:
+        loudness = self.power[2:].sum(0, keepdim=True)
+        decibels = 10 * (loudness + loudness.max() * 1e-6 + 1e-20).log10()
+        return (_smooth(decibels, 15) + _smooth(decibels, 61))[0]
 
 
-def cut_windows(audio: msr.Audio, bands: int) -> Iterator[Window]:
+def cut_windows(audio: msr.Audio, bands: int, *, vad: bool, timed: bool = False) -> Iterator[Window]:
     """Each is resampled only when it is asked for, so that hours of audio cause no long step."""
     rate, start, length = audio.sample_rate, 0, audio.samples.shape[-1]
     while start < length:
         end = start + WINDOW_SECONDS * rate
         samples = msr.Audio(audio.samples[..., start:end], rate).mono(RATE).samples[: WINDOW_SECONDS * RATE]
-        power = mel_power(_audible(samples), bands)
-        if not power.sum().isfinite():
+        samples = _audible(samples)
+        whole = Window(start / rate, mel_power(samples, bands))
+        if not whole.power.sum().isfinite():
             raise ValueError(f"the audio holds NaN or infinite samples in the 30 s from {start / rate:.0f} s")
+        if vad and (timed or not speaks_throughout(samples)):
+            whole.speech = find_speech(samples) if _fluctuates(whole.power) else []
+        spoken = [(0, whole.frames)] if whole.speech is None else passages(whole.speech, whole.frames)
+        cut = whole.frames
         if end < length:
-            cut = _pause(power, WINDOW_FRAMES // 2, WINDOW_FRAMES - 30)
-            power, end = power[:, :cut], start + cut * rate // FRAMES_PER_SECOND
-        yield _window(start / rate, power)
+            cut = _end_of(whole, spoken)
+            end = start + cut * rate // FRAMES_PER_SECOND
+        edges = sorted({0, cut, *(edge for span in spoken for edge in span if edge < cut)})
+        yield from itertools.starmap(whole.part, itertools.pairwise(edges))
         start = end
+
+
+def _end_of(whole: Window, spoken: list[Span]) -> int:
+    """The frame from which the next 30 s are taken."""
+    if not spoken or spoken[-1][1] < whole.frames:
+        # A word may be beginning in the last moment, too briefly to be noticed.
+        return WINDOW_FRAMES - FRAMES_PER_SECOND
+    # A passage that runs past the end is better heard from its start.
+    return spoken[-1][0] or whole.pause(WINDOW_FRAMES // 2, WINDOW_FRAMES - 30)
 
 
 def _audible(samples: Tensor) -> Tensor:
@@ -60,20 +134,8 @@ def _audible(samples: Tensor) -> Tensor:
     return samples * (0.5 / peak) if 1e-6 < peak < _QUIET_PEAK or peak > _LOUD_PEAK else samples
 
 
-def _window(start: float, power: Tensor) -> Window:
-    return Window(start, power, None if _fluctuates(power) else "")
-
-
 def _smooth(values: Tensor, frames: int) -> Tensor:
     return F.avg_pool1d(values, frames, 1, frames // 2, count_include_pad=False)[:, : values.shape[1]]
-
-
-def _pause(power: Tensor, first: int, last: int) -> int:
-    """The frame to cut at: deep in a pause, a long one before a short one, and late if all are alike."""
-    loudness = power[2:].sum(0, keepdim=True)
-    decibels = 10 * (loudness + loudness.max() * 1e-6 + 1e-20).log10()
-    score = (_smooth(decibels, 15) + _smooth(decibels, 61))[0, first:last]
-    return first + int((score - 0.005 * torch.arange(last - first)).argmin())
 
 
 def _fluctuates(power: Tensor) -> bool:

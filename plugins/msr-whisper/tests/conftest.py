@@ -43,7 +43,7 @@ def words():
 
 @pytest.fixture(scope="session")
 def babble():
-    """Noise that comes in syllables, for checkpoints that understand nothing anyway."""
+    """Noise that comes in syllables, for checkpoints that understand nothing anyway. It needs `vad` off."""
 
     def make(seconds, seed=0):
         time = np.arange(int(seconds * 16000)) / 16000
@@ -87,12 +87,14 @@ def make_checkpoint(tmp_path_factory):
 
 
 def _save_tokenizer(folder, words):
-    from tokenizers import Tokenizer, models
+    from tokenizers import Tokenizer, models, pre_tokenizers
 
     special = ["endoftext", "startoftranscript", "en", "de", "fr"]
     special += ["translate", "transcribe", "startofprev", "nospeech", "notimestamps"]
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(words)}, unk_token="w0"))
     tokenizer.add_special_tokens([f"<|{name}|>" for name in special])
+    tokenizer.add_tokens([f"<|{step / 50:.2f}|>" for step in range(1501)])
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
     return {token.strip("<|>"): i for token, i in tokenizer.get_vocab().items()}
 
@@ -103,10 +105,11 @@ def _generation_config(ids, multilingual):
         "eos_token_id": ids["endoftext"],
         "pad_token_id": ids["endoftext"],
         "no_timestamps_token_id": ids["notimestamps"],
-        "suppress_tokens": [1, 2, *range(ids["startoftranscript"], len(ids))],
+        "suppress_tokens": [1, 2, *range(ids["startoftranscript"], ids["notimestamps"])],
         "begin_suppress_tokens": [3, ids["endoftext"]],
         "is_multilingual": multilingual,
         "max_length": 448,
+        "max_initial_timestamp_index": 50,
     }
     if multilingual:
         settings["lang_to_id"] = {f"<|{code}|>": ids[code] for code in ("en", "de", "fr")}

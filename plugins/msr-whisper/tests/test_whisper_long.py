@@ -12,6 +12,7 @@ from msr_whisper import _reading
 from msr_whisper._windows import cut_windows
 
 SECOND = 16000
+NO_VAD = {"vad": False}
 #: Those that whisper-tiny hears well, so that a missing or an extra word is the fault of a seam.
 CLEAR = [clips.SENTENCES[i] for i in (0, 1, 5, 6, 9, 10, 12, 14, 15, 21, 23, 24, 27, 28, 29, 30, 31, 33, 35)]
 
@@ -49,7 +50,7 @@ def test_no_word_is_lost_or_doubled_at_a_seam(tiny, speech, words):
 @pytest.mark.parametrize("rate", [8000, 16000, 22050])
 @pytest.mark.parametrize("seconds", [30, 30.001, 95.5])
 def test_windows_cover_the_recording_with_no_gap_or_overlap(babble, rate, seconds):
-    windows = list(cut_windows(babble(seconds).mono(rate), 80))
+    windows = list(cut_windows(babble(seconds).mono(rate), 80, vad=False))
     ends = [window.start + window.seconds for window in windows]
     assert [window.start for window in windows] == pytest.approx([0, *ends[:-1]], abs=1e-3)
     assert ends[-1] == pytest.approx(seconds, abs=0.03)
@@ -82,12 +83,12 @@ def test_rows_taken_from_one_another_leave_every_transcript_as_it_is_alone(
 ):
     # Random weights never end a text, so make each window's reading short, and accept it.
     take = _reading.Reading.take
-    monkeypatch.setattr(_reading.Reading, "take", lambda r, answer: take(r, answer) or len(r._words) == 12)
+    monkeypatch.setattr(_reading.Reading, "take", lambda r, answer: take(r, answer) or len(r._written) == 12)
     requests = [
         {"audio": babble(seconds, seed), "language": "en"}
         for seed, seconds in enumerate([150, 2, 70, 1, 40, 3, 2])
     ]
-    with testing.Harness(runner, artifact=make_checkpoint(), max_batch=3) as harness:
+    with testing.Harness(runner, artifact=make_checkpoint(), config=NO_VAD, max_batch=3) as harness:
         together = [outcome.chunks for outcome in harness.run_many(requests)]
         assert together == [harness.run(request).chunks for request in requests]
     assert len(together[0]["text"]) >= 5
@@ -99,7 +100,7 @@ def test_a_window_that_runs_out_of_tokens_is_read_again_in_halves(tiny, words, m
 
     def start_with_few_tokens(reading, *arguments):
         start(reading, *arguments)
-        reading._limit = 30
+        reading._limit = 26
 
     monkeypatch.setattr(_reading.Reading, "__init__", start_with_few_tokens)
     outcome = tiny.run({"audio": msr.Audio(samples, SECOND)})
@@ -114,7 +115,7 @@ def test_a_speaker_who_really_repeats_a_phrase_is_quoted_every_time(hear, words)
 
 def test_stretches_where_the_decoder_stays_stuck_are_reported(runner, make_checkpoint, babble, caplog):
     # Random weights never end a text.
-    outcome = testing.run(runner, {"audio": babble(7)}, artifact=make_checkpoint())
+    outcome = testing.run(runner, {"audio": babble(7)}, artifact=make_checkpoint(), config=NO_VAD)
     spans = outcome.diagnostics["unreliable"]
     assert (spans[0][0], spans[-1][1]) == (0, 7)
     assert all(before[1] == after[0] for before, after in itertools.pairwise(spans))

@@ -54,9 +54,15 @@ def test_other_layouts_give_the_tokens_of_transformers(runner, make_checkpoint, 
     model = WhisperForConditionalGeneration.from_pretrained(folder)
     mel = features(audio.samples.numpy(), model.config.num_mel_bins)
     tokens = model.generate(
-        mel, task="transcribe" if layout.get("multilingual", True) else None, max_new_tokens=16
+        mel,
+        task="transcribe" if layout.get("multilingual", True) else None,
+        max_new_tokens=16,
+        # Unlike trained weights, random ones would write control tokens and times.
+        suppress_tokens=[1, 2, *range(model.config.decoder_start_token_id, model.config.vocab_size)],
     )[0]
-    heard = testing.run(runner, {"audio": audio}, artifact=folder, config=FP32).values["text"]
+    heard = testing.run(runner, {"audio": audio}, artifact=folder, config=FP32 | {"vad": False}).values[
+        "text"
+    ]
     assert len(set(tokens.tolist())) > 3
     assert heard.split()[:16] == [f"w{token}" for token in tokens]
 
@@ -70,10 +76,12 @@ def test_the_rows_for_a_gpu_answer_as_those_for_a_cpu_do_even_when_one_sits_step
     for rows in (EagerRows(model, 3), StaticRows(model, 3)):
         for row in (0, 2):
             list(rows.encode(row, mel_power(babble(1 + row, row).samples, 80)))
-        steps = [[Feed(2, 9 + i, i, Choice.WORD)] for i in range(8)]
+        steps = [[Feed(2, [9 + i], i, Choice.WORD)] for i in range(8)]
         for position, step in enumerate(steps[::2]):
-            step.append(Feed(0, 50 + position, position, Choice.WORD))
-        answers.append(torch.tensor([answer for step in steps for answer in rows.decode(step)]))
+            step.append(Feed(0, [50 + position, 7, 8], 3 * position, Choice.WORD))
+        chosen = torch.tensor([answer[:2] for step in steps for answer in rows.decode(step)])
+        last = rows.decode([Feed(0, [5], 12, Choice.ALL), Feed(2, [5, 6], 8, Choice.ALL)])
+        answers.append([chosen, *(torch.from_numpy(answer.scores) for answer in last), rows.heard(2).layers])
     torch.testing.assert_close(*answers, atol=1e-3, rtol=0)
 
 

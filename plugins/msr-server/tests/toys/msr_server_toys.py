@@ -23,6 +23,27 @@ class Ears(msr.IStage):
         return msr.Step.DONE
 
 
+class TimedEars(msr.IStage):
+    """Hears two words in each whole second. `options` holds those of the latest request."""
+
+    def step(self, seat):
+        values = given(seat)
+        self.options = values.get("transcription", {})
+        for at in range(int(values["audio"].duration)):
+            words = [
+                {"start": at, "end": at + 0.5, "word": "Second"},
+                {"start": at + 0.5, "end": at + 1, "word": f"{at}."},
+            ]
+            segment = {"start": at, "end": at + 1, "text": f"Second {at}."}
+            seat.emit("text", " " * bool(at) + segment["text"])
+            if timestamps := self.options.get("timestamps"):
+                seat.emit("segments", [segment | ({"words": words} if timestamps == "word" else {})])
+        return msr.Step.DONE
+
+    def diagnostics(self, seat):
+        return {"language": "nl"}
+
+
 class Eyes(msr.IStage):
     def step(self, seat):
         height, width, _ = seat.inputs["image"].value.shape
@@ -144,6 +165,12 @@ def msr_runners():
     return [
         msr.Runner("toy.actor", build=Actor, inputs=turn | lists, ports=ports),
         runner("toy.ears", Ears, "text", {"audio": msr.Input("audio"), "language": text}),
+        msr.Runner(
+            "toy.timed_ears",
+            build=TimedEars,
+            inputs={"audio": msr.Input("audio"), "language": text, "transcription": options},
+            ports={"text": msr.Port("text"), "segments": msr.Port("segments")},
+        ),
         runner("toy.eyes", Eyes, "text", {"image": msr.Input("image")}),
         runner("toy.echo", Echo, "text", {"messages": msr.Input("messages", optional=True), **turn}),
         runner("toy.tone", Tone, "audio", {"text": msr.Input("text", streaming=True), "speech": options}),

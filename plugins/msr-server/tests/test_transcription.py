@@ -1,0 +1,93 @@
+"""The formats and options of the transcription and translation routes, with the stock client."""
+
+import openai
+import pytest
+
+
+@pytest.fixture
+def server(start):
+    return start("timed", "hear")
+
+
+@pytest.fixture
+def send(server, media):
+    def send(route="transcriptions", model="timed", seconds=2, **options):
+        file = ("clip.wav", media.wav(seconds))
+        return getattr(server.client.audio, route).create(model=model, file=file, **options)
+
+    return send
+
+
+def asked(server):
+    return server.engines["timed"].stage("ears").options
+
+
+def test_a_plain_request_asks_for_nothing(server, send):
+    assert (send(prompt="", temperature=0).text, asked(server)) == ("Second 0. Second 1.", {})
+
+
+def test_prompt_and_temperature_reach_the_stage(server, send):
+    send(prompt="Brücke, Einladung", temperature=0.2)
+    assert asked(server) == {"prompt": "Brücke, Einladung", "temperature": 0.2}
+
+
+def test_verbose_json_has_the_language_the_duration_and_the_segments(server, send):
+    result = send(response_format="verbose_json", seconds=2.5)
+    assert (result.text, result.language, result.duration) == ("Second 0. Second 1.", "nl", 2.5)
+    spans = [(one.id, one.start, one.end, one.text) for one in result.segments]
+    assert spans == [(0, 0, 1, "Second 0."), (1, 1, 2, "Second 1.")]
+    assert (result.words, asked(server)) == (None, {"timestamps": "segment"})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"timestamp_granularities": ["word"]},
+        {"timestamp_granularities": ["word", "segment"]},
+        {"extra_body": {"timestamp_granularities": "word"}},
+    ],
+)
+def test_words_come_in_one_list(send, options):
+    result = send(response_format="verbose_json", **options)
+    assert [(one.word, one.start) for one in result.words] == [
+        ("Second", 0),
+        ("0.", 0.5),
+        ("Second", 1),
+        ("1.", 1.5),
+    ]
+    assert len(result.segments) == 2
+
+
+def test_subtitles_come_in_both_formats_even_for_silence(send):
+    assert send(response_format="srt", seconds=1) == "1\n00:00:00,000 --> 00:00:01,000\nSecond 0.\n\n"
+    assert send(response_format="vtt", seconds=1) == "WEBVTT\n\n00:00:00.000 --> 00:00:01.000\nSecond 0.\n\n"
+    assert send(response_format="vtt", seconds=0.5) == "WEBVTT\n\n"
+    assert send(response_format="verbose_json", seconds=0.5).segments == []
+
+
+def test_a_translation_comes_in_every_format(server, send):
+    assert send("translations", "whisper-1").text == "Second 0. Second 1."
+    assert asked(server) == {"task": "translate"}
+    assert send("translations", response_format="text") == "Second 0. Second 1.\n"
+    assert send("translations", response_format="srt").count("-->") == 2
+    result = send("translations", response_format="verbose_json", prompt="Names")
+    assert (result.language, len(result.segments)) == ("en", 2)
+    assert asked(server) == {"task": "translate", "prompt": "Names", "timestamps": "segment"}
+
+
+@pytest.mark.parametrize(
+    ("options", "param"),
+    [
+        ({"temperature": 1.5}, "temperature"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"timestamp_granularities": ["word"]}, "timestamp_granularities[]"),
+        ({"timestamp_granularities": ["letter"], "response_format": "vtt"}, "timestamp_granularities[][0]"),
+        ({"response_format": "srt", "stream": True}, "stream"),
+        ({"response_format": "vtt", "extra_body": {"msr_details": True}}, "msr_details"),
+        ({"route": "translations", "model": "hear"}, "model"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(send, options, param):
+    with pytest.raises(openai.BadRequestError) as caught:
+        send(**options)
+    assert caught.value.param == param

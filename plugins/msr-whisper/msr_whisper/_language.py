@@ -1,0 +1,45 @@
+"""Which language a window is in, and where it changes."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from msr_whisper._rows import Scores
+from msr_whisper._speech import Span
+from msr_whisper._windows import Window
+
+# In frames. A language shows in a few seconds; once both are known, a word or two tell them apart.
+_PHRASE = 250
+_WORDS = 50
+_SURE = 0.8
+#: A recording keeps its language unless another is this many times as likely.
+_ODDS_TO_CHANGE = 20
+
+
+def language_of(window: Window, probabilities: Scores, so_far: int | None) -> int:
+    """An index into `probabilities`. Accents and noise make the model waver, so it takes much to change."""
+    best = int(probabilities.argmax())
+    if so_far is None:
+        return best
+    needed = 0.5 if window.frames >= _PHRASE else 0.9
+    changes = probabilities[best] >= max(needed, _ODDS_TO_CHANGE * probabilities[so_far])
+    return best if changes else so_far
+
+
+def find_change(window: Window, scores_of: Callable[[Sequence[Span]], Scores]) -> int | None:
+    """The frame of the first pause between two languages, if the window surely holds two."""
+    phrases = window.phrases(0, window.frames, _PHRASE)
+    if len(phrases) < 2:
+        return None
+    scores = scores_of(phrases)
+    sure = [
+        (span, int(row.argmax())) for span, row in zip(phrases, scores, strict=True) if row.max() >= _SURE
+    ]
+    for ((start, _), before), ((_, end), after) in itertools.pairwise(sure):
+        if before != after:
+            pieces = window.phrases(start, end, _WORDS)
+            scores = scores_of(pieces)
+            lead = (scores[:, before] - scores[:, after]) * np.diff(pieces)[:, 0]
+            return pieces[int(lead.cumsum()[:-1].argmax())][1]
+    return None

@@ -1,0 +1,85 @@
+"""From a window's tokens to segments and words, in the recording's seconds."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from msr_whisper._features import FRAMES_PER_SECOND
+from msr_whisper._vocabulary import Vocabulary
+from msr_whisper._windows import Window
+
+Segment = dict[str, Any]
+
+# In frames.
+_SHORTEST_PROGRESS = 50
+#: The speech that must be left for the rest of a window to be read: if the model says so, and if it does not.
+_ANNOUNCED_REST = 20
+_UNANNOUNCED_REST = 200
+
+
+class Stretch(NamedTuple):
+    """The text tokens from `first` up to `last`, and the frames that the model wrote around them."""
+
+    first: int
+    last: int
+    start: int
+    end: int
+
+
+def stretches_of(tokens: list[int], window: Window, first_time: int) -> tuple[list[Stretch], int | None]:
+    """And the frame from which the window must be read anew, if the model stopped before its end."""
+    marks = [(at, 2 * (token - first_time)) for at, token in enumerate(tokens) if token >= first_time]
+    closed = [
+        Stretch(a + 1, b, start, end) for (a, start), (b, end) in itertools.pairwise(marks) if b > a + 1
+    ]
+    if closed and _SHORTEST_PROGRESS <= (end := closed[-1].end) < window.frames:
+        # Whisper opens a further segment to say that the speech goes on.
+        announced = closed[-1].last < len(tokens) - 1
+        needed = _ANNOUNCED_REST if announced else _UNANNOUNCED_REST
+        if (announced or window.speech is not None) and window.speech_after(end) >= needed:
+            return closed, end
+    if marks[-1][0] < len(tokens) - 1:
+        closed.append(Stretch(marks[-1][0] + 1, len(tokens), marks[-1][1], window.frames))
+    return closed, None
+
+
+class Timing:
+    """`ends` gives the frame at which each token ends, if words are wanted."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, window: Window, tokens: list[int], ends: list[int] | None, spaced: bool
+    ) -> None:
+        self._vocabulary, self._window = vocabulary, window
+        self._tokens, self._ends, self._spaced = tokens, ends, spaced
+
+    def segments(self, stretches: list[Stretch], limit: float) -> list[Segment]:
+        """No time passes `limit`."""
+        found: list[Segment] = []
+        for stretch in stretches:
+            text = self._vocabulary.text(self._tokens[stretch.first : stretch.last])
+            segment = self._timed(stretch.start, stretch.end, limit) | {"text": text}
+            if words := list(self._words(stretch, limit)):
+                segment |= {"start": words[0]["start"], "end": words[-1]["end"], "words": words}
+            if found and text and segment["start"] == segment["end"]:
+                # Past the window's end, say. Its words are kept, but nobody could read them in no time.
+                found[-1]["text"] += " " * self._spaced + text
+                found[-1]["end"] = segment["end"]
+                found[-1].get("words", []).extend(words)
+            elif any(map(str.isalnum, text)):
+                found.append(segment)
+        return found
+
+    def _words(self, stretch: Stretch, limit: float) -> Iterator[Segment]:
+        if self._ends is not None:
+            for word, first, last in self._vocabulary.words(
+                self._tokens[stretch.first : stretch.last], self._spaced
+            ):
+                start, end = self._ends[stretch.first + first - 1], self._ends[stretch.first + last - 1]
+                yield self._timed(start, end, limit) | {"word": word}
+
+    def _timed(self, start: int, end: int, limit: float) -> Segment:
+        latest = math.floor(100 * limit + 1e-6) / 100
+        frames = self._window.without_silence(start, end)
+        times = [min(round(self._window.start + frame / FRAMES_PER_SECOND, 2), latest) for frame in frames]
+        return {"start": times[0], "end": times[1]}

@@ -14,7 +14,11 @@ def asking(words, **options):
 
 
 def test_each_topology_is_a_model_that_lists_its_routes(server):
-    routes = {model.id: model.msr["routes"] for model in server.client.models.list()}
+    # The plugin msr-live, where it is installed, adds a route of its own.
+    routes = {
+        model.id: [route for route in model.msr["routes"] if route != "/v1/realtime"]
+        for model in server.client.models.list()
+    }
     assert routes == {
         "omni": [CHAT, "/v1/responses", "/v1/audio/transcriptions"],
         "plain": [CHAT, "/v1/responses"],

@@ -137,6 +137,7 @@ def serve():
         )
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         served = Served(engines, listener.getsockname()[1], stack)
+        stack.callback(served.client.close)
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         stack.callback(thread.join)
         stack.callback(setattr, server, "should_exit", True)

@@ -132,6 +132,7 @@ def test_a_full_server_says_so_until_a_talk_ends(serve):
 def test_openais_name_means_the_model_that_both_listens_and_replies(serve):
     served = serve("typed", "voice", "ears", aliases={"quiet": "typed"})
     assert [served.call(name).session.model for name in ("gpt-realtime", "quiet")] == ["voice", "typed"]
+    assert all("/v1/realtime" in model.msr["routes"] for model in served.client.models.list())
     assert served.call("ears").session.type == "transcription"
     assert "?model=NAME" in served.call().refusal(UPDATE, session={"model": "typed"}).message
     line = served.dial("vioce")

@@ -197,3 +197,23 @@ def test_livekit_agents(url, person):
 
     asyncio.run(talk())
     person.check()
+
+
+def test_livekits_transcriber_on_a_transcription_session(url, person):
+    async def watch(stream):
+        async for event in stream:
+            if event.type == livekit.stt.SpeechEventType.FINAL_TRANSCRIPT:
+                person.replies.append(event.alternatives[0].text)
+
+    async def talk():
+        # Outside a LiveKit job, this gives the plugin its HTTP client.
+        async with livekit.utils.http_context.open():
+            transcriber = livekit_openai.STT(base_url=url, api_key=KEY, use_realtime=True)
+            async with transcriber, transcriber.stream() as stream:
+                watching = asyncio.create_task(watch(stream))
+                async for piece in person.microphone():
+                    stream.push_frame(rtc.AudioFrame(piece, RATE, 1, len(piece) // 2))
+            await watching
+
+    asyncio.run(talk())
+    assert all(country in heard for country, heard in zip(CAPITALS, person.replies, strict=True))

@@ -105,7 +105,9 @@ def test_a_piece_leaves_without_waiting_for_the_next_word(text, piece):
     assert Splitter().feed(text) == [piece]
 
 
-@pytest.mark.parametrize("unit", ["word ", "中", "x", "(a ", "[a ", "](a ", "`a ", "a, ", "Mr. "])
+@pytest.mark.parametrize(
+    "unit", ["word ", "中", "x", "(a ", "[a ", "](a ", "`a ", "a, ", "Mr. ", "1 - ", "$a ", "$$a\n"]
+)
 def test_text_that_never_ends_a_sentence_flows_in_bounded_pieces(unit):
     text = unit * 5000
     pieces = Splitter().feed(text)
@@ -116,6 +118,7 @@ def test_text_that_never_ends_a_sentence_flows_in_bounded_pieces(unit):
 
 def random_texts():
     marks = [*' \n\r.,!?*_`#|>-()["。，「」—', " ", " ", ". ", "\n\n", "**", "\n- ", "\n1. ", "] ", "\n```\n"]
+    marks += ["$", "$$", "\\(", "\\)", "\\[", "\\]", " - "]
     words = ["cat", "Dr", "The", "and", "etc", "3", "U.S", "中文", "です", "é", "x" * 150]
     for seed in range(300):
         rng = random.Random(seed)

@@ -1,5 +1,6 @@
-"""Language models for MSR: the runner `llm.backbone` and the topology `chat`."""
+"""Language models for MSR: the runner `llm.backbone`, the topology `chat` and the command `msr cache`."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import msr_framework as msr
@@ -12,6 +13,13 @@ def _build(ctx: msr.StageContext) -> msr.IStage:
     from msr_llm._stage import Backbone
 
     return Backbone(ctx)
+
+
+def _cache(arguments: list[str]) -> int:
+    """List or clear the cache of converted language models."""
+    from msr_llm._converted._command import main
+
+    return main(arguments)
 
 
 @msr.hookimpl
@@ -32,3 +40,8 @@ def msr_runners() -> list[msr.Runner]:
 @msr.hookimpl
 def msr_topologies() -> dict[str, Path]:
     return {"chat": Path(__file__).with_name("chat.toml")}
+
+
+@msr.hookimpl
+def msr_commands() -> dict[str, Callable[[list[str]], int]]:
+    return {"cache": _cache}

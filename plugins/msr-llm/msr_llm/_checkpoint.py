@@ -1,30 +1,72 @@
-"""A checkpoint's settings: what is known of it before any weights are downloaded."""
+"""A checkpoint, which is a folder or a GGUF file: its settings, and where its weights are."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+from msr_llm._converted._store import cached
+from msr_llm._formats._gguf import GgufFile, open_gguf
+from msr_llm._formats._safetensors import GroupedSafetensors, Safetensors, Scheme
+from msr_llm._transformers._config import library_versions, plain_settings
 
 DEFAULT_MAX_SEQ = 4096
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+# Raise this with any change to what `plain_settings` gives.
+_VERSION = 1
 
 
 class Checkpoint:
+    """A folder. Only `source` needs its weights to have been downloaded."""
+
     def __init__(self, folder: Path) -> None:
         if not (folder / "config.json").is_file():
-            raise ValueError(f"{folder} has no config.json, so it is not a language model's checkpoint")
+            raise ValueError(
+                f"{folder} has no config.json, so it is not a language model's checkpoint; "
+                "for a GGUF file, name the file itself"
+            )
         self.folder = folder
         self.settings: dict[str, Any] = _read_json(folder / "config.json")
         if not isinstance(self.settings.get("model_type"), str):
             raise ValueError(f"the config.json in {folder} names no model_type")
         self.family: str = self.settings["model_type"]
-        if "quantization_config" in self.settings:
-            method = self.settings["quantization_config"].get("quant_method")
-            raise ValueError(f"quantised checkpoints ({method}) are not supported; use the original weights")
+        quantisation = self.settings.get("quantization_config")
+        self.scheme = None if quantisation is None else Scheme.of(quantisation)
 
-    def config(self) -> Any:
-        """transformers' reading of the settings, with its defaults for those that are left out."""
+    def config(self) -> dict[str, Any]:
+        """The settings of a model of our own families. They are cached: transformers is slow."""
+        settings: dict[str, Any]
+        settings, _ = cached(
+            self.folder,
+            [self.folder / "config.json"],
+            "settings",
+            (_VERSION, library_versions()),
+            lambda: (plain_settings(self.transformers_config()), b""),
+        )
+        return settings
+
+    def transformers_config(self) -> Any:
+        from transformers import AutoConfig
+
         return AutoConfig.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True)
+
+    def has_weights(self) -> bool:
+        whole, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
+        if whole.is_file() or not index.is_file():
+            return whole.is_file()
+        return all((self.folder / shard).is_file() for shard in set(_read_json(index)["weight_map"].values()))
+
+    def files(self) -> list[Path]:
+        """Those that converted weights depend on."""
+        return [
+            file
+            for name in ("config.json", "*.safetensors", "*.index.json")
+            for file in self.folder.glob(name)
+        ]
+
+    def source(self) -> Safetensors:
+        return (
+            Safetensors(self.folder) if self.scheme is None else GroupedSafetensors(self.folder, self.scheme)
+        )
 
     def end_tokens(self, configured: int | list[int] | None) -> frozenset[int]:
         """Those of `generation_config.json`, or else those that the config has."""
@@ -32,6 +74,30 @@ class Checkpoint:
         eos = _read_json(generation).get("eos_token_id") if generation.is_file() else None
         eos = configured if eos is None else eos
         return frozenset([eos] if isinstance(eos, int) else eos or ())
+
+
+class GgufCheckpoint:
+    def __init__(self, path: Path) -> None:
+        self._file = open_gguf(path)
+
+    def config(self) -> dict[str, Any]:
+        return self._file.settings
+
+    def end_tokens(self, configured: object) -> frozenset[int]:
+        return self._file.end_tokens
+
+    def has_weights(self) -> bool:
+        return True
+
+    def files(self) -> list[Path]:
+        return [self._file.path]
+
+    def source(self) -> GgufFile:
+        return self._file
+
+
+def checkpoint_at(path: Path) -> Checkpoint | GgufCheckpoint:
+    return GgufCheckpoint(path) if path.is_file() else Checkpoint(path)
 
 
 def choose_max_seq(wanted: int | None, limit: int | None) -> int:

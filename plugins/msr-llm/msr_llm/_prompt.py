@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from tokenizers import Tokenizer
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 from msr_llm._chat.messages import Message, Turn, too_long
 from msr_llm._chat.messages import read_messages as read_messages
+from msr_llm._vocabulary import read_vocabulary
 
 # Prose has about four characters a token. Past this many, a prompt is refused without being tokenised.
 MAX_CHARACTERS_PER_TOKEN = 32
@@ -28,21 +29,21 @@ class ChatTemplate:
     """Safe to use from several threads."""
 
     def __init__(self, folder: Path, image_token: int | None = None, *, template: str | None = None) -> None:
-        if not any((folder / name).is_file() for name in ("tokenizer.json", "merges.txt")):
-            raise ValueError(f"{folder} has no tokenizer.json")
-        # The file is taken as it is. The class that a checkpoint names may rebuild it as another kind.
-        reader: Any = PreTrainedTokenizerFast if (folder / "tokenizer.json").is_file() else AutoTokenizer
-        self._renderer = reader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        if template is not None:
-            self._renderer.chat_template = template
-        if not self._renderer.chat_template:
+        """`folder` may also be a GGUF file."""
+        vocabulary = read_vocabulary(folder)
+        if not (source := vocabulary.template if template is None else template):
             raise ValueError(f"{folder} has no chat template; use the model's instruction-tuned checkpoint")
-        self.tokenizer: Tokenizer = self._renderer.backend_tokenizer
+        # It only renders, so it is spared the vocabulary, which it is slow to copy.
+        self._renderer: Any = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()))
+        self._renderer.chat_template = source
+        self._special_tokens, self._opening = vocabulary.special_tokens, vocabulary.opening
+        self.tokenizer = vocabulary.tokenizer
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        self.eos: int | None = self._renderer.eos_token_id
+        eos = self._special_tokens.get("eos_token")
+        self.eos: int | None = None if eos is None else self.tokenizer.token_to_id(eos)
         self._placeholder = None if image_token is None else self.tokenizer.id_to_token(image_token)
-        self._source = str(self._renderer.chat_template)
+        self._source = str(source)
         self._control = re.compile("|".join(map(re.escape, self._controls())) or "(?!)")
 
     def encode(self, messages: Sequence[Message], max_seq: int, image_text: str = "") -> list[int]:
@@ -57,7 +58,7 @@ class ChatTemplate:
         if not variables:
             return
         taken = set(inspect.signature(self._renderer.apply_chat_template).parameters) - {"documents"}
-        taken |= {"self", "messages", "conversations", *self._renderer.special_tokens_map}
+        taken |= {"self", "messages", "conversations", *self._special_tokens}
         for name in variables:
             if not isinstance(name, str) or name in taken:
                 raise ValueError(f"template cannot set the variable {reprlib.repr(name)}")
@@ -83,10 +84,12 @@ class ChatTemplate:
             turns = [turn | {"content": _as_parts(turn["content"])} for turn in turns]
         options = {"add_generation_prompt": not options.get("continue_final_message")} | options
         try:
-            text: str = self._renderer.apply_chat_template(turns, tokenize=False, **options)
+            text: str = self._renderer.apply_chat_template(
+                turns, tokenize=False, **self._special_tokens | options
+            )
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the model's chat template refuses these messages: {error}") from error
-        return text
+        return text if text.startswith(self._opening) else self._opening + text
 
     def _tokenize(self, text: str, max_seq: int) -> list[int]:
         # Unlike `encode`, this lets go of the GIL, so the lane goes on decoding meanwhile.

@@ -54,7 +54,7 @@ def test_logits_are_close_to_those_of_transformers(tiny, open_backend, precision
         ({"model_type": "novel"}, {}, "'novel' is not supported.*llama, mistral, qwen2, qwen3"),
         ({"model_type": "vit"}, {}, "'vit' is not supported"),
         ({"model_type": None}, {}, "names no model_type"),
-        ({"quantization_config": {"quant_method": "gptq"}}, {}, "gptq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "bitsandbytes"),
         ({"model_type": "qwen3"}, {}, "no tensor model.layers.0.self_attn.q_norm"),
         ({"num_hidden_layers": 3}, {}, "no tensor model.layers.2"),
         ({"intermediate_size": 128}, {}, r"gate_proj.weight has the shape \(96, 64\)"),

@@ -5,7 +5,6 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from msr_llm._model._layers import Attend, Layer, Norm, Product, Shape
 from msr_llm._model._stack import Rotary, Stack, read_layer
@@ -41,23 +40,22 @@ class LlamaModel:
 class Llama:
     """An `Architecture` whose parts can also be read one by one, to be converted without holding them all."""
 
-    def __init__(self, outer: Any, max_seq: int | None = None) -> None:
-        """`outer` is transformers' config, and `max_seq` the length that the user asks for."""
-        config = self._config = outer.get_text_config()
-        settings = config.to_dict()
+    def __init__(self, settings: dict[str, Any], max_seq: int | None = None) -> None:
+        """`settings` are a checkpoint's `config()`, and `max_seq` is the length that the user asks for."""
         _check_supported(settings)
+        self._settings = settings
         self.shape = Shape(
-            vocab=config.vocab_size,
-            hidden=config.hidden_size,
-            intermediate=config.intermediate_size,
-            layers=config.num_hidden_layers,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=settings.get("head_dim") or config.hidden_size // config.num_attention_heads,
-            eps=config.rms_norm_eps,
+            vocab=settings["vocab_size"],
+            hidden=settings["hidden_size"],
+            intermediate=settings["intermediate_size"],
+            layers=settings["num_hidden_layers"],
+            heads=settings["num_attention_heads"],
+            kv_heads=settings["num_key_value_heads"],
+            head_dim=settings["head_dim"],
+            eps=settings["rms_norm_eps"],
         )
-        self.max_positions: int = config.max_position_embeddings
-        rope = config.rope_parameters
+        self.max_positions: int = settings["max_position_embeddings"]
+        rope = settings["rope_parameters"]
         if rope["rope_type"] == "yarn" and rope["factor"]:
             stretched = int(rope["factor"] * rope["original_max_position_embeddings"])
             self.max_positions = max(self.max_positions, stretched)
@@ -66,9 +64,13 @@ class Llama:
             if max_seq is not None and max_seq > window:
                 raise Unsupported(f"a max_seq past the sliding_window ({window}) is not supported")
             self.max_positions = window
-        self.image_token: int | None = outer.image_token_id if outer.model_type in WRAPPERS else None
-        self._tied: bool = outer.tie_word_embeddings
-        self._prefix = WRAPPERS.get(outer.model_type, "model.")
+        self.image_token: int | None = settings["image_token_id"]
+        self._tied: bool = settings["tie_word_embeddings"]
+        self._prefix = WRAPPERS.get(settings["outer_type"], "model.")
+
+    @property
+    def head_norms(self) -> bool:
+        return bool(self._settings["model_type"] == "qwen3")
 
     def load(self, weights: Weights) -> LlamaModel:
         embedding = self.embedding(weights)
@@ -80,8 +82,8 @@ class Llama:
         return weights.embedding(f"{self._prefix}embed_tokens", self.shape.vocab, self.shape.hidden)
 
     def layer(self, weights: Weights, index: int) -> Layer:
-        prefix, head_norms = f"{self._prefix}layers.{index}.", self._config.model_type == "qwen3"
-        return read_layer(weights, prefix, self.shape, index, head_norms=head_norms)
+        prefix = f"{self._prefix}layers.{index}."
+        return read_layer(weights, prefix, self.shape, index, head_norms=self.head_norms)
 
     def final_norm(self, weights: Weights) -> Norm:
         return Norm(weights.read(f"{self._prefix}norm.weight", self.shape.hidden), self.shape.eps)
@@ -92,10 +94,7 @@ class Llama:
         return weights.linear({"lm_head": self.shape.vocab}, self.shape.hidden)
 
     def rotary(self) -> Rotary:
-        rope = self._config.rope_parameters
-        if rope["rope_type"] == "default":
-            return Rotary.plain(self.shape.head_dim, rope["rope_theta"])
-        return Rotary(*ROPE_INIT_FUNCTIONS[rope["rope_type"]](self._config, torch.device("cpu")))
+        return Rotary(torch.tensor(self._settings["rope_frequencies"]), self._settings["rope_gain"])
 
 
 def _window(settings: dict[str, Any]) -> int | None:

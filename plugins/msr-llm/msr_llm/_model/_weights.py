@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from msr_framework.modeling import Tensors
+from msr_llm._model._blocks import Source
 from msr_llm._model._layers import Int8Linear, Linear, Product
 
 
 class Weights:
     """A checkpoint's tensors by name, on a device and in a dtype. Each must have the given shape."""
 
-    def __init__(self, tensors: Tensors, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, tensors: Tensors | Source, device: torch.device, dtype: torch.dtype) -> None:
         self.tensors, self.device, self.dtype = tensors, device, dtype
 
     def __contains__(self, name: str) -> bool:
@@ -52,7 +53,7 @@ class Int8Weights(Weights):
 class StoredWeights(Weights):
     """In the file's own dtypes, for a back end that converts them itself."""
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors | Source) -> None:
         super().__init__(tensors, torch.device("cpu"), torch.float32)
 
     def _place(self, tensor: Tensor) -> Tensor:

@@ -1,0 +1,73 @@
+"""Reads a GGUF file's header with the `gguf` package, and names what is wrong with a bad one."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+# Several times the merges of the largest vocabulary.
+_LONGEST_LIST = 2**21
+
+
+class _CutOff(Exception):
+    pass
+
+
+class _Reader(gguf.GGUFReader):
+    """The package's own reads on past a file's end, and follows a damaged length for as long as it says."""
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        kind = np.dtype(dtype)
+        if (end := int(offset) + int(count) * kind.itemsize) > len(self.data):
+            raise _CutOff(f"it has {len(self.data):,} bytes, but needs at least {end:,}")
+        return np.frombuffer(self.data, kind, int(count), int(offset))
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        # A plain number, because comparing NumPy's with an enum takes most of the time otherwise.
+        raw_type = int(raw_type)
+        if raw_type == gguf.GGUFValueType.ARRAY and self._get(orig_offs + 4, np.uint64)[0] > _LONGEST_LIST:
+            raise ValueError(f"a list has more than {_LONGEST_LIST:,} items")
+        return super()._get_field_parts(orig_offs, raw_type)
+
+    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
+        for field in fields:
+            if not _can_be_read(number := int(field.parts[4][0])):
+                kind = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}.get(number, number)
+                raise NotImplementedError(
+                    f"its tensor {field.name!r} has the type {kind}, which is not supported"
+                )
+        super()._build_tensors(int(start_offs), fields)
+
+
+def read_header(path: Path) -> tuple[dict[str, Any], list[gguf.ReaderTensor]]:
+    """The file's keys with their values, and its tensors."""
+    with path.open("rb") as file:
+        opening = file.read(8)
+    if opening[:4] != b"GGUF":
+        raise ValueError("it does not start as a GGUF file does; an artifact is such a file or a folder")
+    if opening[4:] in (b"\0\0\0\2", b"\0\0\0\3"):
+        raise ValueError("it is big-endian, which is not supported")
+    try:
+        reader = _Reader(path)
+        keys = {name: field.contents() for name, field in reader.fields.items()}
+    except _CutOff as error:
+        raise ValueError(f"it is cut off or damaged: {error}") from None
+    except NotImplementedError as error:
+        raise ValueError(str(error)) from None
+    except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
+        raise ValueError(f"it is damaged: {error}") from error
+    for one, following in itertools.pairwise(sorted(reader.tensors, key=lambda it: it.data_offset)):
+        if not 0 <= following.data_offset - one.data_offset - one.n_bytes < reader.alignment:
+            raise ValueError(f"it is damaged: {following.name!r} does not start where {one.name!r} ends")
+    return keys, reader.tensors
+
+
+def _can_be_read(number: int) -> bool:
+    try:
+        kind = gguf.GGMLQuantizationType(number)
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except (ValueError, NotImplementedError):
+        return False
+    return True

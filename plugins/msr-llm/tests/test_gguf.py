@@ -1,0 +1,225 @@
+import json
+import re
+import struct
+
+import gguf
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import msr_framework as msr
+from msr_framework import testing
+from msr_llm._backend import Feed
+from msr_llm._checkpoint import GgufCheckpoint
+from msr_llm._model._llama import Llama
+from msr_llm._model._weights import Weights
+from msr_llm._prompt import ChatTemplate
+from msr_llm._torch._backend import PortableBackend
+
+TYPES = gguf.GGMLQuantizationType
+ROPE = {"rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 128}
+MODELS = {
+    "llama": ("llama", {}),
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "biased": ("llama", {"attention_bias": True}),
+    "mistral": ("mistral", {}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e3, "factor": 4.0}}),
+    "yarn rope": ("qwen3", {"rope_parameters": {"rope_type": "yarn", **ROPE}}),
+    "llama3 rope": (
+        "llama",
+        {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ROPE}},
+    ),
+}
+REQUEST = {"prompt": "A prompt of some length. " * 3, "sampling": {"max_tokens": 12}}
+
+
+def keys_of(folder, config, family):
+    rope, vocab = (
+        config.rope_parameters,
+        json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"],
+    )
+    own = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": config.head_dim,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "rope.freq_base": float(rope["rope_theta"]),
+    }
+    if rope["rope_type"] in ("linear", "yarn"):
+        own |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
+        own["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+    return {f"{family}.{key}": value for key, value in own.items()} | {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": [
+            *sorted(vocab, key=vocab.get),
+            "ÿÿ",
+            "<|im_start|>",
+            "<|im_end|>",
+        ],
+        "tokenizer.ggml.token_type": [1] * 257 + [3] * 2,
+        # A file must have a merge, so one that no text needs takes the place of a control token.
+        "tokenizer.ggml.merges": ["ÿ ÿ"],
+        "tokenizer.ggml.eos_token_id": 258,
+        "tokenizer.chat_template": (folder / "chat_template.jinja").read_text(),
+    }
+
+
+def write_gguf(folder, path, kind="F32", keys=None, tensors=None):
+    """Writes a checkpoint as llama.cpp's converter does, and gives transformers' model of what was stored."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    config = model.config
+    family = config.model_type.replace("mistral", "llama")
+    keys = keys_of(folder, config, family) | (keys or {})
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", family))
+    for key, value in keys.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config.num_hidden_layers)
+    stored = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        own = TYPES[kind if tensor.dim() == 2 else "F32"]
+        data = gguf.quantize(tensor.numpy(), own)
+        model.get_parameter(name).data.copy_(torch.tensor(gguf.dequantize(data, own)))
+        if family == "llama" and re.search("[qk]_proj", name):
+            width = config.head_dim
+            data = data[[n - n % width + n % width // 2 + n % 2 * width // 2 for n in range(len(data))]]
+        stored[names.get_name(name, try_suffixes=[".weight", ".bias"])] = data, own
+    if config.rope_parameters["rope_type"] == "llama3":
+        plain = ROPE["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
+        stored["rope_freqs.weight"] = (plain / model.model.rotary_emb.inv_freq).numpy(), None
+    for name, (data, own) in (stored | (tensors or {})).items():
+        if data is not None:
+            writer.add_tensor(name, data, raw_dtype=own)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return model
+
+
+@pytest.fixture(scope="module")
+def file(tiny, tmp_path_factory):
+    path = tmp_path_factory.mktemp("gguf") / "tiny.gguf"
+    write_gguf(tiny, path, "Q8_0")
+    return path
+
+
+def assert_same_logits(path, model):
+    checkpoint, place, tokens = GgufCheckpoint(path), (torch.device("cpu"), torch.float32), list(range(40))
+    llama = Llama(checkpoint.config())
+    backend = PortableBackend(llama.load(Weights(checkpoint.source(), *place)), llama.shape, 64, 1, *place)
+    [ours], theirs = backend.forward([Feed(0, 0, tokens)]), model(torch.tensor([tokens])).logits[0, -1]
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+@pytest.mark.parametrize(("family", "changes"), MODELS.values(), ids=MODELS)
+def test_each_family_gives_the_logits_of_transformers(make_checkpoint, tmp_path, family, changes):
+    assert_same_logits(
+        tmp_path / "m.gguf", write_gguf(make_checkpoint(family, **changes), tmp_path / "m.gguf")
+    )
+
+
+@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "Q5_1"])
+def test_each_type_is_widened_to_what_the_file_holds(tiny, tmp_path, kind):
+    assert_same_logits(tmp_path / "m.gguf", write_gguf(tiny, tmp_path / "m.gguf", kind))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "auto"])
+def test_a_file_answers_as_the_folder_that_it_was_made_from(backbone, tiny, tmp_path, precision):
+    write_gguf(tiny, tmp_path / "m.gguf")
+    ours, folder = (
+        testing.run(backbone, REQUEST, config={"precision": precision}, artifact=artifact)
+        for artifact in (tmp_path / "m.gguf", tiny)
+    )
+    assert ours.values["text"]
+    assert (ours.values, ours.diagnostics) == (folder.values, folder.diagnostics)
+
+
+def test_a_file_on_the_hub_is_asked_for_once(backbone, file, monkeypatch):
+    asked = []
+
+    def download(repo, allow_patterns, **_):
+        asked.append((repo, file.name in allow_patterns))
+        return file.parent
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    out = testing.run(backbone, REQUEST, artifact=f"hf:owner/repo/{file.name}")
+    assert (out.diagnostics["completion_tokens"], asked) == (12, [("owner/repo", True)])
+
+
+@pytest.mark.parametrize("written", ["", "{{ bos_token }}"])
+def test_a_prompt_starts_with_one_first_token_if_the_file_asks_for_it(tiny, tmp_path, written):
+    keys = {"tokenizer.ggml.bos_token_id": 257, "tokenizer.ggml.add_bos_token": True}
+    write_gguf(
+        tiny, tmp_path / "m.gguf", keys=keys | {"tokenizer.chat_template": written + "{{ eos_token }}"}
+    )
+    assert ChatTemplate(tmp_path / "m.gguf").encode([{"role": "user", "content": "Hi"}], 9) == [257, 258]
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "cause"),
+    [
+        ({"general.architecture": "gemma3"}, {}, "'gemma3' is not one of llama, qwen2, qwen3"),
+        ({"general.type": "adapter"}, {}, "'adapter'"),
+        ({"split.count": 3}, {}, "one of 3 parts"),
+        ({"llama.expert_count": 8}, {}, "mixture of experts"),
+        ({"llama.block_count": None}, {}, "lacks the key llama.block_count"),
+        ({"llama.block_count": 1}, {}, "has the tensor 'blk.1"),
+        ({"llama.attention.head_count": [4, 4]}, {}, "head_count is not of the type int"),
+        ({"llama.feed_forward_length": 128}, {}, r"gate_proj.weight has the shape \(96, 64\)"),
+        ({"llama.rope.dimension_count": 16}, {}, "rope.dimension_count"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope' is not supported"),
+        ({"tokenizer.ggml.model": "rwkv"}, {}, "tokenizer 'rwkv'"),
+        ({"tokenizer.ggml.pre": "novel"}, {}, "pre-tokenizer 'novel'"),
+        ({"tokenizer.ggml.merges": ["a b"]}, {}, "merges 'a' and 'b'"),
+        ({"tokenizer.chat_template": None}, {}, "no chat template"),
+        ({}, {"blk.0.ffn_up.bias": (np.ones(96, np.float32), None)}, "'blk.0.ffn_up.bias'"),
+        ({}, {"blk.1.ffn_up.weight": (None, None)}, "no tensor for model.layers.1.mlp.up_proj"),
+        ({}, {"output.weight": (np.ones((259, 64), np.int8), None)}, "'output.weight' has the type I8"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(backbone, tiny, tmp_path, keys, tensors, cause):
+    write_gguf(tiny, tmp_path / "m.gguf", keys=keys, tensors=tensors)
+    with pytest.raises(msr.LoadError, match=f"m.gguf.*{cause}"):
+        testing.run(backbone, REQUEST, artifact=tmp_path / "m.gguf")
+
+
+def after(marker, skip, patch):
+    def change(data):
+        at = data.index(marker) + len(marker) + skip
+        return data[:at] + patch + data[at + len(patch) :]
+
+    return change
+
+
+DAMAGE = {
+    "empty": (lambda data: b"", "does not start as a GGUF file does"),
+    "a web page": (lambda data: b"<!DOCTYPE html>", "does not start as a GGUF file does"),
+    "cut in the header": (lambda data: data[:2000], "cut off or damaged: it has 2,000 bytes"),
+    "cut in the weights": (lambda data: data[:-100], "cut off or damaged"),
+    "a later version": (after(b"GGUF", 0, b"\x09"), "version 9"),
+    "the length of a list": (after(b"token_type", 8, b"\xff" * 7), "damaged: a list has more than"),
+    "a name": (after(b"general.", 0, b"\xff"), "damaged"),
+    "a type": (after(b"output_norm.weight", 12, struct.pack("<I", 999)), "has the type 999"),
+    "an offset": (after(b"output_norm.weight", 16, bytes(8)), "damaged: .* does not start where"),
+}
+
+
+@pytest.mark.parametrize(("change", "cause"), DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_file_is_named_though_it_was_whole_before(file, tmp_path, change, cause):
+    path = tmp_path / "m.gguf"
+    path.write_bytes(file.read_bytes())
+    GgufCheckpoint(path)
+    path.write_bytes(change(file.read_bytes()))
+    with pytest.raises(ValueError, match=f"m.gguf: .*{cause}"):
+        GgufCheckpoint(path)

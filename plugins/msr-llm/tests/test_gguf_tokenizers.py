@@ -1,0 +1,77 @@
+import json
+from pathlib import Path
+
+import pytest
+import transformers
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer, pre_tokenizers
+
+from msr_llm._formats._gguf_keys import Keys
+from msr_llm._formats._gguf_tokenizer import read_tokenizer
+
+TEXTS = [
+    "It's 12345 o'clock, WE'LL see.\r\n\n  def f(x):\n\t\treturn x+1  ",
+    "Grüße, 世界! 🦙 ½ ٣٤ camelCase a/b/\n",
+    "<|im_start|>user\n Hi<|im_end|>\n",
+]
+
+
+def read(**keys):
+    return read_tokenizer(Keys({f"tokenizer.ggml.{key}": value for key, value in keys.items()}))
+
+
+def test_smollm2s_tokens_equal_those_of_its_own_tokenizer():
+    path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
+    original, saved = Tokenizer.from_file(path), json.loads(Path(path).read_bytes())["model"]
+    tokens = sorted(saved["vocab"], key=saved["vocab"].get)
+    added = original.get_added_tokens_decoder()
+    types = [3 if number in added else 1 for number in range(len(tokens))]
+    ours, _, ends = read(model="gpt2", pre="smollm", tokens=tokens, token_type=types, merges=saved["merges"])
+    assert ends == [0, 2]
+    for text in [*TEXTS, Path(__file__).read_text("utf-8")]:
+        assert ours.encode(text).ids == original.encode(text).ids
+        assert ours.decode(ours.encode(text).ids, skip_special_tokens=False) == text
+
+
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        ("gpt-2", "WE|'|LL|Ġ12345|ĠaB|./|Ċ"),
+        ("smollm", "WE|'|LL|Ġ|1|2|3|4|5|ĠaB|./|Ċ"),
+        ("llama-bpe", "WE|'LL|Ġ|123|45|ĠaB|./Ċ"),
+        ("qwen2", "WE|'LL|Ġ|1|2|3|4|5|ĠaB|./Ċ"),
+        ("tekken", "WE|'LL|Ġ|1|2|3|4|5|Ġa|B|./Ċ"),
+    ],
+)
+def test_text_is_split_by_the_rule_that_the_file_names(rule, words):
+    tokenizer, _, _ = read(model="gpt2", pre=rule, tokens=["a"], token_type=[1], merges=[])
+    assert [
+        word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str("WE'LL 12345 aB./\n")
+    ] == words.split("|")
+
+
+def test_qwens_added_tokens_keep_their_roles():
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|im_end|>", "<think>", "[PAD258]"]
+    tokenizer, _, ends = read(
+        model="gpt2", pre="qwen2", tokens=tokens, token_type=[1] * 256 + [3, 4, 5], merges=[]
+    )
+    assert (tokenizer.encode("<think><|im_end|>").ids, ends) == ([257, 256], [256])
+    assert tokenizer.decode([256, 257, 258]) == "<think>"
+    theirs = transformers.Qwen2Tokenizer().backend_tokenizer
+    for text in TEXTS:
+        assert tokenizer.pre_tokenizer.pre_tokenize_str(text) == theirs.pre_tokenizer.pre_tokenize_str(text)
+
+
+def test_sentencepiece_merges_by_score_and_spells_the_rest_in_bytes():
+    pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "ab": -3.0, "bc": -1.0, "▁a": -2.0, "▁abc": -4.0}
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    tokenizer, fields, ends = read(
+        model="llama",
+        tokens=tokens,
+        token_type=[2, 3, 3] + [6] * 256 + [1] * len(pieces),
+        scores=[0.0] * 259 + list(pieces.values()),
+        bos_token_id=1,
+    )
+    encoded = tokenizer.encode("<s>abc ab cabé")
+    assert encoded.tokens == ["<s>", "▁abc", "▁a", "b", "▁", "c", "ab", "<0xC3>", "<0xA9>"]
+    assert (tokenizer.decode(encoded.ids), fields["opening"], ends) == ("abc ab cabé", "<s>", [2])

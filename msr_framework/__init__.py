@@ -12,7 +12,7 @@ from ._execution.sinks import Sinks
 from ._functions.annotations import Kind, Messages
 from ._functions.decorator import stage
 from ._media.audio import Audio, Resampler
-from ._media.image import load_image
+from ._media.image import count_pixels, load_image
 from ._media.subtitles import format_subtitles
 from ._media.video import Video
 from ._outcomes import FinishReason, Step
@@ -66,6 +66,7 @@ __all__ = [
     "TopologyError",
     "Video",
     "VideoStreamChannel",
+    "count_pixels",
     "find_topology",
     "format_subtitles",
     "hookimpl",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 import os
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     import torch
 
 MAX_SECONDS = 4 * 3600
+_SHRINK_PAST_BYTES = 128 << 20
 
 #: Suffix to container, codec and, where the codec takes only a few, the rate it is given.
 _ENCODINGS = {
@@ -62,12 +64,16 @@ class Audio:
         return self.samples.shape[-1] / self.sample_rate
 
     @classmethod
-    def load(cls, source: Source, *, max_seconds: float = MAX_SECONDS) -> Audio:
-        """Decode a path, bytes or a seekable binary file, keeping its rate and channels."""
+    def load(cls, source: Source, *, max_seconds: float = MAX_SECONDS, shrink_to: int | None = None) -> Audio:
+        """Decode a path, bytes or a seekable binary file, keeping its rate and channels.
+
+        With `shrink_to`, a recording that would take over 128 MiB becomes mono, at no more than that rate.
+        """
         from .audio_decoding import decode
 
-        with reading(source, "audio") as file:
-            return cls(*decode(file, max_seconds))
+        with reading(source, "audio") as file, contextlib.closing(decode(file, max_seconds)) as decoded:
+            blocks = itertools.starmap(cls, decoded)
+            return join_audio(list(blocks) if shrink_to is None else _shrunk(blocks, _as_rate(shrink_to)))
 
     def mono(self, sample_rate: int | None = None) -> Audio:
         """The mean of the channels, resampled if a rate is given. Channels are kept from cancelling."""
@@ -142,6 +148,18 @@ class Resampler:
 
         parts = [out.to_ndarray()[0] for frame in frames for out in self._converter.resample(frame)]
         return Audio(np.concatenate([np.zeros(0, np.float32), *parts]), self._rate)
+
+
+def _shrunk(blocks: Iterator[Audio], most_rate: int) -> list[Audio]:
+    """A large recording is converted while it is decoded, so that it is never in memory at its own size."""
+    kept, size = [], 0
+    for block in blocks:
+        kept.append(block)
+        if (size := size + block.samples.nbytes) > _SHRINK_PAST_BYTES:
+            resampler = Resampler(min(most_rate, block.sample_rate))
+            kept = [resampler.push(earlier) for earlier in kept]
+            return [*kept, *map(resampler.push, blocks), resampler.flush()]
+    return kept
 
 
 def audio_encoding(path: str | os.PathLike[str]) -> tuple[str, str, int | None]:

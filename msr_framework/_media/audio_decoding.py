@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, BinaryIO
 
 import av
@@ -17,6 +17,12 @@ _log = logging.getLogger(__name__)
 
 #: 8 GiB of float32. Length alone does not bound memory, since a file chooses its rate and channels.
 _MAX_SAMPLES = 1 << 31
+#: Wider than any recorder's range. Outside it, a resampler takes gigabytes or fails.
+_LOWEST_RATE, _HIGHEST_RATE = 1_000, 1_000_000
+_MAX_CHANNELS = 64
+#: Some programs write 32-bit integers' values as floats. Far larger ones overflow when they are squared.
+_LOUDEST = 2.0**32
+_BLOCK_SAMPLES = 1 << 20
 #: Playlist formats are left out: they make FFmpeg open further files and URLs.
 _DEMUXERS = "wav,w64,flac,mp3,ogg,matroska,webm,mov,mp4,m4a,aac,aiff,caf,au,amr,asf,avi,mpegts,mpeg"
 #: Broadcasts, and the formats made like them. Their sound may begin in the middle of a frame, or drop out.
@@ -29,46 +35,93 @@ _CLOCK_RESET_SECONDS = 10
 _LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
 
-def decode(file: BinaryIO, max_seconds: float) -> tuple[np.ndarray, int]:
+def decode(file: BinaryIO, max_seconds: float) -> Generator[tuple[np.ndarray, int], None, None]:
+    """Blocks of samples, `[n]` or `[channels, n]`, each with the rate. There is at least one."""
+    start = file.tell()
     try:
-        with av.open(file, "r", options={"format_whitelist": _DEMUXERS}, **_LENIENT_TAGS) as container:
-            return _samples(container, max_seconds)
+        with _open(file) as container:
+            _check_length(container, max_seconds)
+        file.seek(start)
+        with _open(file) as container:
+            yield from _blocks(container, max_seconds)
     except av.FFmpegError as error:
         raise MediaError(f"it is damaged, or not audio in a known format ({error.strerror})") from error
 
 
-def _samples(container: av.container.InputContainer, max_seconds: float) -> tuple[np.ndarray, int]:
+def _open(file: BinaryIO) -> av.container.InputContainer:
+    return av.open(file, "r", options={"format_whitelist": _DEMUXERS}, **_LENIENT_TAGS)
+
+
+def _check_length(container: av.container.InputContainer, max_seconds: float) -> None:
+    """Refuses what can be seen to be too long without decoding it, which for hours of sound is slow."""
     if not container.streams.audio:
         raise MediaError("it has no audio track")
-    too_long = MediaError(f"it is longer than the limit of {max_seconds:g} seconds")
-    # The header's length can be an estimate, or absent, so the decoded samples are counted too.
-    declared = (container.duration or 0) / av.time_base
-    if declared > 1.1 * max_seconds + 1 and not _clock_may_reset(container):
-        raise too_long
+    stream = _Track(container).stream
+    if stream.codec_context is None:
+        raise MediaError("its audio track is in an unknown codec")
+    if stream.rate:
+        _check_shape(stream.rate, stream.channels)
+    # The header's length can be absent, or an estimate.
+    declared = 0 if _clock_may_reset(container) else (container.duration or 0) / av.time_base
+    _check_size((declared - 1) / 1.1, stream.rate * stream.channels, max_seconds)
+    if not 0 < declared <= max_seconds and stream.time_base:
+        # A second is allowed for an encoder's padding.
+        seconds, tick, per_second = -1.0, float(stream.time_base), stream.rate * stream.channels
+        for packet in container.demux(stream):
+            seconds += (packet.duration or 0) * tick
+            _check_size(seconds, per_second, max_seconds)
+
+
+def _check_size(seconds: float, samples_per_second: int, max_seconds: float) -> None:
+    if seconds > max_seconds:
+        raise MediaError(f"it is longer than the limit of {max_seconds:g} seconds")
+    if seconds * samples_per_second > _MAX_SAMPLES:
+        raise MediaError(f"it decodes to more than the limit of {_MAX_SAMPLES:,} samples")
+
+
+def _check_shape(rate: int, channels: int) -> None:
+    if not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
+        raise MediaError(
+            f"its sample rate is {rate:,} Hz, and must be from {_LOWEST_RATE:,} to {_HIGHEST_RATE:,} Hz"
+        )
+    if channels > _MAX_CHANNELS:
+        raise MediaError(f"it has {channels} channels, and the limit is {_MAX_CHANNELS}")
+
+
+def _blocks(container: av.container.InputContainer, max_seconds: float) -> Iterator[tuple[np.ndarray, int]]:
     track = _Track(container)
     frames = track.frames()
     if any(Disposition.attached_pic not in stream.disposition for stream in container.streams.video):
         frames = _in_step(frames, container)
-    parts, count = [], 0
+    parts, count, given = [], 0, 0
     for frame in _uniform(frames):
         rate, channels = frame.sample_rate, frame.layout.nb_channels
         count += frame.samples
-        if count > max_seconds * rate:
-            raise too_long
-        if count * channels > _MAX_SAMPLES:
-            raise MediaError(f"it decodes to more than the limit of {_MAX_SAMPLES:,} samples")
+        _check_size(count / rate, rate * channels, max_seconds)
         parts.append(frame.to_ndarray()[0])
+        if (count - given) * channels >= _BLOCK_SAMPLES:
+            yield _block(parts, channels, given, rate), rate
+            parts, given = [], count
     if not count:
         raise MediaError("it holds no samples")
-    seconds = count / rate
+    if parts:
+        yield _block(parts, channels, given, rate), rate
+    seconds, declared = count / rate, (container.duration or 0) / av.time_base
     if seconds < 0.95 * declared - 0.25:
         _log.warning(
             "the audio may be cut short: its header says %.1f s, and it has %.1f s", declared, seconds
         )
     elif track.broke_off:
         _log.warning("the audio may be cut short: after %.1f s, the rest cannot be decoded", seconds)
+
+
+def _block(parts: list[np.ndarray], channels: int, first: int, rate: int) -> np.ndarray:
     samples = np.concatenate(parts)
-    return samples if channels == 1 else samples.reshape(-1, channels).T, rate
+    if not (usable := np.abs(samples) <= _LOUDEST).all():
+        at = int(usable.argmin())
+        what = "NaN (not a number)" if np.isnan(samples[at]) else f"{samples[at]:g}, far outside -1 to 1"
+        raise MediaError(f"its sample at {(first + at // channels) / rate:.2f} s is {what}")
+    return samples if channels == 1 else samples.reshape(-1, channels).T
 
 
 class _Track:
@@ -76,7 +129,7 @@ class _Track:
 
     def __init__(self, container: av.container.InputContainer) -> None:
         self._container = container
-        self._stream = max(container.streams.audio, key=lambda one: Disposition.default in one.disposition)
+        self.stream = max(container.streams.audio, key=lambda one: Disposition.default in one.disposition)
         #: Whether the file ends in something that cannot be decoded, as one that was cut off does.
         self.broke_off = False
 
@@ -85,12 +138,16 @@ class _Track:
         good = skipped = 0
         #: Those since the last packet that could be decoded.
         errors: list[av.FFmpegError] = []
-        for packet in self._container.demux(self._stream):
+        for packet in self._container.demux(self.stream):
             try:
-                yield from packet.decode()
+                frames = packet.decode()
             except av.FFmpegError as error:
                 errors.append(error)
                 continue
+            for frame in frames:
+                # A frame may have another rate than the header says.
+                _check_shape(frame.sample_rate, frame.layout.nb_channels)
+                yield frame
             if packet.size:
                 # MP3 has no container, so tags and padding after or between its frames arrive as packets.
                 if errors and name not in ("mp3", *_STREAMS):

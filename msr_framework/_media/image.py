@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from .._errors import MediaError
@@ -10,6 +12,7 @@ from .tensors import as_pixels
 
 if TYPE_CHECKING:
     import torch
+    from PIL import ImageFile
 
 MAX_PIXELS = 80_000_000
 
@@ -37,7 +40,30 @@ def load_image(source: Source) -> torch.Tensor:
     Transparent parts lie on white. Of an animation, the first frame is taken.
     """
     import numpy as np
-    from PIL import ExifTags, Image, UnidentifiedImageError
+    from PIL import ExifTags, Image
+
+    with _opened(source) as opened:
+        # Pillow turns a TIFF itself, as it loads it, and then drops the tag.
+        opened.load()
+        # Not ImageOps.exif_transpose: it writes the other tags back, and fails on mistyped ones.
+        turn = _TURNS.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
+        image = opened.transpose(Image.Transpose[turn]) if turn else opened
+        if image.mode.startswith("I;16"):
+            # Pillow's conversion clips 16-bit grey where it should scale it.
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return as_image(np.array(image.convert("RGB")))
+
+
+def count_pixels(source: Source) -> int:
+    """The number of pixels that `load_image` would give, from the file's header alone."""
+    with _opened(source) as opened:
+        return opened.width * opened.height
+
+
+@contextlib.contextmanager
+def _opened(source: Source) -> Iterator[ImageFile.ImageFile]:
+    from PIL import Image, UnidentifiedImageError
 
     limit = f"the limit is {MAX_PIXELS // 1_000_000} megapixels"
     with reading(source, "image") as file:
@@ -47,19 +73,10 @@ def load_image(source: Source) -> torch.Tensor:
                 raise MediaError(f"it is {opened.width} x {opened.height}, and {limit}")
             if opened.mode in ("I", "F"):
                 raise MediaError("its pixels are 32-bit numbers of no fixed range; save it with 8 or 16 bits")
-            # Pillow turns a TIFF itself, as it loads it, and then drops the tag.
-            opened.load()
-            # Not ImageOps.exif_transpose: it writes the other tags back, and fails on mistyped ones.
-            turn = _TURNS.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
-            image = opened.transpose(Image.Transpose[turn]) if turn else opened
-            if image.mode.startswith("I;16"):
-                # Pillow's conversion clips 16-bit grey where it should scale it.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            yield opened
         except UnidentifiedImageError as error:
             raise MediaError(f"it is not an image in a known format ({', '.join(_FORMATS)})") from error
         except Image.DecompressionBombError as error:
             raise MediaError(f"it is too large: {limit}") from error
         except (SyntaxError, ValueError, RuntimeError) as error:
             raise MediaError(str(error)) from error
-    return as_image(np.array(image.convert("RGB")))

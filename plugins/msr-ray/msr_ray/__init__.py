@@ -16,7 +16,8 @@ __all__ = ["app", "serve_replicas"]
 def app(args: Mapping[str, Any]) -> Application:
     """The `import_path` of a Serve config.
 
-    Its `args` are `topologies`, `overrides`, `max_pending`, `aliases`, `allow_origins` and `options`.
+    Its `args` are `topologies`, `overrides`, `max_pending`, `stuck_after`, `aliases`, `allow_origins`
+    and `options`.
     """
     from msr_ray._deployment import Arguments, bind
 

@@ -14,6 +14,7 @@ class Arguments(pydantic.BaseModel, extra="forbid"):
     topologies: list[str] = pydantic.Field(min_length=1)
     overrides: dict[str, Any] = {}
     max_pending: int | None = pydantic.Field(None, ge=0)
+    stuck_after: float | None = pydantic.Field(None, ge=0)
     aliases: dict[str, str] = {}
     allow_origins: list[str] = []
     options: dict[str, Any] = {}
@@ -39,9 +40,9 @@ class _Replica:
         )
 
     def check_health(self) -> None:
-        for name, engine in self._engines.items():
-            if error := engine.status().error:
-                raise RuntimeError(f"{name}: {error}")
+        limit = {"stuck_after": self._options["stuck_after"]} if "stuck_after" in self._options else {}
+        if faults := msr_server.find_faults(self._engines, **limit):
+            raise RuntimeError("; ".join(f"{name}: {cause}" for name, cause in faults.items()))
 
     def __del__(self) -> None:
         for engine in self._engines.values():

@@ -10,12 +10,14 @@ from msr_server import _limits
 from msr_server._command import serve as _serve
 from msr_server._extensions import Extension, Launch, Server
 from msr_server._extensions import Extensions as _Extensions
+from msr_server._health import find_faults
+from msr_server._json import read_json
 from msr_server._loading import load_engines
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-__all__ = ["Extension", "Launch", "Server", "create_app", "load_engines"]
+__all__ = ["Extension", "Launch", "Server", "create_app", "find_faults", "load_engines", "read_json"]
 
 
 def create_app(
@@ -23,6 +25,7 @@ def create_app(
     *,
     api_key: str | None = None,
     max_pending: int = _limits.MAX_PENDING,
+    stuck_after: float = _limits.STUCK_SECONDS,
     loopback: bool = True,
     replica: str | None = None,
     aliases: Mapping[str, str] | None = None,
@@ -33,6 +36,7 @@ def create_app(
 
     With `loopback` and no key, it answers only under a loopback host name. `replica` labels its metrics.
     `aliases` gives models further names, and `options` holds values for the options that plugins add.
+    `/health` fails while a stage has been in one call for over `stuck_after` seconds, unless that is 0.
     """
     from msr_server._app import build_app
 
@@ -40,6 +44,7 @@ def create_app(
         engines,
         api_key=api_key,
         max_pending=max_pending,
+        stuck_after=stuck_after,
         loopback=loopback,
         replica=replica,
         aliases=aliases or {},

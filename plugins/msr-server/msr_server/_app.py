@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -16,14 +16,18 @@ from msr_server._chat_schema import ChatBody
 from msr_server._errors import ApiError, quoted
 from msr_server._extensions import Extensions
 from msr_server._guard import Guard, KeyCheck
+from msr_server._health import find_faults
+from msr_server._json import off_the_loop
 from msr_server._metrics import Metrics
-from msr_server._models import CHAT, RESPONSES, SPEECH, TRANSCRIPTIONS, TRANSLATIONS, Models
+from msr_server._models import CHAT, RESPONSES, SPEECH, TRANSCRIPTIONS, TRANSLATIONS, Model, Models
 from msr_server._origins import read_origins
 from msr_server._responses import answer_responses
 from msr_server._responses_schema import ResponsesBody
 from msr_server._schema import SpeechBody
 from msr_server._speech import answer_speech
 from msr_server._transcription import answer_transcription, read_form
+
+B = TypeVar("B", ChatBody, ResponsesBody, SpeechBody)
 
 _PAGE = Path(__file__).with_name("page")
 _PAGE_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -39,6 +43,7 @@ def build_app(
     *,
     api_key: str | None,
     max_pending: int,
+    stuck_after: float,
     loopback: bool,
     replica: str | None,
     aliases: Mapping[str, str],
@@ -60,7 +65,7 @@ def build_app(
     key_check = [] if api_key is None else [Depends(KeyCheck(api_key))]
     models = Models(engines, metrics, max_pending, aliases)
     app.include_router(_openai_routes(models), dependencies=key_check)
-    app.include_router(_operator_routes(engines, metrics))
+    app.include_router(_operator_routes(engines, metrics, stuck_after))
     for file in _PAGE.iterdir():
         app.add_route("/" if file.suffix == ".html" else f"/page/{file.name}", _page_file(file))
     # Last, so that none can take the place of the server's own.
@@ -72,30 +77,40 @@ def build_app(
 def _openai_routes(models: Models) -> APIRouter:
     router = APIRouter()
 
+    async def answer(
+        request: Request, route: str, kind: type[B], begin: Callable[[Model, B], Response]
+    ) -> Response:
+        # Not `request.body()`, which would keep the bytes for as long as the answer takes.
+        data = b"".join([piece async for piece in request.stream()])
+
+        def read() -> Response:
+            body = kind.from_json(data)
+            return begin(models.serving(route, body.model), body)
+
+        return await off_the_loop(len(data), read)
+
     @router.post(CHAT)
     async def chat(request: Request) -> Response:
-        body = ChatBody.from_json(await request.body())
-        return answer_chat(models.serving(CHAT, body.model), body)
+        return await answer(request, CHAT, ChatBody, answer_chat)
 
     @router.post(RESPONSES)
     async def responses(request: Request) -> Response:
-        body = ResponsesBody.from_json(await request.body())
-        return answer_responses(models.serving(RESPONSES, body.model), body)
+        return await answer(request, RESPONSES, ResponsesBody, answer_responses)
 
     @router.post(SPEECH)
     async def speech(request: Request) -> Response:
-        body = SpeechBody.from_json(await request.body())
-        return answer_speech(models.serving(SPEECH, body.model), body)
+        return await answer(request, SPEECH, SpeechBody, answer_speech)
 
     @router.post(TRANSCRIPTIONS)
     async def transcription(request: Request) -> Response:
-        form, file = await read_form(request)
-        return answer_transcription(models.serving(TRANSCRIPTIONS, form.model), form, file)
+        async with read_form(request) as (form, file):
+            return await answer_transcription(models.serving(TRANSCRIPTIONS, form.model), form, file)
 
     @router.post(TRANSLATIONS)
     async def translation(request: Request) -> Response:
-        form, file = await read_form(request)
-        return answer_transcription(models.serving(TRANSLATIONS, form.model), form, file, "translate")
+        async with read_form(request) as (form, file):
+            model = models.serving(TRANSLATIONS, form.model)
+            return await answer_transcription(model, form, file, "translate")
 
     @router.get("/v1/models")
     async def all_models() -> Response:
@@ -108,13 +123,12 @@ def _openai_routes(models: Models) -> APIRouter:
     return router
 
 
-def _operator_routes(engines: Mapping[str, msr.Engine], metrics: Metrics) -> APIRouter:
+def _operator_routes(engines: Mapping[str, msr.Engine], metrics: Metrics, stuck_after: float) -> APIRouter:
     router = APIRouter()
 
     @router.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        errors = {name: error for name, engine in engines.items() if (error := engine.status().error)}
-        if errors:
+        if errors := find_faults(engines, stuck_after=stuck_after):
             return JSONResponse({"status": "failed", "errors": errors}, 503)
         return JSONResponse({"status": "ok"})
 

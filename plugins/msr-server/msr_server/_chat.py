@@ -16,7 +16,7 @@ from msr_server._encoder import Encoder
 from msr_server._errors import ApiError
 from msr_server._metrics import token_report
 from msr_server._models import Model
-from msr_server._reply import check_continuation, reply_options, reply_terminals
+from msr_server._reply import check_continuation, check_length, reply_options, reply_terminals
 from msr_server._run import Run
 from msr_server._speech import voice_options
 
@@ -60,6 +60,7 @@ class _Completion:
         self._model, self._body, self._options = model, body, _options(model, body)
         self._turns = body.turns()
         check_continuation(body, self._turns)
+        check_length(self._turns, self._options, "messages")
         self._with_usage = body.stream_options is not None and body.stream_options.include_usage
         self._head = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",

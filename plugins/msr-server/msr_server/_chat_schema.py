@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from msr_server import _limits
 from msr_server._conversation import Media, Turn, spoken_words
 from msr_server._errors import ApiError
 from msr_server._reply_schema import (
@@ -184,8 +185,8 @@ class ChatBody(ReplyBody):
     )
     hints = (*ReplyBody.hints, "metadata", "prediction", "reasoning_effort", "verbosity")
 
-    messages: list[_Message] = Field(min_length=1)
-    tools: list[Annotated[_Tool, by_type(_Tool)]] = Field([])
+    messages: list[_Message] = Field(min_length=1, max_length=_limits.MESSAGES)
+    tools: list[Annotated[_Tool, by_type(_Tool)]] = Field([], max_length=_limits.TOOLS)
     tool_choice: Annotated[
         Mode | _NamedTool | _AllowedTools | None, by_type(_NamedTool, _AllowedTools, words=MODES)
     ] = None

@@ -79,6 +79,13 @@ def _parser() -> argparse.ArgumentParser:
         help="requests that may wait for a model; more get 429 (default: %(default)s)",
     )
     add(
+        "--stuck-after",
+        type=_whole(0),
+        default=_limits.STUCK_SECONDS,
+        metavar="SECONDS",
+        help="/health fails while a stage's call has taken longer; 0 is never (default: %(default)s)",
+    )
+    add(
         "--alias",
         action="append",
         default=[],
@@ -143,6 +150,7 @@ def _start(options: argparse.Namespace, extensions: Extensions) -> None:
             api_key=key,
             app_arguments={
                 "max_pending": options.max_pending,
+                "stuck_after": options.stuck_after,
                 "aliases": aliases,
                 "allow_origins": origins,
                 "options": added,

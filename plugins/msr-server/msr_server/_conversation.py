@@ -10,7 +10,7 @@ from msr_server import _limits
 from msr_server._errors import ApiError
 from msr_server._models import Model
 from msr_server._run import Run
-from msr_server._uploads import read_audio, read_image
+from msr_server._uploads import read_audio, read_images
 
 _AUDIO_ID = "audio_msr_"
 
@@ -74,7 +74,7 @@ async def conversation_fields(
     if apart and last.text:
         model.need_field("prompt", f"{last.param}.content")
         fields["prompt"] = last.text
-    if images := await _read_pictures(pictures):
+    if images := await read_images([(picture.data, picture.param) for picture in pictures]):
         fields |= {"images": images} if in_place else {"image": images[0]}
     if last.recordings:
         fields["audio"] = await read_audio(last.recordings[0].data, last.recordings[0].param)
@@ -131,18 +131,6 @@ def _check_recordings(model: Model, turns: list[Turn], param: str) -> None:
         if turn.recordings and turn is not turns[-1] and "transcript" not in model.terminals:
             text = f"the model '{model.name}' hears only the last message; send earlier turns as text"
             raise ApiError(text, param=turn.recordings[0].param)
-
-
-async def _read_pictures(pictures: list[Media]) -> list[Any]:
-    images, pixels = [], 0
-    for picture in pictures:
-        images.append(image := await read_image(picture.data, picture.param))
-        # A small file can hold a huge picture, so the limit on the body does not bound these.
-        pixels += image.shape[0] * image.shape[1]
-        if pixels > _limits.PIXELS:
-            text = f"a conversation's images can hold {_limits.PIXELS:,} pixels in all; send smaller ones"
-            raise ApiError(text, param=picture.param)
-    return images
 
 
 async def _transcribe(model: Model, recording: Media, language: str | None) -> str:

@@ -1,5 +1,6 @@
 """Errors in OpenAI's shape."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,5 +37,5 @@ class ApiError(Exception):
 
 def quoted(text: object) -> str:
     """A client's text inside a message, which must not echo megabytes."""
-    shown = repr(text)
+    shown = repr(text[:80]) if isinstance(text, str) else reprlib.repr(text)
     return shown if len(shown) <= 80 else f"{shown[:77]}..."

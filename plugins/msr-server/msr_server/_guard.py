@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from msr_server import _limits
 from msr_server._errors import ApiError, quoted
+from msr_server._models import TRANSCRIPTIONS, TRANSLATIONS
 from msr_server._origins import ANY
 
 #: A page cannot set a socket's headers, so OpenAI's clients put the key in a subprotocol.
@@ -48,7 +49,7 @@ class Guard:
         except ApiError as error:
             await error.response()(scope, receive, send)
         else:
-            await self._app(scope, _LimitedBody(receive) if scope["type"] == "http" else receive, send)
+            await self._app(scope, _LimitedBody(scope, receive) if scope["type"] == "http" else receive, send)
 
     def _check(self, scope: Scope) -> None:
         headers = Headers(scope=scope)
@@ -63,8 +64,8 @@ class Guard:
         if foreign and must_be_allowed and not self._allows(origin):
             cause = f"the request comes from a page at {quoted(origin)}"
             raise ApiError(f"{cause}; the server allows that only if --allow-origin names it", status=403)
-        if length is not None and scope["type"] == "http" and int(length) > _limits.BODY_BYTES:
-            raise _too_large()
+        if length is not None and scope["type"] == "http" and int(length) > _most_bytes(scope):
+            raise _too_large(_most_bytes(scope))
 
 
 class KeyCheck:
@@ -104,8 +105,8 @@ def _digest(key: str) -> bytes:
 class _LimitedBody:
     """Counts the body as it arrives, since a chunked one states no length."""
 
-    def __init__(self, receive: Receive) -> None:
-        self._receive, self._size, self._more = receive, 0, True
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        self._receive, self._most, self._size, self._more = receive, _most_bytes(scope), 0, True
 
     async def __call__(self) -> Message:
         try:
@@ -116,8 +117,8 @@ class _LimitedBody:
             raise ApiError(text, status=408, headers={"Connection": "close"}) from None
         self._more = message.get("more_body", False)
         self._size += len(message.get("body", b""))
-        if self._size > _limits.BODY_BYTES:
-            raise _too_large()
+        if self._size > self._most:
+            raise _too_large(self._most)
         return message
 
 
@@ -129,6 +130,11 @@ def _is_loopback(host: str) -> bool:
         return False
 
 
-def _too_large() -> ApiError:
-    text = f"the body is larger than the limit of {_limits.BODY_BYTES >> 20} MiB"
+def _most_bytes(scope: Scope) -> int:
+    is_upload = scope["path"].endswith((TRANSCRIPTIONS, TRANSLATIONS))
+    return _limits.UPLOAD_BYTES if is_upload else _limits.BODY_BYTES
+
+
+def _too_large(most: int) -> ApiError:
+    text = f"the body is larger than the limit of {most >> 20} MiB"
     return ApiError(text, status=413, code="request_too_large")

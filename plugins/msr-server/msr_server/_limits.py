@@ -1,6 +1,19 @@
 """What the server accepts, and how long it waits."""
 
 BODY_BYTES = 100 << 20
+#: A form with a recording, which waits on disk. Two hours of WAV at 48 kHz in stereo are 1.3 GiB.
+UPLOAD_BYTES = 2 << 30
+JSON_VALUES = 250_000
+JSON_DEPTH = 64
+JSON_DIGITS = 100
+#: Messages in chat, or items in Responses.
+MESSAGES = 10_000
+TOOLS = 1_000
+STOPS = 256
+#: All the text that one request gives a model: about a million tokens.
+CHARACTERS = 4_000_000
+#: The rate to which a large recording is brought, which is the one that speech models hear.
+AUDIO_RATE = 16_000
 AUDIO_SECONDS = 2 * 3600
 #: Recordings in one conversation. Each earlier one is transcribed again.
 RECORDINGS = 64
@@ -12,3 +25,5 @@ MAX_PENDING = 128
 #: How long a client may neither send the rest of its request nor read the answer.
 STALL_SECONDS = 120.0
 DRAIN_SECONDS = 30
+#: How long one call of a stage may take before `/health` fails.
+STUCK_SECONDS = 300

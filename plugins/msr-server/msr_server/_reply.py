@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msr_server import _limits
 from msr_server._conversation import Turn
 from msr_server._errors import ApiError, quoted
 from msr_server._models import Model
@@ -61,6 +62,22 @@ def reply_terminals(model: Model, options: Mapping[str, Any]) -> list[str]:
     """In the order in which a reply fills them, which is then the order of chunks that arrive together."""
     thoughts = ["reasoning"] if "reasoning" in model.terminals else []
     return [*thoughts, "text", *(["tool_calls"] if options["tools"] else [])]
+
+
+def check_length(turns: Sequence[Turn], options: Mapping[str, Any], param: str) -> None:
+    """Before a stage tokenises it all, only to find that it does not fit."""
+    count = _characters([*options.values(), [[turn.parts, turn.calls, turn.call_id] for turn in turns]])
+    if count > _limits.CHARACTERS:
+        text = f"the prompt is too long: it has {count:,} characters, and the limit is {_limits.CHARACTERS:,}"
+        raise ApiError(text, param=param, code="context_length_exceeded")
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict):
+        return _characters([*value, *value.values()])
+    if isinstance(value, list):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def check_continuation(body: ReplyBody, turns: Sequence[Turn]) -> None:

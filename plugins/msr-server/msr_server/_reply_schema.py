@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import attrs
 from pydantic import BeforeValidator, Field
 
+from msr_server import _limits
 from msr_server._schema import Body
 
 MODES = ("auto", "none", "required")
@@ -85,7 +86,9 @@ class ReplyBody(Body):
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     seed: int | None = None
     stop: Annotated[
-        list[str] | None, BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
+        list[str] | None,
+        Field(max_length=_limits.STOPS),
+        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
     ] = None
     parallel_tool_calls: bool | None = None
     # The rest are not OpenAI's.

@@ -14,7 +14,7 @@ from msr_server._conversation import conversation_fields
 from msr_server._errors import ApiError
 from msr_server._metrics import token_report
 from msr_server._models import Model
-from msr_server._reply import check_continuation, reply_options, reply_terminals
+from msr_server._reply import check_continuation, check_length, reply_options, reply_terminals
 from msr_server._responses_output import Event, Output
 from msr_server._responses_schema import ResponsesBody
 from msr_server._run import Run
@@ -36,6 +36,7 @@ class _Response:
             "text.format": body.text.format.json_schema_asked(),
         }
         self._options = reply_options(model, body, body.tools, body.choice(), own)
+        check_length(self._turns, self._options, "input")
         self._output = Output()
         self._numbers = itertools.count()
         self._begun = False

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import BeforeValidator, Field
 
+from msr_server import _limits
 from msr_server._conversation import Media, Turn
 from msr_server._errors import ApiError
 from msr_server._reply_schema import (
@@ -128,9 +129,9 @@ class ResponsesBody(ReplyBody):
     # `max_tool_calls` limits only OpenAI's hosted tools.
     hints = (*ReplyBody.hints, "reasoning", "truncation", "stream_options", "max_tool_calls")
 
-    input: Annotated[list[_Item], BeforeValidator(_as_items)]
+    input: Annotated[list[_Item], Field(max_length=_limits.MESSAGES), BeforeValidator(_as_items)]
     instructions: str | None = None
-    tools: list[Annotated[_Tool, by_type(_Tool)]] = Field([])
+    tools: list[Annotated[_Tool, by_type(_Tool)]] = Field([], max_length=_limits.TOOLS)
     tool_choice: Annotated[
         Mode | _Tool | _AllowedTools | None, by_type(_Tool, _AllowedTools, words=MODES)
     ] = None

@@ -31,6 +31,7 @@ class Run:
 
     response: msr.Response
     _request: msr.Request
+    _accepted: asyncio.Future[None]
 
     def __init__(
         self,
@@ -43,7 +44,6 @@ class Run:
         self._model, self._prompt_param = model, prompt_param
         self._payload = {f"request:{name}": value for name, value in fields.items()}
         self._channels = {name: msr.StreamChannel() for name in terminals}
-        self._accepted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._changed = asyncio.Event()
         self._unread: Chunks = []
         self._ended = False
@@ -51,6 +51,7 @@ class Run:
     async def __aenter__(self) -> Self:
         if self._model.is_full():
             raise self._full()
+        self._accepted = asyncio.get_running_loop().create_future()
         self._model.submitting += 1
         task = asyncio.create_task(self._follow())
         _tasks.add(task)

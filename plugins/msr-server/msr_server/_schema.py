@@ -3,16 +3,16 @@
 A parameter is honoured if it can be, accepted if it is only a hint, and otherwise refused.
 """
 
-import codecs
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import pydantic
 from pydantic import BeforeValidator, Field
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from msr_server import _limits
 from msr_server._errors import ApiError, quoted
+from msr_server._json import parse
 
 
 class Body(pydantic.BaseModel):
@@ -36,10 +36,7 @@ class Body(pydantic.BaseModel):
 
     @classmethod
     def from_json(cls, body: bytes) -> Self:
-        try:
-            given = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-        except ValueError as error:
-            raise ApiError(f"the body is not valid JSON: {error}") from error
+        given = parse(body, _limits.JSON_VALUES)
         if not isinstance(given, dict):
             raise ApiError("the body must be a JSON object")
         return cls.from_values(given)
@@ -56,6 +53,10 @@ class Body(pydantic.BaseModel):
         param = _path(problem["loc"])[:200]
         if problem["type"] == "missing":
             return ApiError(f"'{param}' is required", param=param, code="missing_required_parameter")
+        if problem["type"] == "too_long":
+            count, most = len(problem["input"]), problem["ctx"]["max_length"]
+            text = f"'{param}' has {count:,} items, and the limit is {most:,}"
+            return ApiError(text, param=param, code="array_above_max_length")
         if problem["type"] != "extra_forbidden":
             reason = problem["msg"].removeprefix("Value error, ")[:300]
             text = f"'{param}' cannot be {quoted(problem['input'])}: {reason}"

@@ -1,8 +1,10 @@
 """/v1/audio/transcriptions and /v1/audio/translations."""
 
+import contextlib
 import zlib
+from collections.abc import AsyncIterator
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import pydantic
 from pydantic_core import to_json
@@ -45,23 +47,31 @@ class TranscriptionForm(Body):
         return "word" if "word" in (self.granularities or [usual]) else "segment"
 
 
-async def read_form(request: Request) -> tuple[TranscriptionForm, bytes]:
+@contextlib.asynccontextmanager
+async def read_form(request: Request) -> AsyncIterator[tuple[TranscriptionForm, BinaryIO]]:
+    """A large file waits on disk, until the context ends."""
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise _no_file()
     async with request.form(max_files=1, max_fields=100) as form:
         values: dict[str, Any] = dict(form)
         file = values.pop("file", None)
         if not isinstance(file, UploadFile):
-            text = "'file' is required, as an upload in a multipart/form-data body"
-            raise ApiError(text, param="file", code="missing_required_parameter")
+            raise _no_file()
         # A list's field is repeated, and not every client puts brackets after its name.
         names = [
             name for name in (_GRANULARITIES, _GRANULARITIES.removesuffix("[]")) if values.pop(name, None)
         ]
         values[_GRANULARITIES] = [value for name in names for value in form.getlist(name)]
-        return TranscriptionForm.from_values(values), await file.read()
+        yield TranscriptionForm.from_values(values), file.file
 
 
-def answer_transcription(
-    model: Model, form: TranscriptionForm, file: bytes, task: str | None = None
+def _no_file() -> ApiError:
+    text = "'file' is required, as an upload in a multipart/form-data body"
+    return ApiError(text, param="file", code="missing_required_parameter")
+
+
+async def answer_transcription(
+    model: Model, form: TranscriptionForm, file: BinaryIO, task: str | None = None
 ) -> Answer:
     media_type = EVENTS if form.stream else _TEXT_TYPES.get(form.response_format, JSON)
     if form.msr_details and media_type not in (JSON, EVENTS):
@@ -82,11 +92,11 @@ def answer_transcription(
             model.need_field(field, param)
     if "word" in form.granularities:
         model.need_field("transcription", _GRANULARITIES)
-    return Answer(_transcribe(model, form, file, task), media_type, streamed=form.stream)
-
-
-async def _transcribe(model: Model, form: TranscriptionForm, file: bytes, task: str | None) -> Pieces:
     audio = await read_audio(file, "file")
+    return Answer(_transcribe(model, form, audio, task), media_type, streamed=form.stream)
+
+
+async def _transcribe(model: Model, form: TranscriptionForm, audio: msr.Audio, task: str | None) -> Pieces:
     asked = {
         "task": task,
         "prompt": form.prompt,

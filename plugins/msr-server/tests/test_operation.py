@@ -117,7 +117,7 @@ def test_a_stated_length_past_the_limit_is_413_before_any_body_is_sent(server):
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/audio/transcriptions"])
 def test_a_chunked_body_past_the_limit_is_413_before_it_ends(server, monkeypatch, path):
-    monkeypatch.setattr(_limits, "BODY_BYTES", 1000)
+    monkeypatch.setattr(_limits, "BODY_BYTES" if path == CHAT else "UPLOAD_BYTES", 1000)
     headers = {"Transfer-Encoding": "chunked", "Content-Type": "multipart/form-data; boundary=b"}
     assert server.fetch(path, b"800\r\n" + b"a" * 0x800 + b"\r\n", headers).status == 413
 

@@ -5,9 +5,9 @@ import json
 from typing import Any
 
 from fastapi import WebSocket, WebSocketDisconnect
-from pydantic_core import from_json
 
 import msr_framework as msr
+import msr_server
 from msr_live._events import Closed, Event
 from msr_live._messages import new_id
 from msr_live._realtime.errors import BadEvent, refusal_event
@@ -16,6 +16,8 @@ from msr_live._realtime.receiving import Receiver
 #: How long one event may take to be sent, and how much may wait behind it, before the client is dropped.
 SEND_SECONDS = 60.0
 MAX_WAITING_BYTES = 64 << 20
+#: In one event's JSON. Fewer than a request may have, since an event is checked on the event loop.
+_MAX_VALUES = 50_000
 
 
 def as_text(event: dict[str, Any]) -> str:
@@ -51,7 +53,7 @@ class Connection:
                 return
             given = None
             try:
-                given = _parse(message.get("text") or message.get("bytes") or "")
+                given = await _parse(message.get("text") or message.get("bytes") or "")
                 answer = await self._receiver.receive(given)
             except msr.Refused as refusal:
                 answer = refusal_event(refusal, given)
@@ -93,11 +95,8 @@ class Connection:
         self._waiting_bytes += len(text)
 
 
-def _parse(text: str | bytes) -> dict[str, Any]:
-    try:
-        given = from_json(text, allow_inf_nan=False)
-    except ValueError as error:
-        raise BadEvent(f"the event is not valid JSON: {error}", code="invalid_json") from None
+async def _parse(text: str | bytes) -> dict[str, Any]:
+    given = await msr_server.read_json(text, max_values=_MAX_VALUES)
     if not isinstance(given, dict):
         raise BadEvent("an event must be a JSON object", code="invalid_json")
     return given

@@ -60,7 +60,7 @@ def test_a_bad_event_gets_an_error_with_its_id_and_the_line_carries_on(line):
     for kind, fields, code, param in BAD_EVENTS:
         error = line.refusal(kind, **fields)
         assert (error.code, error.param) == (code, param), error
-    for text in ("", "{", "[]", b"\xff\x00", '{"type": "\\ud800"}', "[" * 100_000):
+    for text in ("", "{", "[]", b"\xff\x00", '{"type": "\\ud800"}', "[" * 10):
         line.connection.send_raw(text)
         assert line.expect("error").error.code == "invalid_json"
     assert line.ask("Still here.").status == "completed"
@@ -191,3 +191,11 @@ def test_no_wrong_value_ends_the_line(served):
     while line.next().type != "input_audio_buffer.cleared":
         pass
     assert len(line.of("error")) > 300
+
+
+def test_an_event_past_the_limits_on_json_is_refused_and_the_line_goes_on(line):
+    for value, cause in ((f"[{'0,' * 50_000}0]", "50,000 values"), ("[" * 65 + "]" * 65, "64 levels")):
+        line.connection.send_raw(f'{{"type": "session.update", "session": {{"tracing": {value}}}}}')
+        error = line.expect("error").error
+        assert error.code == "request_too_large" and cause in error.message
+    assert line.ask("Hello.").status == "completed"

@@ -25,10 +25,10 @@ def conversation(text):
 class Msr:
     name, reply_tokens = "msr int8", 65
 
-    def __init__(self, model):
+    def __init__(self, model, file=None):
         import msr_framework as msr
 
-        overrides = {"stages.llm.artifact": f"hf:{model}", "lanes.main.device": "cpu"}
+        overrides = {"stages.llm.artifact": file or f"hf:{model}", "lanes.main.device": "cpu"}
         self._msr, self._engine = msr, msr.Engine.load("chat", overrides=overrides)
 
     def answer(self, conversations, count):
@@ -51,11 +51,11 @@ class Msr:
 class LlamaCpp:
     name, reply_tokens = "llama.cpp Q8_0", 65
 
-    def __init__(self, model):
+    def __init__(self, model, kind="Q8_0"):
         import peer_llama
         from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
-        self._llama = peer_llama.load(model, n_ctx=256)
+        self._llama = peer_llama.load(model, n_ctx=256, kind=kind)
         self._render = Jinja2ChatFormatter(self._llama.metadata["tokenizer.chat_template"], "", "")
         self._batched = peer_llama.Batched(self._llama, sequences=8, n_ctx=512)
 
@@ -94,8 +94,8 @@ class Transformers:
 CONTENDERS = {"msr": Msr, "llama.cpp": LlamaCpp, "transformers": Transformers}
 
 
-def warmed_up(kind, model):
-    contender = kind(model)
+def warmed_up(kind, *args):
+    contender = kind(*args)
     contender.answer([conversation(QUESTION)], 2)
     return contender
 
@@ -121,10 +121,8 @@ WORK = {
 
 
 def compare(label, figures):
-    ours = figures[Msr.name]
-    ratios = {
-        f"msr / {name.split()[0]}": ours / figure for name, figure in figures.items() if name != Msr.name
-    }
+    [(_, ours), *peers] = figures.items()
+    ratios = {f"msr / {name.split()[0]}": ours / figure for name, figure in peers}
     return {"work": label, **figures, **ratios}
 
 

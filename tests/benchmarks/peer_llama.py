@@ -1,10 +1,10 @@
-"""llama.cpp as a peer: a SmolLM2 checkpoint as Q8_0, through `llama-cpp-python` built for this machine."""
+"""llama.cpp as a peer: a SmolLM2 checkpoint as GGUF, through `llama-cpp-python` built for this machine."""
 
+import ctypes
 import json
 from pathlib import Path
 
 import llama_cpp
-from huggingface_hub import snapshot_download
 from llama_cpp._internals import LlamaBatch, LlamaContext, LlamaSampler
 from measure import THREADS
 
@@ -12,19 +12,27 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path.home() / ".cache" / "msr-bench"
 
 
-def load(repo=MODEL, threads=THREADS, n_ctx=2048, **options):
+def load(repo=MODEL, threads=THREADS, n_ctx=2048, kind="Q8_0", **options):
     """A `Llama` whose `create_chat_completion` uses the checkpoint's own tokenizer and chat template."""
     # Flash attention is the faster choice on a CPU too, and llama.cpp's own default.
     settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True, "verbose": False}
-    return llama_cpp.Llama(str(gguf_file(repo)), n_ctx=n_ctx, **settings | options)
+    return llama_cpp.Llama(str(gguf_file(repo, kind)), n_ctx=n_ctx, **settings | options)
 
 
-def gguf_file(repo=MODEL):
-    path = CACHE / f"{repo.replace('/', '--')}-Q8_0.gguf"
+def gguf_file(repo=MODEL, kind="Q8_0"):
+    """Made at first use as published files are: written in F16, then quantised by llama.cpp itself."""
+    path = CACHE / f"{repo.replace('/', '--')}-{kind}.gguf"
     if not path.exists():
+        from huggingface_hub import snapshot_download
+
         CACHE.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        _convert(Path(snapshot_download(repo, allow_patterns=["*.json", "*.safetensors"])), partial)
+        wide, partial = path.with_suffix(".f16"), path.with_suffix(".partial")
+        _convert(Path(snapshot_download(repo, allow_patterns=["*.json", "*.safetensors"])), wide)
+        params = llama_cpp.llama_model_quantize_default_params()
+        params.ftype, params.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), THREADS
+        if llama_cpp.llama_model_quantize(bytes(wide), bytes(partial), ctypes.byref(params)):
+            raise RuntimeError(f"llama.cpp could not quantise {repo} as {kind}")
+        wide.unlink()
         partial.replace(path)
     return path
 
@@ -81,7 +89,7 @@ def _convert(folder, target):
 
     config = json.loads((folder / "config.json").read_bytes())
     writer = gguf.GGUFWriter(target, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     _add_shape(writer, config)
     _add_tokenizer(writer, folder, config, gguf.TokenType)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
@@ -90,9 +98,8 @@ def _convert(folder, target):
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp turns neighbouring dimensions together, where transformers turns a head's halves.
             tensor = tensor.unflatten(0, (-1, 2, half)).transpose(1, 2).flatten(0, 2)
-        kind = gguf.GGMLQuantizationType.Q8_0 if tensor.dim() == 2 else gguf.GGMLQuantizationType.F32
-        data = gguf.quantize(tensor.float().numpy(), kind)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), data, raw_dtype=kind)
+        data = tensor.half() if tensor.dim() == 2 else tensor.float()
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), data.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

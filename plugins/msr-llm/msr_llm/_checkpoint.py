@@ -34,7 +34,6 @@ class Checkpoint:
 
     def config(self) -> dict[str, Any]:
         """The settings of a model of our own families. They are cached: transformers is slow."""
-        settings: dict[str, Any]
         settings, _ = cached(
             self.folder,
             [self.folder / "config.json"],
@@ -42,7 +41,7 @@ class Checkpoint:
             (_VERSION, library_versions()),
             lambda: (plain_settings(self.transformers_config()), b""),
         )
-        return settings
+        return dict(settings)
 
     def transformers_config(self) -> Any:
         from transformers import AutoConfig

@@ -1,0 +1,153 @@
+"""`chat` beside llama.cpp on one GGUF file: decoding, prompt reading, perplexity, a second start and memory.
+
+Rates are measured as in `llm_cpu.py`, with no torch in llama.cpp's process. A start is a fresh process, from
+its first import to the first token, with the files in the system's cache. There llama.cpp's process imports
+torch too, and it is given the better of its figures with and without mapping the file.
+"""
+
+import argparse
+import math
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from llm_cpu import QUESTION, WORK, LlamaCpp, Msr, compare, warmed_up
+from measure import THREADS, Apart, cold_start, in_turns, report
+
+MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+PROSE = Path(__file__).with_name("prose.txt")
+WINDOW = 1024
+MSR_START = """
+import msr_framework as msr
+overrides = {{"stages.llm.artifact": {artifact!r}, "lanes.main.device": "cpu"}}
+engine = msr.Engine.load("chat", overrides=overrides)
+def ask(count):
+    engine.generate(prompt={question!r}, sampling={{"max_tokens": count}}, outputs=["text"])
+ask(1)
+"""
+PEER_START = """
+import torch, llama_cpp
+llama = llama_cpp.Llama(
+    {file!r}, n_ctx=512, n_threads={threads}, n_threads_batch={threads}, flash_attn=True, use_mmap={mapped},
+    verbose=False,
+)
+def ask(count):
+    messages = [{{"role": "user", "content": {question!r}}}]
+    llama.create_chat_completion(messages, max_tokens=count, temperature=0)
+ask(1)
+"""
+
+
+def files(model, kind):
+    import peer_llama
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download(model, allow_patterns=["*config.json", "tokenizer.json", "model*.safetensors"])
+    return str(peer_llama.gguf_file(model, kind)), folder
+
+
+def msr_reader(file):
+    """Two functions: from text to tokens, and from tokens to the logits after each."""
+    from llm_quality import native_logits
+
+    from msr_llm._checkpoint import GgufCheckpoint
+    from msr_llm._cpu import _step
+    from msr_llm._cpu._native import NativeBackend
+    from msr_llm._cpu._weights import PackedWeights, pack
+    from msr_llm._model._llama import Llama
+    from msr_llm._vocabulary import read_vocabulary
+
+    checkpoint, tokenizer = GgufCheckpoint(Path(file)), read_vocabulary(Path(file)).tokenizer
+    llama, source = Llama(checkpoint.config()), checkpoint.source()
+    weights = PackedWeights(llama, source, pack(llama, source, "int8"), _step.instruction_sets()[0])
+
+    def logits(tokens):
+        return native_logits(
+            NativeBackend(weights, WINDOW, NativeBackend.max_feed_tokens, THREADS), tokens
+        ).numpy()
+
+    return lambda text: tokenizer.encode(text).ids, logits
+
+
+def peer_reader(model, kind):
+    import peer_llama
+
+    llama = peer_llama.load(model, n_ctx=WINDOW, kind=kind, logits_all=True)
+
+    def logits(tokens):
+        llama.reset()
+        llama.eval(tokens)
+        return llama.scores[: len(tokens)]
+
+    return lambda text: llama.tokenize(text.encode(), add_bos=False), logits
+
+
+def perplexity(reader, limit):
+    tokenize, logits = reader
+    tokens, loss = tokenize(PROSE.read_text("utf-8-sig"))[:limit], 0.0
+    for first in range(0, len(tokens) - 1, WINDOW):
+        window = tokens[first : first + WINDOW + 1]
+        for line, following in zip(logits(window[:-1]), window[1:], strict=True):
+            loss += math.log(np.exp(line - line.max()).sum()) + float(line.max() - line[following])
+    return math.exp(loss / (len(tokens) - 1)), tokens
+
+
+def perplexity_row(model, kind, file, limit):
+    ours, our_tokens = Apart(msr_reader, file).call(perplexity, limit)
+    theirs, their_tokens = Apart(peer_reader, model, kind).call(perplexity, limit)
+    assert our_tokens == their_tokens
+    return compare(f"perplexity of {len(our_tokens)} tokens", {"msr": ours, "llama.cpp": theirs})
+
+
+def rate_rows(model, kind, file, works, rounds):
+    contenders = {
+        "msr": Apart(warmed_up, Msr, model, file),
+        "llama.cpp": Apart(warmed_up, LlamaCpp, model, kind),
+    }
+    return [
+        compare(label, in_turns({name: partial(it.call, rate) for name, it in contenders.items()}, rounds, 0))
+        for label, rate in map(WORK.get, works)
+    ]
+
+
+def start_rows(model, file, folder, rounds):
+    artifacts = {"GGUF": file, "safetensors": folder, "safetensors, named as on the hub": f"hf:{model}"}
+    programs = {name: MSR_START.format(artifact=it, question=QUESTION) for name, it in artifacts.items()}
+    for mapped in (True, False):
+        programs[mapped] = PEER_START.format(file=file, threads=THREADS, mapped=mapped, question=QUESTION)
+    # The first turn fills the cache of converted weights, and is not counted.
+    starts = in_turns({name: partial(cold_start, it, "ask(8)") for name, it in programs.items()}, rounds)
+
+    def row(label, name, key):
+        return compare(
+            label, {"msr": starts[name][key], "llama.cpp": min(starts[True][key], starts[False][key])}
+        )
+
+    return [
+        *(row(f"second start from {name}, s (llama.cpp with torch)", name, "load_s") for name in artifacts),
+        row("peak resident memory, MB (llama.cpp with torch)", "GGUF", "peak_mb"),
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--kind", default="Q4_K_M")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tokens", type=int, help="measure perplexity on only this many")
+    works = [*WORK, "perplexity", "start"]
+    parser.add_argument("--work", nargs="+", choices=works, default=works)
+    args = parser.parse_args()
+    # Apart, because making the file imports torch and starts llama.cpp's threads.
+    file, folder = Apart(files, args.model, args.kind).call(tuple)
+    rates = [work for work in args.work if work in WORK]
+    rows = rate_rows(args.model, args.kind, file, rates, args.rounds) if rates else []
+    if "perplexity" in args.work:
+        rows.append(perplexity_row(args.model, args.kind, file, args.tokens))
+    if "start" in args.work:
+        rows += start_rows(args.model, file, folder, args.rounds)
+    report("llm_gguf", rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -56,9 +56,16 @@ def test_100_replies_fit_their_schema(client):
     assert len({trip.model_dump_json() for trip in trips}) > 90
 
 
-def test_100_forced_calls_fit_their_tools(client):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tool_choice": {"type": "function", "function": {"name": "Trip"}}},
+        {"tool_choice": "required", "parallel_tool_calls": False},
+    ],
+)
+def test_100_forced_calls_fit_their_tools(client, options):
     tools = [openai.pydantic_function_tool(model) for model in (Trip, Stop)]
-    for choice in samples(client, tools=tools, tool_choice="required"):
+    for choice in samples(client, tools=tools, **options):
         assert choice.finish_reason == "tool_calls" and not choice.message.content
         assert choice.message.tool_calls
         assert all(

@@ -1,6 +1,7 @@
 """SmolLM2-1.7B with several tools on `auto`. The questions and their answers are model-labelled."""
 
 import json
+import re
 
 import pytest
 
@@ -56,12 +57,18 @@ CALLS = [
     ("Turn on the kitchen light.", "switch_light", ["kitchen", "on"], "done", "on"),
     ("Lights off in the bedroom.", "switch_light", ["bedroom", "off"], {"state": "off"}, "off"),
     ("It's too dark in the garage.", "switch_light", ["garage", "on"], {"state": "on"}, "on"),
-    ("Please switch the hall light off.", "switch_light", ["hall", "off"], "The bulb is broken.", "broken"),
+    (
+        "Please switch the hall light off.",
+        "switch_light",
+        ["hall", "off"],
+        "The bulb is broken.",
+        "broken|not working",
+    ),
 ]
 PLAIN = [
     ("What is the capital of Spain?", "Madrid"),
     ("Who wrote Romeo and Juliet?", "Shakespeare"),
-    ("How many legs does a spider have?", "eight"),
+    ("How many legs does a spider have?", "eight|8"),
     ("Translate 'thank you' into French.", "merci"),
     ("Which planet is the largest?", "Jupiter"),
     ("What do bees make?", "honey"),
@@ -95,7 +102,7 @@ def grade_call(ask, question, name, arguments, result, needle):
         {"role": "assistant", "content": first.text, "tool_calls": calls},
         {"role": "tool", "tool_call_id": calls[0]["id"], "content": content},
     )
-    is_used = not second.tool_calls and needle.lower() in second.text.lower()
+    is_used = not second.tool_calls and bool(re.search(needle, second.text, re.I))
     if not (is_filled and is_used):
         print("wrong arguments or answer:", question, list(filled), second)
     return True, is_filled, is_used
@@ -107,7 +114,7 @@ def plain(values):
 
 def grade_plain(ask, question, needle):
     reply = ask({"role": "user", "content": question})
-    is_right = not reply.tool_calls and bool(reply.text.strip()) and needle.lower() in reply.text.lower()
+    is_right = not reply.tool_calls and bool(reply.text.strip()) and bool(re.search(needle, reply.text, re.I))
     if not is_right or not needle:
         print("plain:", question, reply)
     return is_right

@@ -1,13 +1,19 @@
 /* One token's attention, for the query heads that share a key-value head. */
 
+/* The block that holds a position. Past the last, it is the last. */
+INLINE const Half *block_at(const Attention *a, int position) {
+    return a->cache + a->blocks[(position < a->length ? position : a->length - 1) / BLOCK] * a->block_stride;
+}
+
 INLINE void score(const Attention *a, const float *queries, int heads, int padded) {
     int width = a->head_dim;
     for (int first = 0; first < a->length; first += 2 * LANES) {
-        const Half *keys = a->cache + first / BLOCK * a->block_stride + first % BLOCK;
+        const Half *block = block_at(a, first), *keys = block + first % BLOCK;
+        ptrdiff_t ahead = first % BLOCK ? width * BLOCK : block_at(a, first + BLOCK) - block;
         Floats sums[HEADS_AT_ONCE][2] = {0};
         for (int i = 0; i < width; i++, keys += BLOCK) {
             /* Blocks lie far apart, where the processor would not look ahead by itself. */
-            __builtin_prefetch(keys + (first % BLOCK ? (size_t)width * BLOCK : a->block_stride), 0, 2);
+            __builtin_prefetch(keys + ahead, 0, 2);
             Floats low = load_halves(keys), high = load_halves(keys + LANES);
             UNROLL
             for (int head = 0; head < heads; head++) {
@@ -29,10 +35,11 @@ INLINE void mix(const Attention *a, int heads, int padded, int offset, int vecto
     int width = a->head_dim;
     Floats sums[HEADS_AT_ONCE][4] = {0};
     for (int first = 0; first < a->length; first += BLOCK) {
-        const Half *values = a->cache + first / BLOCK * a->block_stride + width * BLOCK + offset;
+        const Half *block = block_at(a, first), *values = block + width * BLOCK + offset;
+        ptrdiff_t ahead = block_at(a, first + BLOCK) - block;
         int end = first + BLOCK < a->length ? first + BLOCK : a->length;
         for (int position = first; position < end; position++, values += width) {
-            __builtin_prefetch(values + a->block_stride);
+            __builtin_prefetch(values + ahead);
             UNROLL
             for (int v = 0; v < vectors; v++) {
                 Floats value = load_halves(values + v * LANES);

@@ -7,7 +7,7 @@
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #include "vector.h"
 
-enum { ROWS = 6, LOOK_AHEAD = 2048 };
+enum { ROWS = 6, LOOK_AHEAD = 2048, VECTORS = 1, BYTE_OFFSET = 0 };
 
 /* Every processor with AVX2 and FMA has F16C, which not every compiler can ask about. */
 static bool supported(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
@@ -70,6 +70,23 @@ static TARGET __attribute__((noinline)) void sum_tile(const int8_t *weights, con
             first += rows;
         }
     }
+}
+
+INLINE Bits dot(const Bits *w, const int8_t *x, int count, int bits) {
+    /* This many pairs of products fit 16 bits. */
+    int run = bits == 4 ? 8 : bits == 5 ? 4 : bits == 6 ? 2 : 1;
+    __m256i total = _mm256_setzero_si256(), pairs = total;
+    UNROLL
+    for (int n = 0; n < count; n++) {
+        __m256i weights = (__m256i)w[n], inputs = _mm256_set1_epi32(four_bytes(x + 4 * n));
+        /* One factor must be unsigned, so a weight's sign moves to its input. */
+        if (bits == 8) inputs = _mm256_sign_epi8(inputs, weights), weights = _mm256_abs_epi8(weights);
+        pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(weights, inputs));
+        if (n % run < run - 1) continue;
+        total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+        pairs = _mm256_setzero_si256();
+    }
+    return (Bits)total;
 }
 
 #include "assemble.h"

@@ -7,7 +7,7 @@
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma")))
 #include "vector.h"
 
-enum { ROWS = 8 };
+enum { ROWS = 8, VECTORS = 2, BYTE_OFFSET = 128 };
 
 static bool supported(void) {
     return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
@@ -68,6 +68,14 @@ static TARGET __attribute__((noinline)) void sum_tile(const int8_t *w, const int
         }
         first += rows;
     }
+}
+
+INLINE Bits dot(const Bits *w, const int8_t *x, int count, int bits) {
+    __m512i total = _mm512_setzero_si512();
+    UNROLL
+    for (int n = 0; n < count; n++)
+        total = _mm512_dpbusd_epi32(total, (__m512i)w[n], _mm512_set1_epi32(four_bytes(x + 4 * n)));
+    return (Bits)total;
 }
 
 #include "assemble.h"

@@ -10,7 +10,7 @@ typedef struct {
     int vocab, hidden, intermediate, layers, heads, kv_heads, head_dim;
     float eps;
     int head_norms; /* whether queries and keys are normalised */
-    int rows, max_seq, max_tokens, threads;
+    int rows, max_seq, max_tokens, max_wanted, cache_blocks, threads;
 } Sizes;
 
 typedef struct {
@@ -34,10 +34,15 @@ typedef struct {
 static inline bool counts_draws(const Sampler *sampler) { return sampler->presence || sampler->frequency; }
 static inline size_t mask_words(int vocab) { return ((size_t)vocab + 31) / 32; }
 
-/* One token of a pass. A token of -1 stands for the next row of the given embeddings. */
+/* One token of a pass. */
 typedef struct {
-    int32_t token, row, position, wanted;
+    int32_t row, position, wanted;
 } Entry;
+
+/* A token to be drawn from a line of the last pass's logits, by a row's sampler. */
+typedef struct {
+    int32_t line, row;
+} Choice;
 
 typedef struct {
     Sizes sizes;
@@ -46,31 +51,32 @@ typedef struct {
     Layer *layers;
     const float *final_norm;
     Matrix head;
-    const char *embedding;
-    Format embedding_format;
-    const float *rope; /* [max_seq][cosines, then sines] */
-    Half *cache;       /* [rows][blocks][layers * kv_heads, made odd][keys, then values] */
-    size_t block_stride, row_stride;
+    const float *rope;     /* [max_seq][cosines, then sines] */
+    Half *cache;           /* [cache_blocks][layers * kv_heads, made odd][keys, then values] */
+    const int32_t *blocks; /* [rows][row_blocks]: where each block of a row lies in the cache */
+    size_t block_stride, row_blocks;
     Sampler *samplers;
     uint8_t *marks;
     uint32_t *drawn, *allowed;
     /* Activations, a row for each token. */
     float *residual, *qkv, *attended, *inner, *logits, *x_scale;
     int16_t *x;
+    Group *groups;
     int logits_stride;
     void *scratch; /* for each thread */
     size_t scratch_size;
 } Decoder;
 
-/* Points the decoder at the weights, and gives the number of bytes that it expects there. */
-size_t decoder_map(Decoder *decoder, const char *weights);
+/* Points the decoder at the weights, and gives the number of bytes that it expects there, or 0 if the layout
+ * does not fit. That has MAX_PARTS pairs of an encoding and a count of tiles for each matrix. */
+size_t decoder_map(Decoder *decoder, const char *weights, const int32_t *layout);
 bool decoder_allocate(Decoder *decoder);
 void decoder_free(Decoder *decoder);
 
 /* Leaves a row of `logits` for each wanted entry. */
 void decoder_forward(Decoder *decoder, const Entry *entries, int count, const float *embeds);
-/* Turns those logits into tokens, by the samplers of `rows`. */
-void decoder_sample(Decoder *decoder, const int32_t *rows, int count, int32_t *tokens);
+/* Turns lines of those logits into tokens, and spoils them. */
+void decoder_sample(Decoder *decoder, const Choice *choices, int count, int32_t *tokens);
 
 static inline void *scratch_of(const Decoder *decoder, int thread) {
     return (char *)decoder->scratch + thread * decoder->scratch_size;

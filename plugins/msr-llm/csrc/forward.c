@@ -35,7 +35,10 @@ static void quantize_token(const void *job, int token, int thread) {
         d->kernels->norm(input, p->norm, d->sizes.eps, width, scratch_of(d, thread));
         input = scratch_of(d, thread);
     }
-    d->x_scale[token] = d->kernels->quantize(input, width, d->x + token * width);
+    if (p->product.matrix->parts->encoding == INT8)
+        d->x_scale[token] = d->kernels->quantize(input, width, d->x + token * width);
+    else
+        d->kernels->quantize_groups(input, width, d->groups + token, p->product.tokens);
 }
 
 static void multiply_tile(const void *job, int tile, int thread) {
@@ -46,15 +49,20 @@ static void multiply_tile(const void *job, int tile, int thread) {
 static void project(const Pass *pass, const float *input, const float *norm, const Matrix *matrix,
                     Epilogue epilogue, float *y, int y_stride) {
     Decoder *d = pass->decoder;
-    Projection job = {d, input, norm, {matrix, d->x, d->x_scale, pass->tokens, epilogue, y, y_stride}};
+    Product product = {matrix, d->x, d->x_scale, d->groups, pass->tokens, epilogue, y, y_stride};
+    Projection job = {d, input, norm, product};
     each_token(d, quantize_token, &job, pass->tokens);
     pool_run(d->pool, multiply_tile, &job, round_up(matrix->outputs, TILE) / TILE);
 }
 
-static Half *cache_of(const Pass *pass, int token, int kv_head) {
+static Half *cache_of(const Pass *pass, int kv_head) {
     const Decoder *d = pass->decoder;
     size_t head = (size_t)pass->layer * d->sizes.kv_heads + kv_head;
-    return d->cache + pass->entries[token].row * d->row_stride + head * 2 * BLOCK * d->sizes.head_dim;
+    return d->cache + head * 2 * BLOCK * d->sizes.head_dim;
+}
+
+static const int32_t *blocks_of(const Pass *pass, int token) {
+    return pass->decoder->blocks + pass->entries[token].row * pass->decoder->row_blocks;
 }
 
 static void rotate(const Decoder *d, float *restrict head, const float *norm, int position, float gain) {
@@ -83,7 +91,8 @@ static void remember_token(const void *job, int token, int thread) {
     for (int head = 0; head < s->heads; head++)
         rotate(d, queries + head * width, layer->q_norm, position, 1 / sqrtf(width));
     for (int head = 0; head < s->kv_heads; head++) {
-        Half key[MAX_HEAD_DIM], *block = cache_of(pass, token, head) + position / BLOCK * d->block_stride;
+        Half key[MAX_HEAD_DIM];
+        Half *block = cache_of(pass, head) + blocks_of(pass, token)[position / BLOCK] * d->block_stride;
         rotate(d, keys + head * width, layer->k_norm, position, 1);
         d->kernels->narrow(keys + head * width, width, key);
         for (int i = 0; i < width; i++) block[i * BLOCK + position % BLOCK] = key[i];
@@ -100,7 +109,8 @@ static void attend_group(const void *job, int index, int thread) {
     int offset = kv_head * group * s->head_dim;
     d->kernels->attend(&(Attention){
         .queries = heads_of(pass, token) + offset,
-        .cache = cache_of(pass, token, kv_head),
+        .cache = cache_of(pass, kv_head),
+        .blocks = blocks_of(pass, token),
         .block_stride = d->block_stride,
         .heads = group,
         .head_dim = s->head_dim,
@@ -108,21 +118,6 @@ static void attend_group(const void *job, int index, int thread) {
         .scores = scratch_of(d, thread),
         .out = d->attended + (size_t)token * s->heads * s->head_dim + offset,
     });
-}
-
-static void embed(const Pass *pass, const float *embeds) {
-    const Decoder *d = pass->decoder;
-    size_t width = d->sizes.hidden, row_bytes = width * (d->embedding_format == FP32 ? 4 : 2);
-    for (int token = 0; token < pass->tokens; token++) {
-        float *row = d->residual + token * width;
-        if (pass->entries[token].token >= 0) {
-            d->kernels->widen(d->embedding + pass->entries[token].token * row_bytes, d->embedding_format,
-                              width, row);
-        } else {
-            memcpy(row, embeds, width * sizeof(float));
-            embeds += width;
-        }
-    }
 }
 
 /* Moves the rows of the wanted tokens to the front, and gives their number. */
@@ -137,7 +132,7 @@ static int keep_wanted(const Pass *pass, float *rows, size_t width) {
 void decoder_forward(Decoder *d, const Entry *entries, int count, const float *embeds) {
     const Sizes *s = &d->sizes;
     Pass pass = {d, entries, count, 0};
-    embed(&pass, embeds);
+    memcpy(d->residual, embeds, (size_t)count * s->hidden * sizeof(float));
     for (; pass.layer < s->layers; pass.layer++) {
         const Layer *layer = &d->layers[pass.layer];
         project(&pass, d->residual, layer->attention_norm, &layer->qkv, STORE, d->qkv, layer->qkv.outputs);

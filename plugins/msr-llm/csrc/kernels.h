@@ -1,8 +1,9 @@
 /* The arithmetic of a step, compiled once for each instruction set.
  *
- * Weights are int8 with a scale for each output. Activations are int16 with a scale for each token, which
- * keeps their outliers without any grouping and makes a matrix product an exact integer sum. Everything else
- * is done a token at a time, so no bit of a token's result depends on what shares its pass.
+ * Weights are int8 with a scale for each output, or come in GGUF's blocks. For the first, activations are
+ * int16 with a scale for each token, which keeps their outliers without any grouping. For blocks they are
+ * int8 with a scale for each group. All sums are taken a token at a time, in a fixed order, so no bit of a
+ * token's result depends on what shares its pass.
  */
 #pragma once
 
@@ -15,17 +16,58 @@ enum {
     TILE = 2 * PANEL,  /* outputs of one task */
     TILE_TOKENS = 48,  /* tokens whose sums a task holds at once */
     BLOCK = 32,        /* positions cached together: keys as [head_dim][BLOCK], values as [BLOCK][head_dim] */
+    GROUP = 32,        /* inputs that share an activation scale, for weights in blocks */
+    MAX_PARTS = 3,     /* queries, keys and values are one matrix, though their encodings may differ */
     HEADS_AT_ONCE = 4, /* query heads that share a reading of the cache */
 };
 
 typedef uint16_t Half;
 typedef enum { FP32, BF16, FP16 } Format;
 
+/* In the order of ENCODINGS in _weights.py. */
+typedef enum { INT8, Q4_0, Q4_1, Q8_0, Q4_K, Q5_K, Q6_K, ENCODINGS } Encoding;
+
+/* One output's block: `halves` fp16 scales, `words` of packed scales, and `groups` groups of weights. */
+typedef struct {
+    int bits, groups, halves, words;
+} BlockType;
+
+static const BlockType BLOCK_TYPES[ENCODINGS] = {
+    [Q4_0] = {4, 1, 1, 0}, [Q4_1] = {4, 1, 2, 0}, [Q8_0] = {8, 1, 1, 0},
+    [Q4_K] = {4, 8, 2, 3}, [Q5_K] = {5, 8, 2, 3}, [Q6_K] = {6, 8, 1, 4},
+};
+
+static inline size_t header_bytes(BlockType type) { return 2 * type.halves + 4 * type.words; }
+
+/* The bytes of one output's weights, or 0 if the inputs are not whole blocks. */
+static inline size_t row_bytes(Encoding encoding, int inputs) {
+    if (encoding == INT8) return inputs;
+    BlockType type = BLOCK_TYPES[encoding];
+    if (inputs % (type.groups * GROUP)) return 0;
+    return inputs / (type.groups * GROUP) * (header_bytes(type) + type.groups * 4 * type.bits);
+}
+
+/* Lays GGUF's rows out in tiles, as blocks.h reads them. `tiles` starts as zeros. */
+void pack_blocks(Encoding encoding, const uint8_t *rows, int outputs, int inputs, uint8_t *tiles);
+
 typedef struct {
     const int8_t *weights;
+    Encoding encoding;
+    int tiles;
+} Part;
+
+/* Either all parts are INT8, or none is. */
+typedef struct {
+    Part parts[MAX_PARTS];
     const float *scale, *bias;
     int outputs, inputs;
 } Matrix;
+
+/* A group of one token's activations. The sums are of the scaled values: all, and each half. */
+typedef struct {
+    int8_t values[GROUP];
+    float scale, sum, half_sums[2];
+} Group;
 
 /* With GATE, a tile's first panel is the gate of its second, and the result is half as wide. */
 typedef enum { STORE, ADD, GATE } Epilogue;
@@ -34,6 +76,7 @@ typedef struct {
     const Matrix *matrix;
     const int16_t *x;
     const float *x_scale;
+    const Group *groups; /* [inputs / GROUP][tokens], in place of those two for weights in blocks */
     int tokens;
     Epilogue epilogue;
     float *y;
@@ -41,8 +84,9 @@ typedef struct {
 } Product;
 
 typedef struct {
-    const float *queries; /* [heads][head_dim], already scaled */
-    const Half *cache;    /* the first block of their key-value head */
+    const float *queries;  /* [heads][head_dim], already scaled */
+    const Half *cache;     /* their key-value head, in the cache's first block */
+    const int32_t *blocks; /* where each block of their row lies */
     size_t block_stride;
     int heads, head_dim, length;
     float *scores; /* scratch: HEADS_AT_ONCE times the length in whole blocks */
@@ -60,10 +104,10 @@ typedef struct {
     const char *name;
     bool (*supported)(void);
     void (*pack)(const void *rows, Format format, int outputs, int inputs, int8_t *weights, float *scale);
-    void (*widen)(const void *row, Format format, int count, float *out);
     void (*narrow)(const float *x, int count, Half *out);
     void (*norm)(const float *x, const float *weight, float eps, int count, float *out);
     float (*quantize)(const float *x, int count, int16_t *out);
+    void (*quantize_groups)(const float *x, int count, Group *out, int stride);
     void (*multiply)(const Product *product, int tile);
     void (*attend)(const Attention *attention);
     /* Overwrites `count` logits, a whole number of panels. Gives -1 if they are not finite. */
@@ -73,6 +117,8 @@ typedef struct {
 extern const Kernels plain_kernels;
 #if defined(__x86_64__)
 extern const Kernels avx2_kernels, avx512_kernels;
+#elif defined(__aarch64__)
+extern const Kernels neon_kernels;
 #endif
 
 static inline int round_up(int value, int unit) { return (value + unit - 1) / unit * unit; }

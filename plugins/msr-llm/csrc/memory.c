@@ -3,29 +3,42 @@
 
 #include "decoder.h"
 
-static const void *take(const char **cursor, size_t bytes) {
-    const char *start = *cursor;
-    *cursor += bytes;
+typedef struct {
+    const char *weights;
+    const int32_t *layout;
+    bool fits;
+} Cursor;
+
+static const void *take(Cursor *cursor, size_t bytes) {
+    const char *start = cursor->weights;
+    cursor->weights += bytes;
     return start;
 }
 
-static const float *take_floats(const char **cursor, int count) {
-    return take(cursor, count * sizeof(float));
-}
+static const float *take_floats(Cursor *cursor, int count) { return take(cursor, count * sizeof(float)); }
 
-static Matrix take_matrix(const char **cursor, int outputs, int inputs) {
-    int padded = round_up(outputs, TILE);
+static Matrix take_matrix(Cursor *cursor, int outputs, int inputs) {
+    int padded = round_up(outputs, TILE), tiles_left = padded / TILE;
     Matrix matrix = {.outputs = outputs, .inputs = inputs};
     matrix.scale = take_floats(cursor, padded);
     matrix.bias = take_floats(cursor, padded);
-    matrix.weights = take(cursor, (size_t)padded * inputs);
+    const int32_t *parts = cursor->layout;
+    cursor->layout += 2 * MAX_PARTS;
+    for (int i = 0; i < MAX_PARTS && tiles_left; i++) {
+        int encoding = parts[2 * i], tiles = parts[2 * i + 1];
+        if (encoding < 0 || encoding >= ENCODINGS || (encoding == INT8) != (parts[0] == INT8)) break;
+        if (tiles < 1 || tiles > tiles_left || !row_bytes(encoding, inputs)) break;
+        matrix.parts[i] = (Part){take(cursor, row_bytes(encoding, inputs) * tiles * TILE), encoding, tiles};
+        tiles_left -= tiles;
+    }
+    if (tiles_left) cursor->fits = false;
     return matrix;
 }
 
-/* The order is that of a step, and of `PackedWeights` in _weights.py. */
-size_t decoder_map(Decoder *d, const char *weights) {
+/* The order is that of a step, and of `pack` in _weights.py. */
+size_t decoder_map(Decoder *d, const char *weights, const int32_t *layout) {
     const Sizes *s = &d->sizes;
-    const char *cursor = weights;
+    Cursor cursor = {weights, layout, true};
     for (Layer *layer = d->layers; layer < d->layers + s->layers; layer++) {
         layer->attention_norm = take_floats(&cursor, s->hidden);
         layer->qkv = take_matrix(&cursor, (s->heads + 2 * s->kv_heads) * s->head_dim, s->hidden);
@@ -38,7 +51,7 @@ size_t decoder_map(Decoder *d, const char *weights) {
     }
     d->final_norm = take_floats(&cursor, s->hidden);
     d->head = take_matrix(&cursor, s->vocab, s->hidden);
-    return cursor - weights;
+    return cursor.fits ? cursor.weights - weights : 0;
 }
 
 static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
@@ -55,7 +68,7 @@ bool decoder_allocate(Decoder *d) {
     bool ok = true;
     /* An odd stride spreads a head's blocks over the sets of the processor's caches. */
     d->block_stride = (size_t)(s->layers * s->kv_heads | 1) * 2 * BLOCK * s->head_dim;
-    d->row_stride = d->block_stride * (round_up(s->max_seq, BLOCK) / BLOCK);
+    d->row_blocks = round_up(s->max_seq, BLOCK) / BLOCK;
     d->logits_stride = round_up(s->vocab, TILE);
     d->scratch_size =
         4 * larger(larger(s->hidden, d->logits_stride), HEADS_AT_ONCE * round_up(s->max_seq, BLOCK));
@@ -65,9 +78,11 @@ bool decoder_allocate(Decoder *d) {
     d->qkv = allocate(tokens * (queries + 2 * s->kv_heads * s->head_dim) * sizeof(float), &ok);
     d->attended = allocate(tokens * queries * sizeof(float), &ok);
     d->inner = allocate(tokens * s->intermediate * sizeof(float), &ok);
-    d->logits = allocate((size_t)s->rows * d->logits_stride * sizeof(float), &ok);
+    d->logits = allocate((size_t)s->max_wanted * d->logits_stride * sizeof(float), &ok);
     d->x_scale = allocate(tokens * sizeof(float), &ok);
-    d->x = allocate(tokens * larger(larger(s->hidden, s->intermediate), queries) * sizeof(int16_t), &ok);
+    size_t widest = larger(larger(s->hidden, s->intermediate), queries);
+    d->x = allocate(tokens * widest * sizeof(int16_t), &ok);
+    d->groups = allocate(tokens * (widest / GROUP + 1) * sizeof(Group), &ok);
     d->samplers = calloc(s->rows, sizeof(Sampler));
     d->marks = calloc(s->rows, s->vocab);
     d->drawn = calloc(s->rows, s->vocab * sizeof(uint32_t));
@@ -84,7 +99,7 @@ bool decoder_allocate(Decoder *d) {
 
 void decoder_free(Decoder *d) {
     if (d->pool) pool_close(d->pool);
-    void *owned[] = {d->scratch, d->layers,  d->residual, d->qkv,      d->attended, d->inner, d->logits,
-                     d->x_scale, d->x,       d->samplers, d->marks,    d->drawn,    d->allowed};
+    void *owned[] = {d->scratch, d->layers, d->residual, d->qkv,      d->attended, d->inner, d->logits,
+                     d->x_scale, d->x,      d->groups,   d->samplers, d->marks,    d->drawn, d->allowed};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
 }

@@ -10,17 +10,20 @@ static const Kernels *const ALL_KERNELS[] = {
 #if defined(__x86_64__)
     &avx512_kernels,
     &avx2_kernels,
+#elif defined(__aarch64__)
+    &neon_kernels,
 #endif
     &plain_kernels,
     NULL,
 };
 
-enum { WEIGHTS, EMBEDDING, ROPE, CACHE, VIEWS };
+enum { WEIGHTS, LAYOUT, ROPE, CACHE, BLOCKS, VIEWS };
 
 typedef struct {
     Decoder decoder;
     Py_buffer views[VIEWS];
-    int32_t *rows, *tokens;
+    int32_t *tokens;
+    int lines; /* of logits, from the last pass */
 } Session;
 
 static bool require(bool holds, const char *problem) {
@@ -78,10 +81,27 @@ static PyObject *pack(PyObject *module, PyObject *args) {
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *repack(PyObject *module, PyObject *args) {
+    Py_buffer rows, tiles;
+    int encoding, outputs, inputs;
+    if (!PyArg_ParseTuple(args, "iy*iiw*", &encoding, &rows, &outputs, &inputs, &tiles)) return NULL;
+    bool known = below(encoding, ENCODINGS) && encoding != INT8 && outputs > 0 && inputs > 0;
+    Py_ssize_t row = known ? row_bytes(encoding, inputs) : 0;
+    bool ok = require(row && rows.len == row * outputs && tiles.len == row * round_up(outputs, TILE),
+                      "the buffers do not fit the matrix");
+    if (ok) {
+        Py_BEGIN_ALLOW_THREADS
+        pack_blocks(encoding, rows.buf, outputs, inputs, tiles.buf);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&rows);
+    PyBuffer_Release(&tiles);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
 static void free_session(Session *session) {
     decoder_free(&session->decoder);
     for (int view = 0; view < VIEWS; view++) PyBuffer_Release(&session->views[view]);
-    free(session->rows);
     free(session->tokens);
     free(session);
 }
@@ -97,22 +117,23 @@ static bool set_up(Session *session) {
     if (!require(whole_panels(s->hidden) && whole_panels(s->intermediate) && whole_panels(s->head_dim) &&
                      s->head_dim <= MAX_HEAD_DIM && s->vocab > 0 && s->layers > 0 && s->heads > 0 &&
                      s->kv_heads > 0 && s->heads % s->kv_heads == 0 && s->rows > 0 && s->max_seq > 0 &&
-                     s->max_tokens > 0 && s->threads > 0,
+                     s->max_tokens > 0 && s->max_wanted > 0 && s->cache_blocks > 0 && s->threads > 0,
                  "the native step does not support these sizes"))
         return false;
-    session->rows = calloc(s->rows, sizeof(int32_t));
     session->tokens = calloc(s->rows, sizeof(int32_t));
-    if (!session->rows || !session->tokens || !decoder_allocate(d)) {
+    if (!session->tokens || !decoder_allocate(d)) {
         PyErr_SetString(PyExc_MemoryError, "the native step ran out of memory or threads");
         return false;
     }
-    d->embedding = views[EMBEDDING].buf;
     d->rope = views[ROPE].buf;
     d->cache = views[CACHE].buf;
-    return require(decoder_map(d, views[WEIGHTS].buf) == (size_t)views[WEIGHTS].len &&
-                       views[EMBEDDING].len == size_of(d->embedding_format) * s->vocab * s->hidden &&
+    d->blocks = views[BLOCKS].buf;
+    return require(views[LAYOUT].len == (Py_ssize_t)8 * MAX_PARTS * (4 * s->layers + 1) &&
+                       views[WEIGHTS].len > 0 &&
+                       decoder_map(d, views[WEIGHTS].buf, views[LAYOUT].buf) == (size_t)views[WEIGHTS].len &&
+                       (size_t)views[BLOCKS].len == 4 * d->row_blocks * s->rows &&
                        views[ROPE].len == (Py_ssize_t)4 * s->max_seq * s->head_dim &&
-                       (size_t)views[CACHE].len == sizeof(Half) * s->rows * d->row_stride,
+                       (size_t)views[CACHE].len == sizeof(Half) * s->cache_blocks * d->block_stride,
                    "the buffers do not fit the model");
 }
 
@@ -123,11 +144,11 @@ static PyObject *open_session(PyObject *module, PyObject *args) {
     Sizes *s = &d->sizes;
     Py_buffer *views = session->views;
     PyObject *capsule = NULL;
-    if (PyArg_ParseTuple(args, "O&(iiiiiiif)p(iiii)y*y*iy*w*", find_kernels, &d->kernels, &s->vocab,
+    if (PyArg_ParseTuple(args, "O&(iiiiiiif)p(iiiiii)y*y*y*w*y*", find_kernels, &d->kernels, &s->vocab,
                          &s->hidden, &s->intermediate, &s->layers, &s->heads, &s->kv_heads, &s->head_dim,
-                         &s->eps, &s->head_norms, &s->rows, &s->max_seq, &s->max_tokens, &s->threads,
-                         &views[WEIGHTS], &views[EMBEDDING], &d->embedding_format, &views[ROPE],
-                         &views[CACHE]) &&
+                         &s->eps, &s->head_norms, &s->rows, &s->max_seq, &s->max_tokens, &s->max_wanted,
+                         &s->cache_blocks, &s->threads, &views[WEIGHTS], &views[LAYOUT], &views[ROPE],
+                         &views[CACHE], &views[BLOCKS]) &&
         set_up(session))
         capsule = PyCapsule_New(session, "msr_llm.Session", drop_capsule);
     if (!capsule) free_session(session);
@@ -181,50 +202,66 @@ static PyObject *allow(PyObject *module, PyObject *args) {
     return Py_NewRef(Py_None);
 }
 
-/* Notes the rows of the wanted entries, and gives their number, or -1. */
-static int check_entries(Session *session, const Entry *entries, Py_ssize_t count, Py_ssize_t embeds_bytes) {
-    const Sizes *s = &session->decoder.sizes;
+/* Gives the number of wanted entries, or -1. */
+static int check_entries(const Decoder *d, const Entry *entries, Py_ssize_t count, Py_ssize_t embeds_bytes) {
+    const Sizes *s = &d->sizes;
     int wanted = 0;
-    if (!require(0 < count && count <= s->max_tokens, "a pass has no tokens, or too many")) return -1;
+    if (!require(count <= s->max_tokens, "a pass has too many tokens") ||
+        !require(embeds_bytes == 4 * count * s->hidden, "the embeddings do not fit the entries"))
+        return -1;
     for (const Entry *entry = entries; entry < entries + count; entry++) {
-        if (!require((entry->token == -1 || below(entry->token, s->vocab)) && below(entry->row, s->rows) &&
-                         below(entry->position, s->max_seq) && (!entry->wanted || wanted < s->rows),
-                     "a token, row or position is out of range"))
-            return -1;
-        if (entry->wanted) session->rows[wanted++] = entry->row;
-        if (entry->token == -1) embeds_bytes -= 4 * s->hidden;
+        wanted += entry->wanted != 0;
+        bool ok = below(entry->row, s->rows) && below(entry->position, s->max_seq) && wanted <= s->max_wanted;
+        for (int block = 0; ok && block <= entry->position / BLOCK; block++)
+            ok = below(d->blocks[entry->row * d->row_blocks + block], s->cache_blocks);
+        if (!require(ok, "a row, position or block is out of range")) return -1;
     }
-    return require(embeds_bytes == 0, "the embeddings do not fit the entries") ? wanted : -1;
+    return wanted;
 }
 
 /* One call for a whole step, because each return to Python may have to wait for the GIL. */
 static PyObject *step(PyObject *module, PyObject *args) {
     Session *session;
-    const char *entries, *embeds;
-    Py_ssize_t entries_bytes, embeds_bytes;
-    int sample;
-    if (!PyArg_ParseTuple(args, "O&y#y#p", find_session, &session, &entries, &entries_bytes, &embeds,
-                          &embeds_bytes, &sample))
+    const char *entries, *embeds, *chosen;
+    Py_ssize_t entries_bytes, embeds_bytes, chosen_bytes;
+    if (!PyArg_ParseTuple(args, "O&y#y#y#", find_session, &session, &entries, &entries_bytes, &embeds,
+                          &embeds_bytes, &chosen, &chosen_bytes))
         return NULL;
     Decoder *d = &session->decoder;
-    Py_ssize_t count = entries_bytes / sizeof(Entry);
-    Py_ssize_t wanted = check_entries(session, (const Entry *)entries, count, embeds_bytes);
-    if (wanted < 0) return NULL;
+    Py_ssize_t count = entries_bytes / sizeof(Entry), draws = chosen_bytes / sizeof(Choice);
+    int lines = count ? check_entries(d, (const Entry *)entries, count, embeds_bytes) : session->lines;
+    if (lines < 0) return NULL;
+    const Choice *choices = (const Choice *)chosen;
+    for (Py_ssize_t i = 0; i < draws; i++)
+        if (!require(
+                i < d->sizes.rows && below(choices[i].line, lines) && below(choices[i].row, d->sizes.rows),
+                "a draw is out of range"))
+            return NULL;
+    session->lines = lines;
     Py_BEGIN_ALLOW_THREADS
-    decoder_forward(d, (const Entry *)entries, count, (const float *)embeds);
-    if (sample) decoder_sample(d, session->rows, wanted, session->tokens);
+    if (count) decoder_forward(d, (const Entry *)entries, count, (const float *)embeds);
+    decoder_sample(d, choices, draws, session->tokens);
     Py_END_ALLOW_THREADS
-    if (sample) return PyByteArray_FromStringAndSize((const char *)session->tokens, wanted * 4);
-    return PyByteArray_FromStringAndSize((const char *)d->logits, wanted * d->logits_stride * 4);
+    return PyBytes_FromStringAndSize((const char *)session->tokens, draws * 4);
+}
+
+static PyObject *logits(PyObject *module, PyObject *args) {
+    Session *session;
+    if (!PyArg_ParseTuple(args, "O&", find_session, &session)) return NULL;
+    const Decoder *d = &session->decoder;
+    return PyByteArray_FromStringAndSize((const char *)d->logits,
+                                         (size_t)session->lines * d->logits_stride * 4);
 }
 
 static PyMethodDef METHODS[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
+    {"repack", repack, METH_VARARGS, NULL},
     {"open", open_session, METH_VARARGS, NULL},
     {"begin", begin, METH_VARARGS, NULL},
     {"allow", allow, METH_VARARGS, NULL},
     {"step", step, METH_VARARGS, NULL},
+    {"logits", logits, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -233,7 +270,8 @@ static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "msr_llm._cpu._ste
 PyMODINIT_FUNC PyInit__step(void) {
     PyObject *module = PyModule_Create(&MODULE);
     if (module && (PyModule_AddIntMacro(module, PANEL) || PyModule_AddIntMacro(module, TILE) ||
-                   PyModule_AddIntMacro(module, BLOCK) || PyModule_AddIntMacro(module, MAX_HEAD_DIM)))
+                   PyModule_AddIntMacro(module, BLOCK) || PyModule_AddIntMacro(module, MAX_HEAD_DIM) ||
+                   PyModule_AddIntMacro(module, MAX_PARTS)))
         Py_CLEAR(module);
     return module;
 }

@@ -5,6 +5,8 @@
 #define TARGET
 #include "vector.h"
 
+enum { VECTORS = 1, BYTE_OFFSET = 0 };
+
 static bool supported(void) { return true; }
 
 INLINE Floats load_halves(const Half *from) {
@@ -20,12 +22,20 @@ static void sum_tile(const int8_t *weights, const int16_t *x, size_t inputs, int
             int32_t sum[PANEL] = {0};
             for (const int16_t *pair = x + token * inputs, *end = pair + inputs; pair < end; pair += 2) {
                 _Pragma("GCC unroll 1") /* unrolled early, it would not become a vector loop */
-                for (int i = 0; i < PANEL; i++) sum[i] += w[2 * i] * pair[0] + w[2 * i + 1] * pair[1];
+                    for (int i = 0; i < PANEL; i++) sum[i] += w[2 * i] * pair[0] + w[2 * i + 1] * pair[1];
                 w += 2 * PANEL;
             }
             memcpy(sums[token] + panel, sum, sizeof sum);
         }
     }
+}
+
+INLINE Bits dot(const Bits *w, const int8_t *x, int count, int bits) {
+    Ints total = {0};
+    for (int n = 0; n < count; n++)
+        for (int byte = 0; byte < 4; byte++)
+            total += ((Ints)(w[n] << (24 - 8 * byte)) >> 24) * x[4 * n + byte];
+    return (Bits)total;
 }
 
 #include "assemble.h"

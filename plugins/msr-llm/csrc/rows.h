@@ -7,10 +7,6 @@ INLINE Floats load_as(const void *row, Format format, size_t index) {
     return (Floats)(__builtin_convertvector(*(const Shorts *)from, Bits) << 16);
 }
 
-static TARGET void widen(const void *row, Format format, int count, float *out) {
-    for (int i = 0; i < count; i += LANES) store(out + i, load_as(row, format, i));
-}
-
 static TARGET void narrow(const float *x, int count, Half *out) {
     for (int i = 0; i < count; i += LANES) {
         Floats value = load(x + i), size = magnitude(value);
@@ -41,6 +37,24 @@ static TARGET float quantize(const float *x, int count, int16_t *out) {
     for (int i = 0; i < count; i += LANES)
         *(Shorts *)(out + i) = __builtin_convertvector(nearest(load(x + i) * gain), Shorts);
     return scale;
+}
+
+static TARGET void quantize_groups(const float *x, int count, Group *out, int stride) {
+    for (const float *end = x + count; x < end; x += GROUP, out += stride) {
+        Floats top = {0}, sums[2] = {0};
+        for (int i = 0; i < GROUP; i += LANES) top = larger(top, magnitude(load(x + i)));
+        float scale = out->scale = lane_max(top) / 127 + 1e-30f, gain = 1 / scale;
+        int32_t whole[GROUP];
+        UNROLL
+        for (int i = 0; i < GROUP; i += LANES) {
+            /* Not the integers, so that a value that is not a number still shows in the result. */
+            sums[2 * i / GROUP] += load(x + i) * gain + ROUNDER - ROUNDER;
+            *(Ints *)(whole + i) = nearest(load(x + i) * gain);
+        }
+        for (int i = 0; i < GROUP; i++) out->values[i] = (int8_t)whole[i];
+        for (int half = 0; half < 2; half++) out->half_sums[half] = lane_sum(sums[half]) * scale;
+        out->sum = out->half_sums[0] + out->half_sums[1];
+    }
 }
 
 static TARGET void pack(const void *rows, Format format, int outputs, int inputs, int8_t *weights,

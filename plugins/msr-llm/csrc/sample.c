@@ -5,7 +5,7 @@
 
 typedef struct {
     Decoder *decoder;
-    const int32_t *rows;
+    const Choice *choices;
     int32_t *tokens;
 } Job;
 
@@ -38,8 +38,9 @@ static bool apply_mask(const Sampler *sampler, float *logits, int vocab) {
 static void sample_row(const void *argument, int index, int thread) {
     const Job *job = argument;
     Decoder *d = job->decoder;
-    Sampler *sampler = &d->samplers[job->rows[index]];
-    float *logits = d->logits + (size_t)index * d->logits_stride, penalty = sampler->penalty;
+    Sampler *sampler = &d->samplers[job->choices[index].row];
+    float *logits = d->logits + (size_t)job->choices[index].line * d->logits_stride,
+          penalty = sampler->penalty;
     int vocab = d->sizes.vocab;
     bool may_go_on = !sampler->masked || apply_mask(sampler, logits, vocab);
     int rules = (penalty != 1 ? SEEN : 0) | (may_go_on && sampler->count < sampler->min_tokens ? ENDS : 0);
@@ -62,6 +63,6 @@ static void sample_row(const void *argument, int index, int thread) {
     sampler->count++;
 }
 
-void decoder_sample(Decoder *d, const int32_t *rows, int count, int32_t *tokens) {
-    pool_run(d->pool, sample_row, &(Job){d, rows, tokens}, count);
+void decoder_sample(Decoder *d, const Choice *choices, int count, int32_t *tokens) {
+    pool_run(d->pool, sample_row, &(Job){d, choices, tokens}, count);
 }

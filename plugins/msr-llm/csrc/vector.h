@@ -25,6 +25,13 @@ INLINE Floats larger(Floats a, Floats b) { return where(a > b, a, b); }
 INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
 INLINE Ints nearest(Floats x) { return (Ints)((Bits)(x + ROUNDER) - (Bits)splat(ROUNDER)); }
 
+/* Four bytes of activations, to be multiplied by the four weights in each lane. */
+INLINE int32_t four_bytes(const int8_t *x) {
+    int32_t bytes;
+    memcpy(&bytes, x, sizeof bytes);
+    return bytes;
+}
+
 INLINE float lane_sum(Floats x) {
     float sum = 0;
     UNROLL

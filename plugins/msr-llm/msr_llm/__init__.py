@@ -15,6 +15,12 @@ def _build(ctx: msr.StageContext) -> msr.IStage:
     return Backbone(ctx)
 
 
+def _pull_files(ctx: msr.StageContext) -> None:
+    from msr_llm._pull import pull
+
+    pull(ctx)
+
+
 def _cache(arguments: list[str]) -> int:
     """List or clear the cache of converted language models."""
     from msr_llm._converted._command import main
@@ -34,7 +40,17 @@ def msr_runners() -> list[msr.Runner]:
         "tools": msr.Input("tools", optional=True),
     }
     ports = {"text": msr.Port("text"), "reasoning": msr.Port("text"), "tool_calls": msr.Port("tool_calls")}
-    return [msr.Runner("llm.backbone", build=_build, inputs=inputs, ports=ports, config=Config, batches=True)]
+    return [
+        msr.Runner(
+            "llm.backbone",
+            build=_build,
+            on_pull=_pull_files,
+            inputs=inputs,
+            ports=ports,
+            config=Config,
+            batches=True,
+        )
+    ]
 
 
 @msr.hookimpl

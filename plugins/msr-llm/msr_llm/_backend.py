@@ -1,7 +1,7 @@
 """What the stage needs of a decoder. A backend owns the cache, the forward pass and sampling."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import attrs
 import numpy as np
@@ -25,6 +25,8 @@ class Feed:
     """`[len(tokens), hidden]`, in any float dtype: where given, the inputs in place of the tokens' own."""
     allowed: NDArray[np.int32] | None = None
     """A bit for each token, lowest first, in `ceil(vocab / 32)` words: the only ones that may be chosen."""
+    guesses: Sequence[int] = ()
+    """For a `Speculating` backend: tokens that may follow, which are read in the same pass."""
 
 
 class Backend(Protocol):
@@ -67,3 +69,28 @@ class Backend(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Paged(Backend, Protocol):
+    """Its rows share one store of positions, which may be too small for all of them."""
+
+    def reserve(self, row: int, start: int, end: int) -> bool:
+        """Makes room for the row to write these positions, or says that there is none."""
+
+    def keep(self, row: int, length: int) -> None:
+        """Gives back the row's room past its first `length` positions."""
+
+
+@runtime_checkable
+class Speculating(Paged, Protocol):
+    """It can check a draft's guesses, or be the draft."""
+
+    cheap_tokens: int
+    """A pass of this many tokens costs little more than a pass of one."""
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
+        """As `step`, but gives the logits and draws nothing."""
+
+    def draw_after(self, row: int, guesses: int, allowed: NDArray[np.int32] | None) -> int:
+        """The row's next token, given that this many of the last step's guesses were the tokens drawn."""

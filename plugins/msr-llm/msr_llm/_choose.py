@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 
 import msr_framework as msr
-from msr_framework.modeling import Tensors
 from msr_llm._backend import Backend
+from msr_llm._checkpoint import WEIGHT_FILES, checkpoint_at
 from msr_llm._config import Precision
 from msr_llm._cuda._needs import kernels_run_on
 from msr_llm._model._architecture import Architecture
@@ -27,12 +27,17 @@ def open_architecture(ctx: msr.StageContext, folder: Path, design: Architecture,
     device = ctx.device
     default: Precision = "int8" if device.type == "cpu" else "bf16"
     precision: Precision = default if ctx.config.precision == "auto" else ctx.config.precision
-    if precision == "int8" and device.type == "cuda":
-        raise ValueError("precision 'int8' is for CPUs; on a GPU the choices are auto, bf16, fp32")
-    int8_on_cpu = precision == "int8" and device.type == "cpu"
-    if int8_on_cpu and isinstance(design, Llama) and (native := _native(ctx, folder, design, max_seq)):
+    if precision in ("int8", "int4") and device.type == "cuda":
+        raise ValueError(f"precision {precision!r} is for CPUs; on a GPU the choices are auto, bf16, fp32")
+    small_on_cpu = precision in ("int8", "int4") and device.type == "cpu"
+    if small_on_cpu and isinstance(design, Llama) and (native := _native(ctx, folder, design, max_seq)):
         return native
-    dtype = torch.float32 if int8_on_cpu or precision == "fp32" else torch.bfloat16
+    if precision == "int4":
+        raise ValueError(
+            f"precision 'int4' needs the native step, which cannot run this model on {device}; "
+            "the choices are auto, int8, bf16, fp32"
+        )
+    dtype = torch.float32 if small_on_cpu or precision == "fp32" else torch.bfloat16
     kind = Int8Weights if precision == "int8" else Weights
     model = _shared(ctx, folder, precision, lambda tensors: design.load(kind(tensors, device, dtype)))
     if isinstance(model, LlamaModel) and kernels_run_on(device, dtype):
@@ -76,20 +81,26 @@ def _native(ctx: msr.StageContext, folder: Path, llama: Llama, max_seq: int) -> 
         )
         return None
     best = _step.instruction_sets()[0]
-    weights = _shared(
-        ctx, folder, f"int8 {best}", lambda tensors: _weights.PackedWeights(llama, tensors, best)
-    )
+    precision = "int4" if ctx.config.precision == "int4" else "int8"
+
+    def read(source: Any) -> _weights.PackedWeights:
+        return _weights.PackedWeights(llama, source, _weights.pack(llama, source, precision), best)
+
+    weights = _shared(ctx, folder, f"{precision} {best}", read)
     threads = _native.useful_threads(weights, ctx.threads)
     _log.info("using the native step with %s on %d threads", best, threads)
-    return _native.NativeBackend(weights, max_seq, ctx.max_batch, threads)
+    return _native.NativeBackend(weights, max_seq, ctx.max_batch, threads, ctx.config.cache_tokens)
 
 
-def _shared(ctx: msr.StageContext, folder: Path, form: str, read: Callable[[Tensors], _T]) -> _T:
+def _shared(ctx: msr.StageContext, folder: Path, form: str, read: Callable[[Any], _T]) -> _T:
     """The weights in one form, read once for all the stages and runtimes that share resources."""
 
     def first_use() -> _T:
-        ctx.fetch("model*.safetensors", "model.safetensors.index.json")
-        weights = read(Tensors(folder))
+        checkpoint = checkpoint_at(folder)
+        # Asking the hub again would cost a round trip.
+        if not checkpoint.has_weights():
+            ctx.fetch(*WEIGHT_FILES)
+        weights = read(checkpoint.source())
         if ctx.device.type == "cuda":
             # Whoever shares these reads them on another stream.
             torch.cuda.current_stream().synchronize()

@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 import attrs
 
-Precision = Literal["int8", "bf16", "fp32"]
+import msr_framework as msr
+
+Precision = Literal["int4", "int8", "bf16", "fp32"]
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
@@ -154,8 +156,16 @@ class Config(Options):
         validator=attrs.validators.optional(_count(2)),
         metadata={"help": "Tokens of prompt and reply a seat can hold: 4096, or the model's limit if lower."},
     )
-    precision: Literal["auto", "int8", "bf16", "fp32"] = attrs.field(
+    precision: Literal["auto", "int4", "int8", "bf16", "fp32"] = attrs.field(
         default="auto", metadata={"help": "The weights' format; auto is int8 on a CPU and bf16 on a GPU."}
+    )
+    cache_tokens: int | None = attrs.field(
+        default=None,
+        validator=attrs.validators.optional(_count(2)),
+        metadata={"help": "The positions that all requests share; by default max_batch * max_seq."},
+    )
+    draft: msr.Artifact | None = attrs.field(
+        default=None, metadata={"help": "A small model with the same vocabulary, to speed up replies."}
     )
     reasoning: Literal["inline", "separate"] = attrs.field(
         default="inline",

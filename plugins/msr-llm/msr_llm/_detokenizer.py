@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
-from msr_llm._chat.scanner import Scanner
+from msr_llm._scanner import Scanner
 
 # What a tokenizer gives for an unfinished character. A model may also mean it, and spells it in one of these
 # ways: as it is, in byte-level letters, or in byte tokens.

@@ -20,21 +20,26 @@ class PrefixCache:
 
     def claim(self, keys: Sequence[int]) -> tuple[int, int]:
         """A row for this prompt, and how many of its positions the row now holds."""
-        shared = [_common_length(held, keys) for held in self._keys]
-        best = max(range(len(shared)), key=lambda row: (shared[row], row in self._free))
-        # The last position is always computed, for its logits.
-        length = min(shared[best], len(keys) - 1)
-        length -= length % self._backend.reuse_multiple
+        best, shared = self._best(keys)
         # Going on in place saves a copy, but is not worth the loss of another conversation.
-        in_place = best in self._free and 4 * shared[best] >= 3 * len(self._keys[best])
+        in_place = best in self._free and 4 * shared >= 3 * len(self._keys[best])
         row = best if in_place else self._free[0]
-        if row != best:
-            self._keys[row] = []
-            if length:
-                self._backend.copy_prefix(best, row, length)
-        self._keys[row] = list(keys[:length])
         self._free.remove(row)
-        return row, length
+        return row, self._fill(row, best, shared, keys)
+
+    def refill(self, row: int, keys: Sequence[int]) -> int:
+        """The same for a claimed row that has been emptied."""
+        return self._fill(row, *self._best(keys), keys)
+
+    def forget(self, row: int) -> None:
+        self._keys[row] = []
+
+    def forget_oldest(self) -> int | None:
+        """Empties the free row that was used longest ago, and gives it. None if all are empty."""
+        row = next((row for row in self._free if self._keys[row]), None)
+        if row is not None:
+            self.forget(row)
+        return row
 
     def extend(self, row: int, keys: Sequence[int]) -> None:
         self._keys[row] += keys
@@ -42,8 +47,24 @@ class PrefixCache:
     def release(self, row: int) -> None:
         self._free.append(row)
 
+    def _best(self, keys: Sequence[int]) -> tuple[int, int]:
+        shared = [common_length(held, keys) for held in self._keys]
+        best = max(range(len(shared)), key=lambda row: (shared[row], row in self._free))
+        return best, shared[best]
 
-def _common_length(held: Sequence[int], keys: Sequence[int]) -> int:
+    def _fill(self, row: int, source: int, shared: int, keys: Sequence[int]) -> int:
+        # The last position is always computed, for its logits.
+        length = min(shared, len(keys) - 1)
+        length -= length % self._backend.reuse_multiple
+        if row != source:
+            self.forget(row)
+            if length:
+                self._backend.copy_prefix(source, row, length)
+        self._keys[row] = list(keys[:length])
+        return length
+
+
+def common_length(held: Sequence[int], keys: Sequence[int]) -> int:
     # All in C: with many rows, a Python loop over each would hold up a GPU's step.
     different = itertools.compress(itertools.count(), map(operator.ne, held, keys))
     return next(different, min(len(held), len(keys)))

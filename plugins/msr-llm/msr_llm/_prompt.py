@@ -11,8 +11,8 @@ import jinja2
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from msr_llm._chat.messages import Message, Turn, too_long
-from msr_llm._chat.messages import read_messages as read_messages
+from msr_llm._messages import Message, Turn, too_long
+from msr_llm._messages import read_messages as read_messages
 from msr_llm._vocabulary import read_vocabulary
 
 # Prose has about four characters a token. Past this many, a prompt is refused without being tokenised.

@@ -14,24 +14,31 @@ class Reply:
     sampling: Sampling
     prompt: list[int]
     reader: Reader
+    limit: int
+    """The most tokens of prompt and reply together."""
     keys: list[int]
-    """The prompt as the prefix cache knows it."""
+    """The prompt and the reply so far, as the prefix cache knows them: their tokens, but for images."""
     embeds: Tensor | None = None
     """The whole prompt's input embeddings, if it has an image."""
     row: int | None = None
     position: int = 0
-    last: int = 0
+    has_room: bool = False
+    """Whether its row holds its start, and has room for the rest. It loses that if the cache runs out."""
 
     @property
     def unread(self) -> int:
-        return max(len(self.prompt) - self.position, 0)
+        return len(self.keys) - self.position
+
+    @property
+    def decoding(self) -> bool:
+        return self.has_room and self.unread == 1 and self.position >= len(self.prompt)
 
     def next_feed(self, row: int, most_tokens: int) -> Feed:
-        start = self.position
-        if not self.unread:
-            return Feed(row, start, [self.last], allowed=self.reader.allowed())
-        end = start + most_tokens
-        embeds = None if self.embeds is None else self.embeds[start:end]
-        if end < len(self.prompt):
-            return Feed(row, start, self.prompt[start:end], sample=False, embeds=embeds)
-        return Feed(row, start, self.prompt[start:], embeds=embeds, allowed=self.reader.allowed())
+        start, end = self.position, self.position + most_tokens
+        if start < len(self.prompt):
+            tokens, embeds = self.prompt[start:end], None if self.embeds is None else self.embeds[start:end]
+        else:
+            tokens, embeds = self.keys[start:end], None
+        if len(tokens) < self.unread:
+            return Feed(row, start, tokens, sample=False, embeds=embeds)
+        return Feed(row, start, tokens, embeds=embeds, allowed=self.reader.allowed())

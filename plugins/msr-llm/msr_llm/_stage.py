@@ -1,19 +1,25 @@
 """The stage `llm.backbone`: each step decodes a token for every seat, and reads some of the new prompts."""
 
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
+import attrs
 import torch
 
 import msr_framework as msr
-from msr_llm._backend import Feed
+from msr_llm._backend import Feed, Paged, Speculating
 from msr_llm._chat import images
 from msr_llm._chat.questions import Questions
 from msr_llm._chat.reader import Reader
+from msr_llm._draft import Draft, check_vocabulary
 from msr_llm._load import find_model
-from msr_llm._prefix import PrefixCache
 from msr_llm._reply import Reply
+from msr_llm._rows import Rows
+
+_log = logging.getLogger("msr_llm")
+_Plan = dict[msr.Seat, Feed]
 
 
 class Backbone(msr.IStage):
@@ -22,10 +28,24 @@ class Backbone(msr.IStage):
     def __init__(self, ctx: msr.StageContext) -> None:
         super().__init__(ctx)
         model = find_model(ctx)
+        if (shared := ctx.config.cache_tokens) is not None and shared < model.max_seq:
+            raise ValueError(f"cache_tokens ({shared}) must be at least max_seq ({model.max_seq})")
         self._max_seq, self._image_token = model.max_seq, model.image_token
         self._questions = Questions(model, ctx.config, ctx.max_batch)
+        small = None if ctx.config.draft is None else find_model(_with_a_whole_cache(ctx), ctx.config.draft)
+        if small:
+            check_vocabulary(small, self._questions.tokenizer)
         self._backend = model.open_backend()
-        self._prefixes = PrefixCache(self._backend, ctx.max_batch)
+        self._rows = Rows(self._backend, ctx.max_batch, self._questions.eos)
+        self._draft: Draft | None = None
+        if small and isinstance(self._backend, Speculating):
+            if not isinstance(backend := small.open_backend(), Speculating):
+                raise ValueError("the draft must be of a family and a width that the native step runs")
+            self._draft = Draft(small, backend, model.vocab)
+        elif small:
+            _log.warning("config.draft is not used: only the native CPU step checks guesses")
+        if shared is not None and not isinstance(self._backend, Paged):
+            _log.warning("config.cache_tokens is not used: only the native CPU step has a paged cache")
         self._arrivals = itertools.count()
 
     def admit(self, seat: msr.Seat) -> None:
@@ -42,19 +62,23 @@ class Backbone(msr.IStage):
 
     def step_cohort(self, seats: Sequence[msr.Seat]) -> list[msr.Step]:
         plan = self._plan([seat for seat in seats if seat.state is not None])
-        tokens = iter(self._backend.step([feed for _, feed in plan]) if plan else ())
-        for seat, feed in plan:
-            self._record(seat.state, feed)
+        if self._draft is not None and plan:
+            plan = self._with_guesses(plan, self._draft)
+        tokens = iter(self._backend.step(list(plan.values())) if plan else ())
+        for seat, feed in plan.items():
+            self._rows.advance(seat.state, len(feed.tokens))
             if feed.sample:
-                self._take(seat, next(tokens))
+                self._take(seat, feed, next(tokens))
         return [
             msr.Step.DONE if seat.state is None or seat.state.reader.stop_reason else msr.Step.MORE
             for seat in seats
         ]
 
     def finish(self, seat: msr.Seat, reason: msr.FinishReason) -> None:
-        if seat.state is not None and seat.state.row is not None:
-            self._prefixes.release(seat.state.row)
+        if seat.state is not None:
+            self._rows.release(seat.state)
+            if self._draft is not None:
+                self._draft.release(seat.state)
 
     def diagnostics(self, seat: msr.Seat) -> dict[str, Any]:
         reply: Reply | None = seat.state
@@ -70,13 +94,16 @@ class Backbone(msr.IStage):
 
     def close(self) -> None:
         self._backend.close()
+        if self._draft is not None:
+            self._draft.close()
 
     def _start(self, given: Mapping[str, Any]) -> Reply | None:
         if (question := self._questions.ask(given)) is None:
             return None
         prompt, options, tokenizer = question.prompt, question.rules.options, self._questions.tokenizer
-        reader = Reader(tokenizer, question.rules, min(options.max_tokens, self._max_seq - len(prompt)))
-        reply = Reply(next(self._arrivals), options, prompt, reader, keys=prompt)
+        limit = min(len(prompt) + options.max_tokens, self._max_seq)
+        reader = Reader(tokenizer, question.rules, limit - len(prompt))
+        reply = Reply(next(self._arrivals), options, prompt, reader, limit, keys=list(prompt))
         image_embeds, token = given.get("image_embeds"), self._image_token
         if token is not None and (question.images or image_embeds is not None):
             counts = [text.count(tokenizer.id_to_token(token) or "") for text in question.images]
@@ -85,49 +112,69 @@ class Backbone(msr.IStage):
             reply.keys = images.place(image_embeds, counts, prompt, token, reply.embeds)
         return reply
 
-    def _plan(self, seats: Sequence[msr.Seat]) -> list[tuple[msr.Seat, Feed]]:
-        plan = [(seat, feed) for seat in seats if not seat.state.unread and (feed := self._feed(seat))]
+    def _plan(self, seats: Sequence[msr.Seat]) -> _Plan:
+        seats = sorted(seats, key=lambda seat: seat.state.arrival)
+        # A reply whose reader has paused it may be the one that holds the room.
+        return self._feeds(seats, None) or self._feeds(seats, {seat.state for seat in seats})
+
+    def _feeds(self, seats: Sequence[msr.Seat], running: set[Reply] | None) -> _Plan:
+        plan: _Plan = {}
+        for seat in seats:
+            if seat.state.decoding and self._rows.grow(seat.state, running):
+                self._add_feed(plan, seat)
         # The oldest prompt goes first so that none starves, then the shortest, which are soonest answered.
-        readers = sorted((seat for seat in seats if seat.state.unread), key=lambda seat: seat.state.arrival)
-        tokens_left = self._backend.prompt_tokens_per_step
+        readers = [seat for seat in seats if not seat.state.decoding]
+        tokens_left, is_full = self._backend.prompt_tokens_per_step, False
         for seat in readers[:1] + sorted(readers[1:], key=lambda seat: seat.state.unread):
             if tokens_left <= 0:
                 break
-            if feed := self._feed(seat):
-                plan.append((seat, feed))
-                tokens_left -= len(feed.tokens)
+            if seat.state.has_room or not is_full:
+                is_full |= not self._rows.make_room(seat.state, running)
+            if seat.state.has_room:
+                tokens_left -= self._add_feed(plan, seat)
         return plan
 
-    def _feed(self, seat: msr.Seat) -> Feed | None:
-        reply: Reply = seat.state
-        if reply.row is None:
-            # Claimed only now, so that requests that arrive together share what the first of them read.
-            reply.row, reply.position = self._prefixes.claim(reply.keys)
-            eos, constrained = self._questions.eos, reply.reader.constrained
-            self._backend.begin(reply.row, reply.prompt, reply.sampling, eos, constrained)
+    def _add_feed(self, plan: _Plan, seat: msr.Seat) -> int:
         try:
-            return reply.next_feed(reply.row, self._backend.max_feed_tokens)
+            plan[seat] = seat.state.next_feed(seat.state.row, self._backend.max_feed_tokens)
         except ValueError as error:
             # One request's grammar must not fail its neighbours.
             seat.fail(str(error))
-            return None
+            return 0
+        return len(plan[seat].tokens)
 
-    def _take(self, seat: msr.Seat, token: int) -> None:
+    def _with_guesses(self, plan: _Plan, draft: Draft) -> _Plan:
+        """Guesses pay only while a pass is waiting for memory, and so has arithmetic to spare."""
+        most = cast(Speculating, self._backend).cheap_tokens // len(plan) - 1
+        if most < 1 or not all(seat.state.decoding for seat in plan):
+            return plan
+        rows = {seat.state: feed.row for seat, feed in plan.items() if self._rows.spare(seat.state, most)}
+        guesses = draft.guess(rows, most)
+        return {seat: attrs.evolve(feed, guesses=guesses.get(seat.state, ())) for seat, feed in plan.items()}
+
+    def _take(self, seat: msr.Seat, feed: Feed, token: int) -> None:
+        """Every token is the model's own draw. A right guess only means that the next logits are at hand."""
         reply: Reply = seat.state
-        reply.last = token
+        right = 0
         try:
-            for port, chunk in reply.reader.take(token):
-                seat.emit(port, chunk)
+            while True:
+                reply.keys.append(token)
+                for port, chunk in reply.reader.take(token):
+                    seat.emit(port, chunk)
+                if right == len(feed.guesses) or token != feed.guesses[right] or reply.reader.stop_reason:
+                    break
+                right += 1
+                self._rows.advance(reply, 1)
+                token = cast(Speculating, self._backend).draw_after(feed.row, right, reply.reader.allowed())
         except ValueError as error:
             seat.fail(str(error))
+        if feed.guesses and self._draft is not None:
+            self._draft.note(reply, right)
 
-    def _record(self, reply: Reply, feed: Feed) -> None:
-        end = feed.start + len(feed.tokens)
-        if reply.unread:
-            self._prefixes.extend(feed.row, reply.keys[feed.start : end])
-        elif self._backend.reuse_multiple == 1:
-            self._prefixes.extend(feed.row, feed.tokens)
-        reply.position = end
+
+def _with_a_whole_cache(ctx: msr.StageContext) -> msr.StageContext:
+    """A draft's cache is small, and so its requests need not share it."""
+    return attrs.evolve(ctx, config=attrs.evolve(ctx.config, cache_tokens=None))
 
 
 def _values(seat: msr.Seat) -> dict[str, Any]:

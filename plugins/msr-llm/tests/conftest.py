@@ -113,8 +113,11 @@ def open_backend():
             model = llama.load((Int8Weights if kind == "int8" else Weights)(tensors, *place))
             return PortableBackend(model, llama.shape, max_seq, rows, *place)
         from msr_llm._cpu._native import NativeBackend
-        from msr_llm._cpu._weights import PackedWeights
+        from msr_llm._cpu._weights import PackedWeights, pack
+        from msr_llm._formats._safetensors import Safetensors
 
-        return NativeBackend(PackedWeights(llama, tensors, kind), max_seq, rows, threads)
+        source = Safetensors(folder)
+        weights = PackedWeights(llama, source, pack(llama, source, "int8"), kind)
+        return NativeBackend(weights, max_seq, rows, threads)
 
     return open_backend

@@ -98,3 +98,14 @@ def test_the_default_max_seq_stays_inside_a_sliding_window(make_checkpoint):
     for sliding, limit in ((True, 64), (False, 512)):
         checkpoint = Checkpoint(make_checkpoint("qwen2", use_sliding_window=sliding, **window))
         assert Llama(checkpoint.config()).max_positions == limit
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"intermediate_size": 100}, "needs the native step"), ({"hidden_act": "gelu"}, "through transformers")],
+)
+def test_int4_is_refused_where_the_native_step_cannot_run(backbone, make_checkpoint, changes, cause):
+    with pytest.raises(msr.LoadError, match=f"'int4' {cause}|{cause}.*'int4'"):
+        testing.run(
+            backbone, {"prompt": "Hi"}, config={"precision": "int4"}, artifact=make_checkpoint(**changes)
+        )

@@ -1,6 +1,7 @@
 """Fails rather than skips without the extension: its build is optional, so nothing else would tell."""
 
 import logging
+import struct
 import sys
 import time
 
@@ -90,10 +91,22 @@ def test_logits_that_are_not_finite_are_an_error(native, tiny):
             backend.step([Feed(0, 0, [0], embeds=torch.full((1, 64), torch.nan))])
 
 
-@pytest.mark.parametrize("feed", [Feed(12, 0, [1]), Feed(0, 128, [1]), Feed(0, -1, [1]), Feed(0, 0, [259])])
-def test_an_index_out_of_range_is_refused(native, tiny, feed):
+@pytest.mark.parametrize(
+    ("entry", "choice"),
+    [
+        ((12, 0), (0, 0)),
+        ((0, 128), (0, 0)),
+        ((0, -1), (0, 0)),
+        ((0, 32), (0, 0)),
+        ((0, 0), (1, 0)),
+        ((0, 0), (0, 12)),
+    ],
+)
+def test_an_index_out_of_range_is_refused(native, tiny, entry, choice):
+    backend = native(tiny, "plain")
+    backend.reserve(0, 0, 32)
     with pytest.raises(ValueError, match="out of range"):
-        native(tiny, "plain").step([feed])
+        _step.step(backend._session, struct.pack("3i", *entry, 1), bytes(4 * 64), struct.pack("2i", *choice))
 
 
 def test_workers_that_have_gone_to_sleep_wake_for_the_next_step(native, tiny):

@@ -165,7 +165,8 @@ def test_text_may_come_before_a_call_or_merely_look_like_one(load):
     model = load()
     assert model.run("Let me see. " + FAMILIES["general"][1], tools=TOOLS) == "Let me see. "
     assert model.calls == CALLS
-    assert model.run("a <tool> and <tool_ca", tools=TOOLS) == "a <tool> and <tool_ca"
+    assert model.run("a <tool> and <too", tools=TOOLS) == "a <tool> and <too"
+    assert model.run("<tool_response>7", {"parallel_tool_calls": False}, tools=TOOLS) == "" and model.calls
     assert model.run(FAMILIES["general"][1]) == FAMILIES["general"][1]
 
 
@@ -174,7 +175,7 @@ def test_tool_choice_none_hides_the_tools_and_a_name_picks_one(load):
     assert model.run("No. " + FAMILIES["general"][1], {"tool_choice": "none"}, tools=TOOLS) == "No. "
     assert not model.calls and "Adds." not in model.read
     for choice in ("ping", {"type": "function", "function": {"name": "ping"}}):
-        model.run("Hello", {"tool_choice": choice, "parallel_tool_calls": False}, tools=TOOLS)
+        model.run("Hello", {"tool_choice": choice}, tools=TOOLS)
         assert model.calls == [("ping", {})]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from msr_llm._chat.messages import Turn
+from msr_llm._messages import Turn
 
 #: Mistral's templates take no other ids than nine letters and digits.
 ID_LENGTH = 9
@@ -34,6 +34,9 @@ class CallFormat:
     @property
     def marker(self) -> str | None:
         """What announces calls anywhere in a reply. Without one, a reply is either a call or text."""
+        if self == GENERAL:
+            # A small model is apt to go on with "response>", and make up the tool's result.
+            return "<tool_"
         found = _MARKER.match(self.opening)
         return found[0] if found else None
 

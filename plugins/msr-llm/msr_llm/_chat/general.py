@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 
 from msr_llm._chat.formats import GENERAL
-from msr_llm._chat.messages import Turn
 from msr_llm._chat.tools import Tool
+from msr_llm._messages import Turn
 
 _ASSISTANT = "You are a helpful assistant."
 _OFFER = """Answer general questions yourself, in plain words.

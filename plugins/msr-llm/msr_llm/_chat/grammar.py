@@ -74,11 +74,11 @@ class Constraint:
         if not self._words.is_special_token(token):
             self._written += self._words.decode_bytes([token])
 
-    def begin(self, trigger: str, after: str) -> None:
-        """Takes the start of a call that was written freely, and as much as fits of what came with it."""
-        tokenize = self._words.greedy_tokenize
-        tokens = [self._controls[trigger]] if trigger in self._controls else tokenize(trigger)
-        tokens += [token for letter in after for token in tokenize(letter)]
+    def begin(self, text: str) -> None:
+        """Takes the start of a call that was written freely, as far as it fits."""
+        control = max(filter(text.startswith, self._controls), key=len, default="")
+        tokens = [self._controls[control]] if control else []
+        tokens += [token for letter in text[len(control) :] for token in self._words.greedy_tokenize(letter)]
         for token in tokens[: max(matcher.validate_tokens(tokens) for matcher in self._matchers)]:
             self.take(token)
 

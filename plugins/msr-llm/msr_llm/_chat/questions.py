@@ -12,11 +12,11 @@ from msr_llm._chat.formats import GENERAL, ID_LENGTH, CallFormat, own_format
 from msr_llm._chat.general import as_plain_messages
 from msr_llm._chat.grammar import Grammars
 from msr_llm._chat.images import image_texts
-from msr_llm._chat.messages import Turn, images_in, read_turns
 from msr_llm._chat.reader import Rules
 from msr_llm._chat.tools import Tool, callable_tools, read_tools
 from msr_llm._config import Config, Options
 from msr_llm._load import Found
+from msr_llm._messages import Turn, images_in, read_turns
 from msr_llm._prompt import END_THINK, THINK, ChatTemplate
 
 _SPOKEN = ("transcript", "prompt", "image_text")
@@ -129,9 +129,9 @@ class Questions:
             )
         constraint = None
         if allowed or schema is not None:
-            constraint = self._grammars.constraint(
-                schema, allowed, form or GENERAL, options.parallel_tool_calls
-            )
+            # As with OpenAI, to name a tool is to ask for exactly one call.
+            parallel = options.parallel_tool_calls and options.tool_choice in ("auto", "required")
+            constraint = self._grammars.constraint(schema, allowed, form or GENERAL, parallel)
         ending = turns[-1]["content"] if continues else text[-32:]
         may_think = END_THINK in self._template._source and END_THINK not in ending
         written = "".join(filter(None, attrs.astuple(form))) if form else ""

@@ -9,10 +9,10 @@ from tokenizers import Tokenizer
 from msr_llm._chat.formats import CallFormat
 from msr_llm._chat.grammar import Constraint, Mask
 from msr_llm._chat.loops import LoopGuard
-from msr_llm._chat.scanner import Scanner
 from msr_llm._config import Options
 from msr_llm._detokenizer import Detokenizer
 from msr_llm._prompt import END_THINK, THINK
+from msr_llm._scanner import Scanner
 
 StopReason = Literal["stop", "length", "tool_calls", "loop", "empty_input"]
 
@@ -115,7 +115,7 @@ class Reader:
             self._begin_thought(held[: held.index(THINK)] + THINK)
             self._read(start[len(THINK) :])
         else:
-            self._begin_call(opening, start[len(opening) :])
+            self._begin_call(start)
 
     def _begin_thought(self, tag: str) -> None:
         self._read, self._has_thought = self._read_thought, True
@@ -143,15 +143,15 @@ class Reader:
         before, marker, after = self._calls.push(text)
         self._send(before)
         if marker and not self.stop_reason:
-            self._begin_call(marker, after)
+            self._begin_call(marker + after)
 
-    def _begin_call(self, trigger: str, after: str) -> None:
+    def _begin_call(self, start: str) -> None:
         if self._rules.constraint is None:
             # It may make no call, and one must never pass as text.
             return self._end("stop")
         self._flush()
         self._holding, self._read = self._rules.constraint, self._read_call
-        return self._holding.begin(trigger, after)
+        return self._holding.begin(start)
 
     def _begin_answer(self) -> None:
         # JSON may well repeat itself, and half of it is of no use.

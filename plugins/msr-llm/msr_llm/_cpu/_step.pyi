@@ -8,6 +8,7 @@ PANEL: int
 TILE: int
 BLOCK: int
 MAX_HEAD_DIM: int
+MAX_PARTS: int
 
 def instruction_sets() -> list[str]:
     """Those that this processor has, the fastest first."""
@@ -22,16 +23,17 @@ def pack(
     scale: NDArray[Any],
     /,
 ) -> None: ...
+def repack(encoding: int, rows: NDArray[Any], outputs: int, inputs: int, tiles: NDArray[Any], /) -> None: ...
 def open(
     instructions: str,
     shape: tuple[Any, ...],
     head_norms: bool,
-    rows_max_seq_max_tokens_threads: tuple[int, int, int, int],
+    rows_max_seq_max_tokens_max_wanted_cache_blocks_threads: tuple[int, int, int, int, int, int],
     weights: NDArray[Any],
-    embedding: NDArray[Any],
-    embedding_format: int,
+    layout: bytes,
     rope: NDArray[Any],
     cache: NDArray[Any],
+    blocks: NDArray[Any],
     /,
 ) -> Session:
     """Starts the threads, which end when the session is dropped."""
@@ -54,5 +56,8 @@ def begin(
 def allow(session: Session, row: int, mask: bytes, /) -> None:
     """Limits the row's next draw to the tokens whose bits are set."""
 
-def step(session: Session, entries: bytes, embeds: bytes, sample: bool, /) -> bytearray:
-    """For each wanted entry, an int32 token or else fp32 logits in whole tiles."""
+def step(session: Session, entries: bytes, embeds: bytes, choices: bytes, /) -> bytes:
+    """Runs a pass if there are entries, and draws an int32 token for each line of logits and row chosen."""
+
+def logits(session: Session, /) -> bytearray:
+    """A line of fp32 logits, in whole tiles, for each wanted entry of the last pass."""

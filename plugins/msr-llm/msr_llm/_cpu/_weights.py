@@ -1,20 +1,52 @@
-"""Quantises a checkpoint into the one block of memory that the native step reads from start to end."""
+"""Packs a checkpoint into the one block of memory that the native step reads from start to end."""
 
-from typing import Any, cast
+from array import array
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from msr_framework.modeling import Tensors
 from msr_llm._cpu import _step
-from msr_llm._model._layers import GatedMlp, Layer, Shape
+from msr_llm._model._blocks import Blocks, Source
+from msr_llm._model._layers import Shape
 from msr_llm._model._llama import Llama
-from msr_llm._model._weights import StoredWeights
+from msr_llm._model._weights import Weights
 
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+#: Raise it whenever `pack` would give other bytes, since packed weights are kept on disk.
+VERSION = 1
+#: In the order of `Encoding` in csrc/kernels.h.
+ENCODINGS = ("int8", "Q4_0", "Q4_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
+_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _CACHE_LINE = 64
+_GROUP = 32
+_ONE_THREAD = 3000
+
+Matrix = Tensor | Blocks
+
+
+class Packed(NamedTuple):
+    """The same for every instruction set. The order is that of `decoder_map` in csrc/memory.c."""
+
+    data: NDArray[Any]
+    layout: bytes
+
+
+class PackedWeights:
+    def __init__(self, llama: Llama, source: Source, packed: Packed, instructions: str) -> None:
+        self.shape, self.rotary, self.instructions = llama.shape, llama.rotary(), instructions
+        self.data, self.layout = packed
+        self.head_norms = llama.head_norms
+        # Left in the file's mapping, where only the rows of tokens that occur are ever read.
+        self._embedding: Matrix = llama.embedding(_Stored(source))
+
+    def embed(self, tokens: list[int]) -> NDArray[np.float32]:
+        # In pieces too small for torch to wake its threads, which would then spin beside the step's own.
+        most = max(1, _ONE_THREAD // self.shape.hidden)
+        pieces = (self._embedding[tokens[first : first + most]] for first in range(0, len(tokens), most))
+        return np.concatenate([_floats(piece).float().numpy() for piece in pieces])
 
 
 def supports(shape: Shape) -> bool:
@@ -26,54 +58,120 @@ def raw(tensor: Tensor) -> NDArray[Any]:
     return tensor.contiguous().view(torch.uint8).numpy()
 
 
-class PackedWeights:
-    """The order is that of `decoder_map` in csrc/memory.c."""
+def pack(llama: Llama, source: Source, precision: str) -> Packed:
+    """`precision`, int8 or int4, is for the matrices that are stored as floats. Blocks stay as they are."""
+    stored, packer = _Stored(source), _Packer(llama.shape)
+    for index in range(llama.shape.layers):
+        layer: Any = llama.layer(stored, index)
+        packer.add_vector(layer.attention_norm.weight)
+        packer.add_matrix(_encoded(layer.qkv.parts, precision), layer.qkv.bias)
+        for norm in filter(None, (layer.q_norm, layer.k_norm)):
+            packer.add_vector(norm.weight)
+        packer.add_matrix(_encoded(layer.out.parts, precision), layer.out.bias)
+        packer.add_vector(layer.mlp_norm.weight)
+        packer.add_matrix([_alternating(_encoded(layer.mlp.gate_up.parts, precision))])
+        packer.add_matrix(_encoded(layer.mlp.down.parts, precision))
+    packer.add_vector(llama.final_norm(stored).weight)
+    # A tied head is packed from a second mapping, whose pages leave the process afterwards.
+    head: Any = llama.head(stored, llama.embedding(stored))
+    # Four bits cost the most quality here, and save the least.
+    packer.add_matrix(_encoded(head.parts, "int8"))
+    return packer.result()
 
-    def __init__(self, llama: Llama, tensors: Tensors, instructions: str) -> None:
-        self.shape, self.rotary, self.instructions = llama.shape, llama.rotary(), instructions
-        stored = StoredWeights(tensors)
-        # Left in the file's mapping, where only the rows of tokens that occur are ever read.
-        self.embedding = llama.embedding(stored)
-        self.head_norms = False
+
+class _Projections(NamedTuple):
+    parts: list[Matrix]
+    bias: Tensor | None
+
+
+class _Stored(Weights):
+    """Gives a model's parts as the source stores them, to be packed and never called."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._source
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        return self._source.read(name, *shape)
+
+    def embedding(self, name: str, vocab: int, hidden: int) -> Any:
+        return self._source.matrix(f"{name}.weight", vocab, hidden)
+
+    def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Any:
+        parts = [self._source.matrix(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        biases = [self.read(f"{name}.bias", size) for name, size in outputs.items() if bias]
+        return _Projections(parts, torch.cat(biases) if bias else None)
+
+    def product(self, matrix: Matrix, bias: Tensor | None = None) -> Any:
+        return _Projections([matrix], bias)
+
+
+def _floats(matrix: Matrix) -> Tensor:
+    return matrix.widened() if isinstance(matrix, Blocks) else matrix
+
+
+def _encoded(parts: list[Matrix], precision: str) -> list[Matrix]:
+    """One matrix of floats, or blocks that the step reads, each part but the last in whole tiles."""
+    if not any(isinstance(part, Blocks) for part in parts):
+        whole = torch.cat(list(map(_floats, parts))) if len(parts) > 1 else _floats(parts[0])
+        fits = whole.shape[1] % _GROUP == 0
+        return [Blocks.quantize(whole, "Q4_1") if precision == "int4" and fits else whole]
+    blocks = [part if isinstance(part, Blocks) and part.kind in ENCODINGS else _q8(part) for part in parts]
+    return [_joined(blocks)] if any(len(part) % _step.TILE for part in blocks[:-1]) else [*blocks]
+
+
+def _q8(matrix: Matrix) -> Blocks:
+    return Blocks.quantize(_floats(matrix), "Q8_0")
+
+
+def _joined(parts: list[Blocks]) -> Blocks:
+    if len({part.kind for part in parts}) > 1:
+        parts = list(map(_q8, parts))
+    return Blocks(parts[0].kind, np.concatenate([part.data for part in parts]), parts[0].inputs)
+
+
+def _alternating(parts: list[Matrix]) -> Matrix:
+    """Panels of the gate and of what it gates take turns, so that one task has both."""
+    blocks = [part for part in parts if isinstance(part, Blocks)]
+    whole = _joined(blocks) if blocks else parts[0]
+    return whole[np.arange(len(whole)).reshape(2, -1, _step.PANEL).swapaxes(0, 1).flatten()]
+
+
+class _Packer:
+    def __init__(self, shape: Shape) -> None:
         # NumPy asks for huge pages, and what is not written is never resident.
-        memory = np.zeros(_most_bytes(self.shape) + _CACHE_LINE, np.uint8)
-        self.data: NDArray[Any] = memory[-memory.ctypes.data % _CACHE_LINE :]
-        self._used = 0
-        for index in range(self.shape.layers):
-            self._add_layer(llama.layer(stored, index))
-        self._add_vector(llama.final_norm(stored).weight)
-        # A tied head is packed from a second mapping, whose pages leave the process afterwards.
-        self._add_matrix(llama.head(stored, llama.embedding(stored)).weight)
-        self.data = self.data[: self._used]
+        memory = np.zeros(_most_bytes(shape) + _CACHE_LINE, np.uint8)
+        self._data: NDArray[Any] = memory[-memory.ctypes.data % _CACHE_LINE :]
+        self._used, self._layout = 0, array("i")
 
-    def _add_layer(self, layer: Layer) -> None:
-        self._add_vector(layer.attention_norm.weight)
-        self._add_matrix(layer.qkv.weight, layer.qkv.bias)
-        if layer.q_norm is not None and layer.k_norm is not None:
-            self.head_norms = True
-            self._add_vector(layer.q_norm.weight)
-            self._add_vector(layer.k_norm.weight)
-        self._add_matrix(layer.out.weight, layer.out.bias)
-        self._add_vector(layer.mlp_norm.weight)
-        mlp = cast(GatedMlp, layer.mlp)
-        # Panels of the gate and of what it gates alternate, so that one task has both.
-        self._add_matrix(mlp.gate_up.weight.unflatten(0, (2, -1, _step.PANEL)).transpose(0, 1).flatten(0, 2))
-        self._add_matrix(mlp.down.weight)
+    def result(self) -> Packed:
+        return Packed(self._data[: self._used], self._layout.tobytes())
 
-    def _add_vector(self, vector: Tensor) -> None:
+    def add_vector(self, vector: Tensor) -> None:
         self._take(4 * len(vector))[:] = raw(vector.float())
 
-    def _add_matrix(self, matrix: Tensor, bias: Tensor | None = None) -> None:
-        outputs, inputs = matrix.shape
-        padded = _whole_tiles(outputs)
-        scale, biases, weights = self._take(4 * padded), self._take(4 * padded), self._take(padded * inputs)
+    def add_matrix(self, parts: list[Matrix], bias: Tensor | None = None) -> None:
+        padded = _whole_tiles(sum(map(len, parts)))
+        scale, biases = self._take(4 * padded), self._take(4 * padded)
         if bias is not None:
-            biases[: 4 * outputs] = raw(bias.float())
-        _step.pack(self.instructions, raw(matrix), FORMATS[matrix.dtype], outputs, inputs, weights, scale)
+            biases[: 4 * len(bias)] = raw(bias.float())
+        for part in parts:
+            outputs, encoding = _whole_tiles(len(part)), 0
+            if isinstance(part, Blocks):
+                encoding, tiles = ENCODINGS.index(part.kind), self._take(outputs * part.data.shape[1])
+                _step.repack(encoding, np.ascontiguousarray(part.data), len(part), part.inputs, tiles)
+            else:
+                best, inputs = _step.instruction_sets()[0], part.shape[1]
+                tiles = self._take(outputs * inputs)
+                _step.pack(best, raw(part), _FORMATS[part.dtype], len(part), inputs, tiles, scale)
+            self._layout.extend((encoding, outputs // _step.TILE))
+        self._layout.extend((0, 0) * (_step.MAX_PARTS - len(parts)))
 
     def _take(self, size: int) -> NDArray[Any]:
         self._used += size
-        return self.data[self._used - size : self._used]
+        return self._data[self._used - size : self._used]
 
 
 def _whole_tiles(outputs: int) -> int:
@@ -82,7 +180,8 @@ def _whole_tiles(outputs: int) -> int:
 
 def _most_bytes(shape: Shape) -> int:
     def matrix(outputs: int, inputs: int) -> int:
-        return _whole_tiles(outputs) * (inputs + 8)
+        # Q8_0 is the widest, with two bytes of scale for each group.
+        return _whole_tiles(outputs) * (inputs + 2 * inputs // _GROUP + 8)
 
     hidden, queries = shape.hidden, shape.heads * shape.head_dim
     attention = matrix(queries + 2 * shape.kv_heads * shape.head_dim, hidden) + matrix(hidden, queries)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-from transformers.utils.logging import set_tqdm_hook
+from transformers.utils.logging import EmptyTqdm, set_tqdm_hook
 
 from msr_framework.modeling import Tensors
 from msr_llm._backend import Feed
@@ -25,7 +25,8 @@ def read_model(config: Any, tensors: Tensors, device: torch.device, dtype: torch
         config = config.get_text_config()
     # Where the package `kernels` is installed, a few models would download code from the hub.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
-    hook = set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+    # Even a bar that is switched off would start a thread of tqdm's, which never ends.
+    hook = set_tqdm_hook(lambda make, args, kwargs: EmptyTqdm(*args, **kwargs))
     try:
         model, report = cls.from_pretrained(
             None,

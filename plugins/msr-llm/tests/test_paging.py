@@ -1,0 +1,100 @@
+"""A cache that is too small for its requests changes when they are answered, and nothing else."""
+
+import random
+
+import pytest
+from toys import PATIENCE, eventually
+
+import msr_framework as msr
+from msr_framework import testing
+from msr_llm._cpu._pages import Pages
+from msr_llm._model._layers import Shape
+from msr_llm._rows import Rows
+
+OPENINGS = ["", "Once upon a time, in a town by the sea, there lived a very old fox. "]
+
+
+def load(folder, **config):
+    overrides = {f"stages.llm.config.{key}": value for key, value in config.items()}
+    overrides |= {"stages.llm.artifact": str(folder), "lanes.main.device": "cpu"}
+    return msr.Engine.load("chat", overrides=overrides)
+
+
+def submit(engine, prompt, sampling, channel=None):
+    channel = msr.StreamChannel() if channel is None else channel
+    return engine.submit(
+        {"request:prompt": prompt, "request:sampling": sampling}, msr.Sinks(text=channel)
+    ), channel
+
+
+@pytest.fixture(scope="module")
+def legible(make_checkpoint):
+    return make_checkpoint(legible=True)
+
+
+@pytest.fixture(scope="module")
+def alone(legible):
+    with load(legible, max_seq=192, cache_tokens=10**9) as engine:
+        yield lambda prompt, sampling: engine.generate(prompt=prompt, sampling=sampling).text
+
+
+def question(rng):
+    prompt = rng.choice(OPENINGS) + "".join(rng.choices("abc", k=rng.randint(1, 60)))
+    count = rng.randint(1, 120)
+    sampling = {"temperature": rng.choice([0, 1]), "seed": rng.randrange(99), "frequency_penalty": 0.2}
+    return prompt, sampling | {"min_tokens": count, "max_tokens": count}
+
+
+@pytest.mark.parametrize(
+    ("seed", "cache_tokens", "draft"), [(0, 192, False), (1, 320, False), (2, 256, True)]
+)
+def test_replies_are_the_same_under_random_arrivals_and_cancels(
+    legible, alone, monkeypatch, seed, cache_tokens, draft
+):
+    rng, running, lost, empty = random.Random(seed), [], [], Rows._empty
+    monkeypatch.setattr(Rows, "_empty", lambda rows, it: lost.append(it.reader.count) or empty(rows, it))
+    config = {"max_seq": 192, "cache_tokens": cache_tokens} | ({"draft": str(legible)} if draft else {})
+    with load(legible, **config) as engine:
+        for _ in range(50):
+            asked = question(rng)
+            running.append((asked, *submit(engine, *asked)))
+            if rng.random() < 0.2:
+                running.pop(rng.randrange(len(running)))[1].cancel()
+            if running and rng.random() < 0.2:
+                rng.choice(running)[1].result(PATIENCE)
+        whole = [
+            (asked, "".join(channel)) for asked, request, channel in running if request.result(PATIENCE).ok
+        ]
+    assert len(whole) == len(running) > 30 and any(lost)
+    assert [text for _, text in whole] == [alone(*asked) for asked, _ in whole]
+
+
+def test_a_reply_that_nobody_reads_makes_way_and_goes_on_later(legible, alone):
+    asked = OPENINGS[1], {"min_tokens": 90, "max_tokens": 90}
+    with load(legible, max_seq=192, cache_tokens=192) as engine:
+        _, unread = submit(engine, *asked, msr.StreamChannel(capacity=2))
+        rows = engine.stage("llm")._rows
+        eventually(lambda: any(reply.reader.count for reply in list(rows._replies)))
+        other = "x" * 150, {"min_tokens": 20, "max_tokens": 20}
+        assert engine.generate(prompt=other[0], sampling=other[1], timeout=PATIENCE).text == alone(*other)
+        assert "".join(unread) == alone(*asked)
+
+
+def test_a_common_start_is_stored_once_and_copied_only_where_rows_part():
+    pages = Pages(Shape(16, 16, 16, 1, 1, 1, 16, 0.0), rows=3, max_seq=128, positions=160)
+    assert pages.reserve(0, 0, 100)
+    pages.memory[pages.table[0]] = [[1], [2], [3], [4]]
+    for row in (1, 2):
+        pages.share(0, row, 70)
+    assert pages.reserve(1, 70, 71) and not pages.reserve(2, 70, 71)
+    assert (pages.table[1, :3] == pages.table[0, :3]).tolist() == [True, True, False]
+    assert pages.memory[pages.table[1, :3], 0].tolist() == [1, 2, 3]
+    pages.keep(0, 0)
+    assert pages.reserve(2, 70, 128)
+
+
+def test_a_cache_that_holds_no_request_is_refused_and_one_that_is_not_paged_says_so(backbone, tiny, caplog):
+    with pytest.raises(msr.LoadError, match=r"cache_tokens \(100\) must be at least max_seq \(512\)"):
+        testing.Harness(backbone, config={"cache_tokens": 100}, artifact=tiny)
+    testing.Harness(backbone, config={"cache_tokens": 512, "precision": "fp32"}, artifact=tiny).close()
+    assert "cache_tokens is not used" in caplog.text

@@ -34,7 +34,7 @@ class TranscriptionForm(Body):
     prompt: str = ""
     temperature: float = pydantic.Field(0, ge=0, le=1)
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
-    granularities: list[Literal["segment", "word"]] = pydantic.Field([], alias=_GRANULARITIES)
+    granularities: list[Literal["segment", "word"]] = pydantic.Field([], alias="timestamp_granularities[]")
     stream: bool = False
     msr_details: bool = False
 
@@ -43,8 +43,8 @@ class TranscriptionForm(Body):
         if self.response_format in ("json", "text"):
             return None
         # The words' own times say where a long segment is best split into cues.
-        usual = "segment" if self.response_format == "verbose_json" else "word"
-        return "word" if "word" in (self.granularities or [usual]) else "segment"
+        for_cues = self.response_format != "verbose_json" and not self.granularities
+        return "word" if for_cues or "word" in self.granularities else "segment"
 
 
 @contextlib.asynccontextmanager

@@ -39,6 +39,12 @@ def _build(ctx: msr.StageContext) -> msr.IStage:
     return Transcriber(ctx)
 
 
+def _pull(ctx: msr.StageContext) -> None:
+    from msr_whisper._checkpoint import fetch
+
+    fetch(ctx)
+
+
 @msr.hookimpl
 def msr_runners() -> list[msr.Runner]:
     inputs = {
@@ -49,7 +55,13 @@ def msr_runners() -> list[msr.Runner]:
     ports = {"text": msr.Port("text"), "segments": msr.Port("segments")}
     return [
         msr.Runner(
-            "whisper.transcriber", build=_build, inputs=inputs, ports=ports, config=_Config, batches=True
+            "whisper.transcriber",
+            build=_build,
+            on_pull=_pull,
+            inputs=inputs,
+            ports=ports,
+            config=_Config,
+            batches=True,
         )
     ]
 

@@ -17,6 +17,11 @@ def align(attention: Tensor) -> list[int]:
     return cheapest_path(-likeness.cpu().double().numpy())
 
 
+def focus(attention: Tensor) -> int:
+    """The position that these tokens attend to most."""
+    return int(attention.mean((0, 1)).argmax())
+
+
 def _median(rows: Tensor) -> Tensor:
     """Of each position and its neighbours. Sorting whole shifted copies is much faster than torch's sort."""
     reach, length = _MEDIAN_WIDTH // 2, rows.shape[1]

@@ -35,7 +35,8 @@ def language_scores(model: Model, heard: Heard, frames: int, spans: Sequence[Spa
 def attention_to_sound(model: Model, heard: Heard, frames: int, tokens: list[int]) -> Tensor:
     """`[heads, tokens, positions]`, for the heads that follow the speech as it is written down."""
     causal = causal_bias(len(tokens), len(tokens)).to(model.device)
-    heads, found = model.shape.decoder_attention_heads, []
+    heads = model.shape.decoder_attention_heads
+    found: list[Tensor] = []
 
     def own(layer: int, qkv: Tensor) -> Tensor:
         queries, keys, values = qkv.chunk(3, dim=1)
@@ -58,7 +59,7 @@ def _by_head(x: Tensor, heads: int) -> Tensor:
 
 
 def _weights(queries: Tensor, keys: Tensor, bias: Tensor | None) -> Tensor:
-    products = (_by_head(queries, len(keys)) * keys.shape[-1] ** -0.5 @ keys.mT).float()
+    products: Tensor = (_by_head(queries, len(keys)) * keys.shape[-1] ** -0.5 @ keys.mT).float()
     return (products if bias is None else products + bias).softmax(-1)
 
 

@@ -12,9 +12,11 @@ from msr_whisper._windows import Window
 # In frames. A language shows in a few seconds; once both are known, a word or two tell them apart.
 _PHRASE = 250
 _WORDS = 50
-_SURE = 0.8
-#: A recording keeps its language unless another is this many times as likely.
-_ODDS_TO_CHANGE = 20
+#: A change of language takes this probability for the new one, and this many times that of the old one.
+_SURE = 0.6
+_ODDS = 4
+#: The probability that a window needs if it is shorter than a phrase.
+_SURE_OF_A_WORD = 0.9
 
 
 def language_of(window: Window, probabilities: Scores, so_far: int | None) -> int:
@@ -22,8 +24,8 @@ def language_of(window: Window, probabilities: Scores, so_far: int | None) -> in
     best = int(probabilities.argmax())
     if so_far is None:
         return best
-    needed = 0.5 if window.frames >= _PHRASE else 0.9
-    changes = probabilities[best] >= max(needed, _ODDS_TO_CHANGE * probabilities[so_far])
+    needed = _SURE if window.frames >= _PHRASE else _SURE_OF_A_WORD
+    changes = probabilities[best] >= max(needed, _ODDS * probabilities[so_far])
     return best if changes else so_far
 
 
@@ -32,12 +34,10 @@ def find_change(window: Window, scores_of: Callable[[Sequence[Span]], Scores]) -
     phrases = window.phrases(0, window.frames, _PHRASE)
     if len(phrases) < 2:
         return None
-    scores = scores_of(phrases)
-    sure = [
-        (span, int(row.argmax())) for span, row in zip(phrases, scores, strict=True) if row.max() >= _SURE
-    ]
-    for ((start, _), before), ((_, end), after) in itertools.pairwise(sure):
-        if before != after:
+    sure = [(span, row) for span, row in zip(phrases, scores_of(phrases), strict=True) if row.max() >= _SURE]
+    for ((start, _), early), ((_, end), late) in itertools.pairwise(sure):
+        before, after = early.argmax(), late.argmax()
+        if early[before] >= _ODDS * early[after] and late[after] >= _ODDS * late[before]:
             pieces = window.phrases(start, end, _WORDS)
             scores = scores_of(pieces)
             lead = (scores[:, before] - scores[:, after]) * np.diff(pieces)[:, 0]

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from msr_whisper._alignment import align
+from msr_whisper._alignment import align, focus
 from msr_whisper._choosing import Chooser
 from msr_whisper._decoder import Choice
 from msr_whisper._encoder import thin_padding
@@ -17,7 +17,7 @@ from msr_whisper._language import find_change, language_of
 from msr_whisper._model import Model
 from msr_whisper._options import Options
 from msr_whisper._rows import Answer, Feed, Rows, Scores
-from msr_whisper._segments import Segment, Timing, stretches_of
+from msr_whisper._segments import Segment, Timing, stopped_after, stretches_of
 from msr_whisper._vocabulary import UNSPACED
 from msr_whisper._windows import Window
 
@@ -27,6 +27,7 @@ _TOKENS_PER_SECOND = 50
 _TOKENS_PER_STEP = 32
 #: Prose compresses to no less than about half.
 _LOOP_COMPRESSION = 2.4
+_DRIFT_FRAMES = 150
 _NO_SPEECH = 0.6
 _SURE_OF_LANGUAGE = 0.6
 _UNSURE_LOG_PROBABILITY = -1.0
@@ -77,14 +78,21 @@ class Reading:
 
     def segments(self, duration: float) -> tuple[list[Segment], int | None]:
         """And the frame from which the window is yet to be read, if any. `duration` is the recording's."""
-        window, ends = self.window, None
-        stretches, rest = stretches_of(self._written, window, self._vocabulary.first_time)
-        if self._options.timestamps == "word":
-            tokens = self._opening + self._written
-            attention = attention_to_sound(self._model, self._rows.heard(self.row), window.frames, tokens)
-            ends = [2 * position for position in align(attention[:, len(self._opening) :])]
+        window, ends, rest = self.window, None, None
+        stretches = stretches_of(self._written, window.frames, self._vocabulary.first_time)
+        last = stopped_after(stretches, len(self._written), window)
+        if last or self._options.timestamps == "word":
+            tokens, heard = self._opening + self._written, self._rows.heard(self.row)
+            attention = attention_to_sound(self._model, heard, window.frames, tokens)[:, len(self._opening) :]
+            ends = [2 * position for position in align(attention)]
+            if last and 2 * focus(attention[:, last.last - 2 : last.last]) < last.end + _DRIFT_FRAMES:
+                stretches, rest = stretches[: stretches.index(last) + 1], last.end
+            elif last:
+                # The model did go on, but wrote times that lag. Reading the rest would give its words twice.
+                stretches = [s._replace(start=ends[s.first - 1], end=ends[s.last - 1]) for s in stretches]
         limit = min(duration, window.start + (rest or window.frames) / FRAMES_PER_SECOND)
-        timing = Timing(self._vocabulary, window, self._written, ends, self.spaced)
+        word_ends = ends if self._options.timestamps == "word" else None
+        timing = Timing(self._vocabulary, window, self._written, word_ends, self.spaced)
         return timing.segments(stretches, limit), rest
 
     def feed(self) -> Feed:

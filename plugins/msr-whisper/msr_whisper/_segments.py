@@ -27,21 +27,22 @@ class Stretch(NamedTuple):
     end: int
 
 
-def stretches_of(tokens: list[int], window: Window, first_time: int) -> tuple[list[Stretch], int | None]:
-    """And the frame from which the window must be read anew, if the model stopped before its end."""
+def stretches_of(tokens: list[int], frames: int, first_time: int) -> list[Stretch]:
+    """One that the model did not close runs to the last of the window's `frames`."""
     marks = [(at, 2 * (token - first_time)) for at, token in enumerate(tokens) if token >= first_time]
-    closed = [
-        Stretch(a + 1, b, start, end) for (a, start), (b, end) in itertools.pairwise(marks) if b > a + 1
-    ]
-    if closed and _SHORTEST_PROGRESS <= (end := closed[-1].end) < window.frames:
-        # Whisper opens a further segment to say that the speech goes on.
-        announced = closed[-1].last < len(tokens) - 1
-        needed = _ANNOUNCED_REST if announced else _UNANNOUNCED_REST
-        if (announced or window.speech is not None) and window.speech_after(end) >= needed:
-            return closed, end
-    if marks[-1][0] < len(tokens) - 1:
-        closed.append(Stretch(marks[-1][0] + 1, len(tokens), marks[-1][1], window.frames))
-    return closed, None
+    pairs = itertools.pairwise([*marks, (len(tokens), max(frames, marks[-1][1]))])
+    return [Stretch(a + 1, b, start, end) for (a, start), (b, end) in pairs if b > a + 1]
+
+
+def stopped_after(stretches: list[Stretch], count: int, window: Window) -> Stretch | None:
+    """The last closed stretch of `count` tokens, if by its time the window's speech goes on after it."""
+    last = next((stretch for stretch in reversed(stretches) if stretch.last < count), None)
+    if last is None or not _SHORTEST_PROGRESS <= last.end < window.frames:
+        return None
+    # Whisper opens a further segment to say that the speech goes on.
+    if last.last < count - 1:
+        return last if window.speech_after(last.end) >= _ANNOUNCED_REST else None
+    return last if window.speech is not None and window.speech_after(last.end) >= _UNANNOUNCED_REST else None
 
 
 class Timing:

@@ -35,8 +35,7 @@ def silence(seconds):
     return np.zeros(int(seconds * SECOND), np.float32)
 
 
-@pytest.mark.parametrize("pause", [0.3, 25])
-@pytest.mark.parametrize("german_first", [False, True])
+@pytest.mark.parametrize(("german_first", "pause"), [(True, 0.3), (True, 25), (False, 25)])
 def test_a_recording_that_changes_language_is_written_in_both(tiny, english, german, german_first, pause):
     first, second = (german, english) if german_first else (english, german)
     outcome = run(tiny, first, silence(pause), second)

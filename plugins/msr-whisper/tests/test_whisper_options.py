@@ -146,6 +146,18 @@ def test_speech_after_the_models_last_segment_is_read_anew(tiny, passage, words,
     assert_in_order(all_words(outcome), len(passage) / SECOND)
 
 
+def test_times_that_lag_behind_the_words_do_not_make_them_come_twice(tiny, passage, monkeypatch):
+    right, stretches_of = run(tiny, passage, timestamps="segment"), _reading.stretches_of
+
+    def lagging(*arguments):
+        return [one._replace(start=one.start // 2, end=one.end // 2) for one in stretches_of(*arguments)]
+
+    monkeypatch.setattr(_reading, "stretches_of", lagging)
+    outcome = run(tiny, passage, timestamps="segment")
+    assert outcome.values["text"] == right.values["text"]
+    assert outcome.values["segments"][-1]["end"] == pytest.approx(len(passage) / SECOND, abs=0.6)
+
+
 def test_a_script_without_spaces_is_cut_between_whole_letters(tiny):
     vocabulary, text = tiny.stage._model.vocabulary, "饕餮吃了15个iPhone，真的。"
     tokens = vocabulary.prompt_tokens(text)

@@ -81,16 +81,20 @@ def test_a_talk_outlives_the_context(engine, talk_with):
     assert "Paris" in talk.ask("What is the capital of France?").messages[0].text
 
 
-def test_a_spoken_turn_calls_a_tool_and_speaks_after_its_result(engine, talk_with, question):
+def test_a_spoken_turn_calls_a_tool_and_speaks_after_its_result(shared, closing, talk_with, question):
     country = {"type": "object", "properties": {"country": {"enum": ["France"]}}, "required": ["country"]}
     tools = [{"type": "function", "function": {"name": "capital", "parameters": country}}]
+    engine = closing(
+        msr.Engine.load("voice-chat", shared, overrides=SMALL | {"stages.llm.config.max_seq": 1024})
+    )
     talk = talk_with(engine, tools=tools, sampling={"tool_choice": "required", "parallel_tool_calls": False})
     talk.say(question, 1)
     call = talk.until(ToolCalled)[-1].call
     assert call.name == "capital" and "France" in call.arguments and not talk.until()[-1].error
-    talk.update(sampling=SHORT | {"tool_choice": "none"})
+    talk.update(sampling=SHORT)
     talk.send_tool_result(call.id, "Paris")
-    assert talk.until()[-1].messages[0].audio_seconds > 0
+    end = talk.until()[-1]
+    assert "Paris" in end.messages[0].text and end.messages[0].audio_seconds > 0
     assert [message.role for message in talk.messages] == ["user", "assistant", "tool", "assistant"]
 
 

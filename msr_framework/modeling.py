@@ -27,7 +27,10 @@ class Tensors:
         whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
         self._files: dict[str, Path] = {}
         if index.is_file() and not whole.is_file():
-            shards = json.loads(index.read_bytes())["weight_map"]
+            try:
+                shards = json.loads(index.read_bytes())["weight_map"]
+            except (ValueError, KeyError, TypeError) as error:
+                raise ValueError(f"{index} is cut off or damaged: {error!r}") from error
             self._files = {name: folder / shard for name, shard in shards.items()}
         elif paths := [whole] if whole.is_file() else sorted(folder.glob("model-*.safetensors")):
             for path in paths:

@@ -10,7 +10,7 @@ import torch
 from toys import PATIENCE, eventually
 
 import msr_framework as msr
-from msr_framework._cli import batch
+from msr_framework._cli import line_batch
 
 RUN = "run toy --requests in.jsonl --out-dir out"
 
@@ -42,7 +42,7 @@ def test_results_are_in_input_order_with_media_beside_them(command):
 
 
 def test_a_bad_line_fails_alone_with_its_number(command, monkeypatch):
-    monkeypatch.setattr(batch, "_MAX_LINE_BYTES", 100)
+    monkeypatch.setattr(line_batch, "_MAX_LINE_BYTES", 100)
     bad = {
         b"{oops": "not valid JSON",
         b"[1]": "expected an object",

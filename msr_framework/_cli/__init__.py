@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import inspect
 import io
 import sys
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
 from .._errors import LoadError, MediaError, Refused, TopologyError
 from .._plugins.discovery import Command, installed_plugins
 from .._plugins.registry import broken_plugins
-from . import check, graph, new_plugin, plugins, run
-from .console import UsageError, complain
+from . import check, graph, new_plugin, plugins, pull, run
+from .console import UsageError, complain, write
 
 _BUILT_IN: dict[str, Callable[..., None]] = {
     "run": run.command,
+    "pull": pull.command,
     "check": check.command,
     "graph": graph.command,
     "plugins": plugins.command,
@@ -49,9 +52,10 @@ def _dispatch(arguments: list[str]) -> int:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+    app.callback()(_options)
     for name, function in _BUILT_IN.items():
         app.command(name)(function)
-    if verb not in _BUILT_IN:
+    if verb not in (*_BUILT_IN, "--version"):
         verbs = _plugin_verbs(verb)
         if verb in verbs:
             return verbs[verb](arguments[1:]) or 0
@@ -63,6 +67,20 @@ def _dispatch(arguments: list[str]) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     return 0
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        write(f"msr {importlib.metadata.version('msr-framework')}\n", sys.stdout)
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Those that come before a verb."""
 
 
 def _plugin_verbs(wanted: str) -> dict[str, Command]:

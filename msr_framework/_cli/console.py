@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Annotated, TextIO
 
 import typer
 from rich.console import Console
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_subject = ContextVar("subject", default="")
 
 Topology = Annotated[
     str, typer.Argument(metavar="TOPOLOGY", help="A shipped topology's name, a .toml file or its folder.")
@@ -19,6 +23,7 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change the topology: stages.llm.max_batch=4."),
 ]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show a failing stage's traceback.")]
 
 
 class UsageError(Exception):
@@ -47,7 +52,17 @@ def complain(text: str) -> None:
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(self.format(record))
+        note(_subject.get() + self.format(record))
+
+
+@contextlib.contextmanager
+def about(subject: str) -> Iterator[None]:
+    """What this thread logs meanwhile is said to be about `subject`, such as one file of many."""
+    token = _subject.set(f"{subject}: ")
+    try:
+        yield
+    finally:
+        _subject.reset(token)
 
 
 def show_log(verbose: bool) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from time import perf_counter
 from typing import Annotated, Any
@@ -13,22 +13,18 @@ from typing import Annotated, Any
 import typer
 
 from .._execution import artifacts
-from .._media.audio import audio_encoding
-from .._media.subtitles import subtitle_format
-from .._media.video import video_container
 from .._runtimes.engine import Engine
 from .._topology.wiring import CheckedTopology
-from . import batch, single
+from . import single
 from .check import checked_topology
-from .console import Settings, Topology, UsageError, note, show_log
-from .requests import MEDIA, TENSORS, check_outputs, default_outputs, payload_of, typed_fields
-
-#: For each kind that can go to a file: its flag, and what refuses a suffix that names no format.
-_FILES: dict[str, tuple[str, Callable[[Path], object]]] = {
-    "audio": ("--out-audio", audio_encoding),
-    "video": ("--out-video", video_container),
-    "segments": ("--out-subtitles", subtitle_format),
-}
+from .console import Settings, Topology, UsageError, Verbose, note, show_log
+from .file_batch import FileBatch
+from .input_files import input_files
+from .line_batch import LineBatch
+from .outputs import check_writable, media_files, output_names, terminal_of
+from .pipes import DASH, StandardInput, scratch_file
+from .play import open_player
+from .requests import check_outputs, kind_of, payload_of, typed_fields
 
 
 def _option(name: str, metavar: str | None, text: str) -> Any:
@@ -37,12 +33,20 @@ def _option(name: str, metavar: str | None, text: str) -> Any:
 
 def command(
     topology: Topology,
+    more: Annotated[
+        list[str] | None, typer.Argument(metavar="[FILE]...", help="Further files, as from --audio *.wav.")
+    ] = None,
     prompt: Annotated[str | None, _option("--prompt", "TEXT", "The field `prompt`.")] = None,
     text: Annotated[str | None, _option("--text", "TEXT", "The field `text`.")] = None,
-    audio: Annotated[str | None, _option("--audio", "FILE", "The field `audio`.")] = None,
-    image: Annotated[str | None, _option("--image", "FILE", "The field `image`.")] = None,
+    audio: Annotated[
+        list[str] | None, _option("--audio", "FILE", "The field `audio`. Several, or a folder, are a batch.")
+    ] = None,
+    image: Annotated[
+        list[str] | None, _option("--image", "FILE", "The field `image`. Several, or a folder, are a batch.")
+    ] = None,
     inputs: Annotated[
-        list[str] | None, _option("--input", "FIELD=VALUE", "Any field, or one option: sampling.seed=1.")
+        list[str] | None,
+        _option("--input", "FIELD=VALUE", "Any field, as JSON or TOML; or one option: sampling.seed=1."),
     ] = None,
     outputs: Annotated[
         list[str] | None, _option("--output", "TERMINAL", "Ask for these terminals, not for all in reach.")
@@ -52,96 +56,120 @@ def command(
     out_subtitles: Annotated[
         Path | None, _option("--out-subtitles", "FILE", "Write subtitles here: .srt or .vtt.")
     ] = None,
-    requests: Annotated[Path | None, _option("--requests", "FILE", "Run each line of a JSONL file.")] = None,
-    out_dir: Annotated[
-        Path | None, _option("--out-dir", "DIR", "Where the results of --requests go.")
+    play: Annotated[bool, _option("--play", None, "Play the audio as it comes.")] = False,
+    speaker: Annotated[
+        str | None, _option("--speaker", "DEVICE", "For --play: a number, or part of a name.")
     ] = None,
+    requests: Annotated[Path | None, _option("--requests", "FILE", "Run each line of a JSONL file.")] = None,
+    out_dir: Annotated[Path | None, _option("--out-dir", "DIR", "Where a batch's results go.")] = None,
     settings: Settings = None,
     as_json: Annotated[
         bool, _option("--json", None, "Print the result as JSON, in place of the text.")
     ] = False,
     trace: Annotated[Path | None, _option("--trace", "FILE", "Write a timeline that Perfetto opens.")] = None,
-    verbose: Annotated[bool, _option("--verbose", None, "Show a failing stage's traceback.")] = False,
+    verbose: Verbose = False,
 ) -> None:
-    """Run one request, or a file of them."""
+    """Run one request, or a batch of them. `-` stands for standard input or output."""
     show_log(verbose)
     checked = checked_topology(topology, settings)
-    fields = typed_fields(checked, inputs or ())
-    for name, value in {"prompt": prompt, "text": text, "audio": audio, "image": image}.items():
-        if value is not None and fields.setdefault(name, value) is not value:
-            raise UsageError(f"the field '{name}' is given twice")
-    payload = payload_of(checked, fields, Path())
+    media = _named_media(checked, {"audio": audio, "image": image}, more)
+    varied = _batched_field(media, requests, out_dir)
+    paths = {"audio": out_audio, "video": out_video, "segments": out_subtitles}
+    if speaker is not None and not play:
+        raise UsageError("--speaker goes with --play")
+    if out_dir is not None and (play or out_audio or out_video or (requests and out_subtitles)):
+        flags = "--play, --out-audio, --out-video" + (", --out-subtitles" if requests else "")
+        raise UsageError(f"a batch's media go to --out-dir, so it takes none of {flags}")
+    flagged = {"prompt": prompt, "text": text} | {name: given[0] for name, given in media.items()}
+    stdin = StandardInput()
+    fields = typed_fields(checked, inputs or (), flagged, stdin)
     if out_subtitles and checked.graph.fields.get("transcription") == "options":
-        # The words' own times say where a long segment is best split into cues.
-        options = payload.get("request:transcription", {})
-        payload["request:transcription"] = {**options, "timestamps": options.get("timestamps") or "word"}
-    if (requests is None) != (out_dir is None):
-        raise UsageError("--requests and --out-dir go together")
-    if requests is not None and out_dir is not None:
-        if out_audio or out_video or out_subtitles:
-            flags = "--out-audio, --out-video or --out-subtitles"
-            raise UsageError(f"with --requests, media go to --out-dir, not to {flags}")
-        check_outputs(
-            checked, dict.fromkeys(f"request:{name}" for name in checked.graph.fields), outputs or ()
-        )
-        work = batch.Batch(checked, requests, out_dir, payload, outputs, echo=as_json)
-        with _loaded(checked, trace) as engine:
-            ok = work.run(engine)
-    else:
-        paths = {"audio": out_audio, "video": out_video, "segments": out_subtitles}
-        files = _media_files(checked, outputs or [], paths)
-        names = _outputs(checked, payload, outputs, files)
-        with _loaded(checked, trace) as engine:
-            ok = single.run(engine, payload, names, files, asked=outputs, as_json=as_json)
+        _ask_for_word_times(fields)
+    with contextlib.ExitStack() as stack:
+        if varied is not None and out_dir is not None:
+            del fields[varied]
+            suffix = _subtitle_suffix(checked, out_subtitles)
+            if outputs and suffix:
+                outputs = [*outputs, terminal_of(checked, "segments", outputs, "--out-subtitles")]
+            check_outputs(checked, [varied, *fields], outputs or ())
+            files = input_files(varied, media[varied], out_dir)
+            batch = FileBatch(
+                checked, varied, files, out_dir, fields, outputs, subtitles=suffix, echo=as_json
+            )
+            ok = batch.run(stack.enter_context(_loaded(checked, trace)) if batch.to_do else None)
+        elif requests is not None and out_dir is not None:
+            payload = payload_of(checked, fields, Path())
+            check_outputs(checked, checked.graph.fields, outputs or ())
+            if piped := requests == Path(DASH):
+                requests = stack.enter_context(scratch_file("requests.jsonl"))
+                requests.write_bytes(stdin.read("--requests"))
+            lines = LineBatch(checked, requests, out_dir, payload, outputs, echo=as_json, piped=piped)
+            ok = lines.run(stack.enter_context(_loaded(checked, trace)))
+        else:
+            payload = payload_of(checked, fields, Path())
+            placed = media_files(checked, outputs, paths, as_json=as_json)
+            played = [terminal_of(checked, "audio", outputs, "--play")] if play else []
+            names = output_names(checked, payload, outputs, [*placed, *played])
+            players = {name: stack.enter_context(contextlib.closing(open_player(speaker))) for name in played}
+            engine = stack.enter_context(_loaded(checked, trace))
+            ok = single.run(engine, payload, names, placed, players, asked=outputs, as_json=as_json)
     raise typer.Exit(0 if ok else 1)
 
 
-def _media_files(
-    checked: CheckedTopology, asked: list[str], paths: dict[str, Path | None]
-) -> dict[str, Path]:
-    files = {}
-    for kind, path in paths.items():
-        if path is None:
-            continue
-        names = [name for name, its_kind in checked.terminals.items() if its_kind == kind]
-        flag, check_suffix = _FILES[kind]
-        if not names:
-            raise UsageError(
-                f"{flag}: this topology gives no {kind}; it gives {', '.join(checked.terminals)}"
-            )
-        check_suffix(path)
-        _check_writable(path)
-        files[next((name for name in [*asked, kind] if name in names), names[0])] = path
-    return files
+def _named_media(
+    checked: CheckedTopology, flags: Mapping[str, list[str] | None], more: list[str] | None
+) -> dict[str, list[str]]:
+    media = {field: names for field, names in flags.items() if names}
+    for field in media:
+        kind_of(checked, field)
+    if not more:
+        return media
+    if len(media) != 1:
+        raise UsageError(
+            f"unexpected argument '{more[0]}': put text that has spaces in quotes, "
+            "and --audio or --image before each file"
+        )
+    return {field: [*names, *more] for field, names in media.items()}
 
 
-def _outputs(
-    checked: CheckedTopology, payload: dict[str, Any], asked: list[str] | None, files: dict[str, Path]
-) -> list[str]:
-    names = list(dict.fromkeys([*(asked or default_outputs(checked, payload, [*MEDIA, *TENSORS])), *files]))
-    # With nothing to give, a terminal is tried all the same, for the message that says what it lacks.
-    names = names or default_outputs(checked, payload, ())[:1] or list(checked.terminals)[:1]
-    check_outputs(checked, payload, names)
-    for name in names:
-        kind = checked.terminals[name]
-        if kind in MEDIA and name not in files:
-            raise UsageError(f"terminal '{name}' gives {kind}: say where it goes with --out-{kind} FILE")
-    return names
+def _batched_field(media: Mapping[str, list[str]], requests: Path | None, out_dir: Path | None) -> str | None:
+    """The field that has another file in each request, if this is a batch of files."""
+    several = [field for field, names in media.items() if len(names) > 1 or os.path.isdir(names[0])]
+    if len(several) > 1 or (several and requests):
+        raise UsageError("only one of --audio, --image and --requests can give a batch its requests")
+    if out_dir is None and (several or requests):
+        what = f"--{several[0]} with several files or a folder" if several else "--requests"
+        raise UsageError(f"{what} and --out-dir go together")
+    if out_dir is None or requests:
+        return None
+    if not media:
+        raise UsageError("--out-dir and one of --audio, --image or --requests go together")
+    field = (several or list(media))[0]
+    if DASH in media[field]:
+        raise UsageError(f"--{field} - is one request, and cannot be part of a batch")
+    return field
 
 
-def _check_writable(path: Path) -> None:
-    if path.is_dir():
-        raise UsageError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise UsageError(f"cannot write {path}: the folder {path.parent} does not exist")
-    if not os.access(path.parent, os.W_OK):
-        raise UsageError(f"cannot write {path}: permission denied")
+def _ask_for_word_times(fields: dict[str, Any]) -> None:
+    """The words' own times say where a long segment is best split into cues."""
+    options = fields.get("transcription") or {}
+    if isinstance(options, dict):
+        fields["transcription"] = {**options, "timestamps": options.get("timestamps") or "word"}
+
+
+def _subtitle_suffix(checked: CheckedTopology, given: Path | None) -> str | None:
+    if given is None:
+        return None
+    terminal_of(checked, "segments", None, "--out-subtitles")
+    if (suffix := "." + str(given).lower().removeprefix(".")) not in (".srt", ".vtt"):
+        raise UsageError("in a batch, each file gets subtitles of its own: give --out-subtitles srt or vtt")
+    return suffix
 
 
 @contextlib.contextmanager
 def _loaded(checked: CheckedTopology, trace: Path | None) -> Iterator[Engine]:
     if trace is not None:
-        _check_writable(trace)
+        check_writable(trace)
     artifacts.show_progress = True
     with contextlib.ExitStack() as stack:
         # Ended like Ctrl-C, so that no half-written file stays.

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
@@ -16,10 +16,11 @@ from .._errors import RequestFailed
 from .._execution.response import Response
 from .._execution.sinks import Sinks
 from .._kinds import kind_named
-from .._media.subtitles import save_subtitles
 from .._runtimes.engine import Engine, Request
 from .._seats.channels import StreamChannel
 from .console import complain, console, note, write
+from .outputs import STDOUT, save
+from .play import Player, playing
 from .requests import drain, plain, result_of, unused
 
 
@@ -28,6 +29,7 @@ def run(
     payload: Mapping[str, Any],
     outputs: list[str],
     files: Mapping[str, Path],
+    players: Mapping[str, Player],
     *,
     asked: list[str] | None,
     as_json: bool,
@@ -36,17 +38,31 @@ def run(
     channels = {name: StreamChannel() for name in outputs}
     streamed = None if as_json else next((name for name in outputs if kinds[name] == "text"), None)
     request = engine.submit(payload, Sinks(**channels))
-    if streamed is not None:
-        _stream(request, channels.pop(streamed))
-    else:
-        with _progress_bars(request):
-            request.result()
+    # Text makes way for media that go to standard output.
+    out = sys.stderr if STDOUT in files.values() else sys.stdout
+    with contextlib.ExitStack() as stack:
+        heard = {
+            name: stack.enter_context(playing(player, request, channels.pop(name)))
+            for name, player in players.items()
+        }
+        if streamed is not None:
+            _stream(request, channels.pop(streamed), out)
+        else:
+            with _progress_bars(request):
+                request.result()
     response = request.result()
-    values = {name: kind_named(kinds[name]).gather(drain(channel)) for name, channel in channels.items()}
+    chunks = {name: drain(channel) for name, channel in channels.items()}
+    for name, listener in heard.items():
+        sound = listener.result()
+        if name in files:
+            chunks[name] = sound
+        elif response.ok and not sound:
+            note(f"{name}: there is none, so nothing was played")
+    values = {name: kind_named(kinds[name]).gather(given) for name, given in chunks.items()}
     for name in unused(engine._executor.topology, response, asked):
         values.pop(name, None)
     for name, path in files.items():
-        values[name] = _save(name, values[name], path) if response.ok else None
+        values[name] = save(name, kinds[name], values.get(name), path) if response.ok else None
     if as_json:
         write(json.dumps(result_of(response, values), default=plain) + "\n", sys.stdout)
     else:
@@ -55,37 +71,27 @@ def run(
                 shown = (
                     value if isinstance(value, str) else json.dumps(value, default=plain, ensure_ascii=False)
                 )
-                write(f"{name}: {shown}\n", sys.stderr if streamed else sys.stdout)
+                write(f"{name}: {shown}\n", sys.stderr if streamed else out)
     _report(response)
+    for player in players.values():
+        player.finish()
     return response.ok
 
 
-def _stream(request: Request, channel: StreamChannel) -> None:
+def _stream(request: Request, channel: StreamChannel, out: TextIO) -> None:
     last = "\n"
     with contextlib.ExitStack() as bars:
         bars.enter_context(_progress_bars(request))
         with contextlib.suppress(RequestFailed):
             for chunk in channel:
                 # On one screen, bars and text would overwrite each other.
-                if sys.stdout.isatty():
+                if out.isatty():
                     bars.close()
-                write(chunk, sys.stdout)
+                write(chunk, out)
                 last = chunk or last
         if not last.endswith("\n"):
-            write("\n", sys.stdout)
+            write("\n", out)
         request.result()
-
-
-def _save(name: str, media: Any, path: Path) -> str | None:
-    if media is None:
-        note(f"{name}: there is none, so {path} was not written")
-        return None
-    if isinstance(media, list):
-        save_subtitles(media, path)
-    else:
-        media.save(path)
-    note(f"{name}: wrote {path}")
-    return str(path)
 
 
 def _report(response: Response) -> None:

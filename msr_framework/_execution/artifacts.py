@@ -2,42 +2,55 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from .._artifact import HUB_ARTIFACT, Artifact
 from .._errors import LoadError
 from .._topology.settings import artifacts_in, located
 from .._topology.wiring import CheckedTopology
+from .hub import download
 
 #: The library prints nothing; the command turns this on.
 show_progress = False
 
 
+def artifacts_of(topology: CheckedTopology, stage_id: str) -> dict[str, str]:
+    """The stage's own and those in its config, by their keys in the topology."""
+    where, own = f"stages.{stage_id}", topology.config.stages[stage_id].artifact
+    named: dict[str, str] = {} if own is None else {f"{where}.artifact": own}
+    named.update(artifacts_in(topology.settings[stage_id], f"{where}.config"))
+    return named
+
+
 def check_artifacts(topology: CheckedTopology) -> None:
     """So that a wrong path shows before any weights load."""
     absent = []
-    for stage_id, stage in topology.config.stages.items():
-        where = f"stages.{stage_id}"
-        named: dict[str, str] = {} if stage.artifact is None else {f"{where}.artifact": stage.artifact}
-        named.update(artifacts_in(topology.settings[stage_id], f"{where}.config"))
-        for key, artifact in named.items():
+    for stage_id in topology.config.stages:
+        for key, artifact in artifacts_of(topology, stage_id).items():
             path = located(topology.config, key, artifact, topology.root)
             if isinstance(path, Path) and not os.path.exists(path):
                 hub_name = f"hf:{os.path.relpath(path, topology.root)}"
                 is_hub_name = HUB_ARTIFACT.fullmatch(hub_name) and ".." not in hub_name
                 hint = f" (a model on the hub is written {hub_name})" if is_hub_name else ""
-                name = key.removeprefix(f"{where}.")
+                name = key.removeprefix(f"stages.{stage_id}.")
                 absent.append(f"stage '{stage_id}': its {name} {path} does not exist{hint}")
     if absent:
         raise LoadError("\n".join(absent))
 
 
-def fetch(topology: CheckedTopology, stage_id: str, globs: Sequence[str], artifact: str | None) -> Path:
-    """The files of `artifact`, or else of the stage's own."""
+def fetch(
+    topology: CheckedTopology,
+    stage_id: str,
+    globs: Sequence[str],
+    artifact: str | None,
+    *,
+    refresh: bool = False,
+) -> Path:
+    """The files of `artifact`, or else of the stage's own. With `refresh`, the hub's newest."""
     key, own = f"stages.{stage_id}.artifact", topology.config.stages[stage_id].artifact
     if artifact is not None:
         place = located(topology.config, "", Artifact(artifact), topology.root)
@@ -45,45 +58,47 @@ def fetch(topology: CheckedTopology, stage_id: str, globs: Sequence[str], artifa
         place = located(topology.config, key, own, topology.root)
     else:
         raise LoadError(f"it needs an artifact: set {key} to hf:owner/repo or a path")
-    return place if isinstance(place, Path) else _from_the_hub(place, globs)
+    return place if isinstance(place, Path) else _from_the_hub(place, globs, refresh)
 
 
-def _from_the_hub(artifact: str, globs: Sequence[str]) -> Path:
+def _from_the_hub(artifact: str, globs: Sequence[str], refresh: bool) -> Path:
     name, _, _ = artifact.partition("@")
     inside = "/".join(name.split("/")[2:]).strip("/")
     patterns = [f"{inside}/{pattern}".lstrip("/") for pattern in globs or ["*"]]
     # The name alone does not tell a file from a folder, so it is asked for as both.
-    path = _download(artifact, [*patterns, glob.escape(inside)] if inside else patterns) / inside
+    path = _download(artifact, [*patterns, glob.escape(inside)] if inside else patterns, refresh) / inside
     if not path.exists():
         raise LoadError(f"{artifact} is no file, and has no file that matches {', '.join(patterns)}")
     if path.is_file():
         stem = glob.escape(str(PurePosixPath(inside).with_suffix("")))
         if companions := [stem + pattern[1:] for pattern in globs if pattern.startswith("*.")]:
-            _download(artifact, companions)
+            _download(artifact, companions, refresh)
     return path
 
 
-def _download(artifact: str, patterns: list[str]) -> Path:
-    # The variable is for the hub's native downloader, the constant for a hub that was imported earlier.
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    from huggingface_hub import constants, errors, snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    constants.HF_HUB_DISABLE_TELEMETRY = True
-
-    class Bar(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            # The delay keeps a model that is already on disk from flashing a bar.
-            options.update({"delay": 0.5, "leave": False} if show_progress else {"disable": True})
-            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
-
+def _download(artifact: str, patterns: list[str], refresh: bool) -> Path:
     parts = HUB_ARTIFACT.fullmatch(artifact)
     assert parts is not None
     try:
-        return Path(
-            snapshot_download(
-                parts["repo"], revision=parts["revision"], allow_patterns=patterns, tqdm_class=Bar
-            )
-        )
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        return download(parts["repo"], parts["revision"], patterns, refresh=refresh, shown=show_progress)
+    except LoadError as error:
         raise LoadError(f"cannot download {artifact}: {error}") from error
+
+
+def damaged_weights(places: Iterable[Path]) -> list[Path]:
+    """The safetensors files there that cannot be opened. Their library's errors name no file."""
+    from safetensors import SafetensorError, safe_open
+
+    files: set[Path] = set()
+    for place in places:
+        files.update(place.glob("*.safetensors"), place.glob("*/*.safetensors"))
+        if place.suffix == ".safetensors":
+            files.add(place)
+    damaged = []
+    for file in sorted(files):
+        try:
+            with contextlib.suppress(OSError), safe_open(file, "pt"):
+                pass
+        except SafetensorError:
+            damaged.append(file)
+    return damaged

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from time import perf_counter
 
 from .._errors import LoadError, describe
@@ -14,7 +16,7 @@ from .._stages.context import StageContext
 from .._stages.interface import IStage
 from .._stages.shared import SharedResources
 from .._topology.wiring import CheckedTopology
-from .artifacts import check_artifacts, fetch
+from .artifacts import check_artifacts, damaged_weights, fetch
 from .executor import Executor
 from .lane import Lane
 from .scheduler import Scheduler
@@ -39,27 +41,54 @@ def load_executor(
                 executor.lanes[name].start_thread()
         for stage_id in topology.graph.order:
             lane, stage = executor.lanes[config.lane_of(stage_id)], config.stages[stage_id]
-            context = StageContext(
-                stage_id=stage_id,
-                config=topology.settings[stage_id],
-                device=lane.placement.device,
-                threads=lane.placement.threads,
-                max_batch=topology.slots(stage_id),
-                shared=shared,
-                placement=lane.placement,
-                calls=SideCalls(stage_id),
-                fetch=functools.partial(fetch, topology, stage_id),
-            )
+            fetched: set[Path] = set()
+            noting = functools.partial(_fetch_noting, topology, stage_id, fetched)
+            context = stage_context(topology, stage_id, lane.placement, shared, noting)
             _log.info("loading %s (%s) on %s", stage_id, stage.artifact or stage.runner, context.device)
             start = perf_counter()
             # On the lane's own thread: thread pools, cuBLAS workspaces and the like belong to a thread.
-            lane.call(functools.partial(_build, executor, lane, context))
+            lane.call(functools.partial(_build, executor, lane, context, fetched))
             _log.debug("loaded %s in %.2f s", stage_id, perf_counter() - start)
     except BaseException as error:
         # After Ctrl-C a lane may be deep in a download. It closes its stages when that returns.
         executor.close(patience=1.0 if isinstance(error, KeyboardInterrupt) else None)
         raise
     return executor
+
+
+def stage_context(
+    topology: CheckedTopology,
+    stage_id: str,
+    placement: Placement,
+    shared: SharedResources,
+    fetcher: Callable[[Sequence[str], str | None], Path],
+) -> StageContext:
+    return StageContext(
+        stage_id=stage_id,
+        config=topology.settings[stage_id],
+        device=placement.device,
+        threads=placement.threads,
+        max_batch=topology.slots(stage_id),
+        shared=shared,
+        placement=placement,
+        calls=SideCalls(stage_id),
+        fetch=fetcher,
+    )
+
+
+def failure_of(error: BaseException, fetched: Iterable[Path]) -> str:
+    """Why a stage did not load, with any damaged file among those that it fetched."""
+    if isinstance(error, LoadError):
+        return str(error)
+    damage = [f"{file} is cut off or damaged" for file in damaged_weights(fetched)]
+    return "; ".join([*damage, describe(error)])
+
+
+def _fetch_noting(
+    topology: CheckedTopology, stage_id: str, fetched: set[Path], globs: Sequence[str], artifact: str | None
+) -> Path:
+    fetched.add(path := fetch(topology, stage_id, globs, artifact))
+    return path
 
 
 def _place_lanes(topology: CheckedTopology) -> dict[str, Placement]:
@@ -75,7 +104,7 @@ def _place_lanes(topology: CheckedTopology) -> dict[str, Placement]:
     return {name: Placement(devices[name], lane.threads or share) for name, lane in lanes.items()}
 
 
-def _build(executor: Executor, lane: Lane, context: StageContext) -> None:
+def _build(executor: Executor, lane: Lane, context: StageContext, fetched: set[Path]) -> None:
     topology, stage_id = executor.topology, context.stage_id
     runner = topology.runners[stage_id]
     try:
@@ -99,7 +128,7 @@ def _build(executor: Executor, lane: Lane, context: StageContext) -> None:
         lane.placement.synchronize()
     except (Exception, SystemExit) as error:
         _log.debug("stage '%s' failed to load", stage_id, exc_info=True)
-        cause = str(error) if isinstance(error, LoadError) else describe(error)
+        cause = failure_of(error, fetched)
         raise LoadError(
             f"stage '{stage_id}' ({topology.origins[stage_id]}) failed to load: {cause}"
         ) from error

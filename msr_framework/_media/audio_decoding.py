@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Generator, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import av
 import numpy as np
@@ -49,7 +49,8 @@ def decode(file: BinaryIO, max_seconds: float) -> Generator[tuple[np.ndarray, in
 
 
 def _open(file: BinaryIO) -> av.container.InputContainer:
-    return av.open(file, "r", options={"format_whitelist": _DEMUXERS}, **_LENIENT_TAGS)
+    opened = av.open(file, "r", options={"format_whitelist": _DEMUXERS}, **_LENIENT_TAGS)
+    return cast(av.container.InputContainer, opened)
 
 
 def _check_length(container: av.container.InputContainer, max_seconds: float) -> None:
@@ -64,12 +65,18 @@ def _check_length(container: av.container.InputContainer, max_seconds: float) ->
     # The header's length can be absent, or an estimate.
     declared = 0 if _clock_may_reset(container) else (container.duration or 0) / av.time_base
     _check_size((declared - 1) / 1.1, stream.rate * stream.channels, max_seconds)
-    if not 0 < declared <= max_seconds and stream.time_base:
-        # A second is allowed for an encoder's padding.
-        seconds, tick, per_second = -1.0, float(stream.time_base), stream.rate * stream.channels
-        for packet in container.demux(stream):
-            seconds += (packet.duration or 0) * tick
-            _check_size(seconds, per_second, max_seconds)
+    if 0 < declared <= max_seconds or not stream.time_base:
+        return
+    # A second is allowed for an encoder's padding.
+    seconds, tick, per_second = -1.0, float(stream.time_base), stream.rate * stream.channels
+    if "webm" in container.format.name:
+        # Browsers record it with no length, in tiny packets, which FFmpeg passes far faster than Python does.
+        first = stream.start_time or 0
+        container.seek(first + int(min(max_seconds + 2, 1e9) / tick), stream=stream, any_frame=True)
+        seconds += ((next(container.demux(stream)).pts or first) - first) * tick
+    for packet in container.demux(stream):
+        seconds += (packet.duration or 0) * tick
+        _check_size(seconds, per_second, max_seconds)
 
 
 def _check_size(seconds: float, samples_per_second: int, max_seconds: float) -> None:

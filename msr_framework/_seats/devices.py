@@ -22,12 +22,20 @@ def resolve_device(lane: str, name: str) -> torch.device:
     count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     if name == "cpu" or (name == "auto" and not count):
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
-    if index >= count:
-        raise LoadError(
-            f"lane '{lane}' asks for device '{name}', but torch sees {count or 'no'} CUDA devices"
-        )
-    return torch.device("cuda", index)
+    if problem := missing_device(lane, name, count):
+        raise LoadError(problem)
+    return torch.device("cuda", _index(name))
+
+
+def missing_device(lane: str, name: str, count: int) -> str:
+    """What is wrong, if a computer with `count` CUDA devices lacks the one of this name."""
+    if _index(name) < count:
+        return ""
+    return f"lane '{lane}' asks for device '{name}', but torch sees {count or 'no'} CUDA devices"
+
+
+def _index(name: str) -> int:
+    return int(name.partition(":")[2] or 0)
 
 
 class Transfer(NamedTuple):

@@ -59,6 +59,10 @@ class Runner:
     batches: bool = attrs.field(kw_only=True, default=False)
     #: Optional inputs of which the stage needs at least one to be on a route.
     one_of: tuple[str, ...] = attrs.field(kw_only=True, default=())
+    #: Makes the `ctx.fetch` calls of `build`, and loads nothing. Without it, `msr pull` builds the stage.
+    on_pull: Callable[[StageContext], object] | None = attrs.field(
+        kw_only=True, default=None, validator=validators.optional(validators.is_callable())
+    )
 
     @one_of.validator
     def _names_optional_inputs(self, _: object, names: tuple[str, ...]) -> None:

@@ -41,7 +41,10 @@ class Model:
         # Idle workers sleep, and no plan is kept for each length of piece.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.intra_op_num_threads, options.enable_mem_pattern = threads, False
-        self._session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+        try:
+            self._session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's errors share no class of their own.
+            raise ValueError(f"{file} is cut off, damaged or no ONNX model: {error}") from error
 
     def say(self, phonemes: Sequence[str], styles: Floats, speed: float) -> Floats:
         # As the makers' tokenizer does, this drops the few marks of IPA that the model lacks.

@@ -50,9 +50,8 @@ class Server:
         }
         self._client = _Client(
             base_url=config.base_url,
-            # Given any key, the client looks for none in the environment. Each call's header replaces it.
+            # The client insists on a key. Each call's header replaces it, and any from the environment.
             api_key="unused",
-            admin_api_key="unused",
             # The stage keeps the time itself: the client's would start again at every keep-alive comment.
             timeout=None,
             max_retries=config.retries,

@@ -57,9 +57,14 @@ def _open_session(model: Path, threads: int) -> onnxruntime.InferenceSession:
     options.enable_mem_pattern = False
     # A spinning worker takes a core from the lane that is writing the text.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(
-        with_planar_convolutions(model), options, providers=["CPUExecutionProvider"]
-    )
+    try:
+        return onnxruntime.InferenceSession(
+            with_planar_convolutions(model), options, providers=["CPUExecutionProvider"]
+        )
+    except OSError:
+        raise
+    except Exception as error:  # The errors of protobuf and ONNX Runtime share no class, and name no file.
+        raise ValueError(f"{model} is cut off, damaged or no ONNX model: {error}") from error
 
 
 class Voice:

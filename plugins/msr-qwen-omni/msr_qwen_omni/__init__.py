@@ -20,12 +20,22 @@ def _lazily(module: str, name: str) -> Callable[[msr.StageContext], msr.IStage]:
     return build
 
 
+def _pulling(*prefixes: str) -> Callable[[msr.StageContext], None]:
+    def pull(ctx: msr.StageContext) -> None:
+        from msr_qwen_omni._checkpoint import Checkpoint
+
+        Checkpoint(ctx).fetch(prefixes)
+
+    return pull
+
+
 @msr.hookimpl
 def msr_runners() -> list[msr.Runner]:
     return [
         msr.Runner(
             "qwen_omni.audio_encoder",
             build=_lazily("_encoders", "AudioEncoder"),
+            on_pull=_pulling("thinker.audio_tower."),
             inputs={"audio": msr.Input("audio")},
             ports={"embeds": msr.Port("embeds")},
             config=AudioConfig,
@@ -33,6 +43,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "qwen_omni.vision_encoder",
             build=_lazily("_encoders", "VisionEncoder"),
+            on_pull=_pulling("thinker.visual."),
             inputs={"image": msr.Input("image")},
             ports={"features": msr.Port(_IMAGE)},
             config=VisionConfig,
@@ -40,6 +51,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "qwen_omni.thinker",
             build=_lazily("_thinker", "Thinker"),
+            on_pull=_pulling("thinker.model.", "thinker.lm_head."),
             inputs={
                 "messages": msr.Input("messages", optional=True),
                 "image": msr.Input(_IMAGE, optional=True),
@@ -54,6 +66,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "qwen_omni.talker",
             build=_lazily("_talker", "Talker"),
+            on_pull=_pulling("talker."),
             inputs={
                 "context": msr.Input(_CONTEXT, streaming=True),
                 "embeds": msr.Input("embeds", streaming=True),
@@ -66,6 +79,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "qwen_omni.vocoder",
             build=_lazily("_vocoder", "Vocoder"),
+            on_pull=_pulling("code2wav."),
             inputs={"codes": msr.Input("codec", streaming=True)},
             ports={"audio": msr.Port("audio")},
             config=VocoderConfig,

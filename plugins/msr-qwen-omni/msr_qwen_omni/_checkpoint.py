@@ -44,11 +44,15 @@ class Checkpoint:
         if not self.config.enable_audio_output:
             raise ValueError("this checkpoint cannot speak: take the talker and vocoder out of the topology")
 
+    def fetch(self, prefixes: tuple[str, ...]) -> None:
+        """The shards that hold the tensors under these prefixes."""
+        self._ctx.fetch(*self._files(prefixes))
+
     def load(self, make: Callable[["Weights"], T], *prefixes: str) -> T:
         """What `make` builds from the tensors under these prefixes. Stages and runtimes share it."""
 
         def first_use() -> T:
-            self._ctx.fetch(*self._files(prefixes))
+            self.fetch(prefixes)
             tensors = self._ctx.shared.get(("qwen-omni", self.folder), lambda: Tensors(self.folder))
             made = make(Weights(tensors, self.device, self.dtype))
             if self.device.type == "cuda":

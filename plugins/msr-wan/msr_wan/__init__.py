@@ -1,5 +1,6 @@
 """Wan 2.1 text-to-video as three runners, and the `text-to-video` topology."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import msr_framework as msr
@@ -26,6 +27,16 @@ def _build_decoder(ctx: msr.StageContext) -> msr.IStage:
     return Decoder(ctx)
 
 
+def _pulling(*parts: str) -> Callable[[msr.StageContext], None]:
+    def pull(ctx: msr.StageContext) -> None:
+        from msr_wan._checkpoint import fetch_part
+
+        for part in parts:
+            fetch_part(ctx, part)
+
+    return pull
+
+
 @msr.hookimpl
 def msr_runners() -> list[msr.Runner]:
     sampling = msr.Input("options", optional=True)
@@ -33,6 +44,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "wan.text_encoder",
             build=_build_encoder,
+            on_pull=_pulling("tokenizer", "text_encoder"),
             inputs={"prompt": msr.Input("text"), "sampling": sampling},
             ports={"positive": msr.Port("embeds"), "negative": msr.Port("embeds")},
             config=EncoderConfig,
@@ -41,6 +53,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "wan.denoiser",
             build=_build_denoiser,
+            on_pull=_pulling("scheduler", "transformer"),
             inputs={"positive": msr.Input("embeds"), "negative": msr.Input("embeds"), "sampling": sampling},
             ports={"latents": msr.Port("hidden")},
             config=DenoiserConfig,
@@ -49,6 +62,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "wan.decoder",
             build=_build_decoder,
+            on_pull=_pulling("vae"),
             inputs={"latents": msr.Input("hidden")},
             ports={"video": msr.Port("video")},
             config=DecoderConfig,

@@ -19,6 +19,10 @@ class NoSound(Exception):
     """Its message says what is missing, and what to do."""
 
 
+class NoDevice(NoSound):
+    """The machine has none of the kind at all."""
+
+
 def sound_library() -> Any:
     try:
         import sounddevice  # type: ignore[import-untyped]
@@ -49,7 +53,7 @@ def _open(kind: str, name: str | None, callback: Any) -> Any:
             if each[f"max_{kind}_channels"]
         ]
         if not found:
-            raise NoSound(
+            raise NoDevice(
                 f"this machine has no {what}. Connect one; or type with `msr chat`; or, on a remote machine, "
                 "run `msr serve voice-chat` and talk in a browser"
             ) from error
@@ -85,6 +89,12 @@ class Speaker(_Device):
     def quiet_seconds(self) -> float:
         """Since its last sound came out."""
         return self._quiet / self.rate - float(self.stream.latency)
+
+    @property
+    def has_more(self) -> bool:
+        """Whether some sound has not been handed to the device yet."""
+        with self._lock:
+            return bool(self._waiting)
 
     def play(self, message_id: str, audio: msr.Audio) -> None:
         """The audio is mono, at `rate`."""

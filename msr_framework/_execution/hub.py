@@ -1,0 +1,176 @@
+"""Files from the Hugging Face hub. What is cached is used without asking, and no download waits for ever."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .._errors import LoadError, describe
+from .watched import Stalled, run_watched
+
+_log = logging.getLogger(__name__)
+
+#: How long a download may bring nothing, unless HF_HUB_DOWNLOAD_TIMEOUT is set.
+_STALL_SECONDS = 30
+#: How long the hub has to list a repository, if what the cache holds may well be enough.
+_BRIEF_SECONDS = 2
+#: The hub's library reports progress once a chunk. With its own 10 MiB, a slow line would look stalled.
+_CHUNK_BYTES = 1 << 16
+#: The snapshots that the hub did not list in time, so that it is not waited for again at each fetch.
+_unlisted: set[Path] = set()
+
+
+def download(repo: str, revision: str | None, patterns: list[str], *, refresh: bool, shown: bool) -> Path:
+    """The snapshot's folder, with all files that match. Only `refresh` looks for a newer commit."""
+    # The variable is for the hub's native downloader, the constant for a hub that was imported earlier.
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from huggingface_hub import constants
+
+    constants.HF_HUB_DISABLE_TELEMETRY = True
+    constants.DOWNLOAD_CHUNK_SIZE = _CHUNK_BYTES
+    try:
+        folder = _snapshot(repo, revision, patterns, refresh)
+        sizes = _listing(repo, folder) or {}
+        wanted = {
+            name: sizes[name]
+            for name in _matching(list(sizes), patterns)
+            if not (folder / name).is_file() or (refresh and (folder / name).stat().st_size != sizes[name])
+        }
+        if wanted and constants.HF_HUB_OFFLINE:
+            raise _offline(next(iter(wanted)))
+        if wanted:
+            _download_files(repo, folder, wanted, shown)
+    except Stalled as stall:
+        raise LoadError(f"nothing came from {constants.ENDPOINT} for {stall}; check the network") from None
+    except LoadError:
+        raise
+    except Exception as error:  # Its versions raise the errors of different HTTP libraries.
+        raise LoadError(describe(error)) from error
+    return folder
+
+
+def _offline(what: str) -> LoadError:
+    return LoadError(f"{what} is not in the cache, and HF_HUB_OFFLINE is set; run `msr pull` without it")
+
+
+def _patience() -> float:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_DOWNLOAD_TIMEOUT if os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT") else _STALL_SECONDS
+
+
+def _matching(names: list[str], patterns: list[str]) -> list[str]:
+    from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+
+    return list(filter_repo_objects(names, allow_patterns=patterns))
+
+
+def _listing(repo: str, folder: Path) -> dict[str, int] | None:
+    """The size of each file in the snapshot's commit. A cache that other programs filled may not know."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+        return {file.path: file.size for file in get_cached_repo_tree(repo, revision=folder.name)}
+    return None
+
+
+def _snapshot(repo: str, revision: str | None, patterns: list[str], refresh: bool) -> Path:
+    """The cached commit is kept, so that a model's files are of one version however late they are fetched."""
+    from huggingface_hub import constants, errors, snapshot_download
+
+    # With no pattern to match, the hub's library only finds the commit and caches its list of files.
+    find: Any = functools.partial(
+        snapshot_download, repo, revision=revision, allow_patterns=[], tqdm_class=_bar(shown=False)
+    )
+    try:
+        cached = Path(find(local_files_only=True))
+    except errors.LocalEntryNotFoundError:
+        if constants.HF_HUB_OFFLINE:
+            raise _offline("it") from None
+        cached = None
+    may_do = False
+    if cached is not None and not refresh:
+        if _listing(repo, cached) is not None:
+            return cached
+        held = [file.relative_to(cached).as_posix() for file in cached.rglob("*") if file.is_file()]
+        may_do = bool(_matching(held, patterns))
+        if may_do and cached in _unlisted:
+            return cached
+    try:
+        with _no_warning_of_no_match():
+            return Path(
+                run_watched([find], _BRIEF_SECONDS if may_do else min(_patience(), _STALL_SECONDS))[0]
+            )
+    except Stalled:
+        if cached is None or not may_do:
+            raise
+        _log.warning("the hub does not answer, so the cached files of %s are used as they are", repo)
+        _unlisted.add(cached)
+        return cached
+
+
+@contextlib.contextmanager
+def _no_warning_of_no_match() -> Iterator[None]:
+    def keep(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("No files matched")
+
+    log = logging.getLogger("huggingface_hub._snapshot_download")
+    log.addFilter(keep)
+    try:
+        yield
+    finally:
+        log.removeFilter(keep)
+
+
+def _bar(*, shown: bool) -> Any:
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        # Or tqdm starts a thread that never ends, even for a bar that is not shown.
+        monitor_interval = 0
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.update({"delay": 0.5, "leave": False} if shown else {"disable": True})
+            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
+
+    return Bar
+
+
+def _download_files(repo: str, folder: Path, sizes: dict[str, int], shown: bool) -> None:
+    """Not by `snapshot_download`: Python cannot exit while one of its threads waits for the network."""
+    from huggingface_hub import hf_hub_download
+
+    counts, lock = {"written": 0.0, "received": 0.0}, threading.Lock()
+
+    class Counter(_bar(shown=False)):  # type: ignore[misc]
+        def update(self, n: float = 1) -> None:
+            with lock:
+                counts["written"] += n
+
+        # The hub's native downloader writes in large blocks, and reports here what it has received.
+        def update_transfer(self, n: float = 1) -> None:
+            with lock:
+                counts["received"] += n
+
+        def set_transfer_postfix_str(self, *_: object, **__: object) -> None:
+            pass
+
+    def progress() -> object:
+        total.update(counts["written"] - total.n)
+        # Another process may be downloading the same file, while this one waits for its lock.
+        unfinished = []
+        for file in folder.parents[1].glob("blobs/*.incomplete"):
+            with contextlib.suppress(OSError):
+                unfinished.append(file.stat().st_size)
+        return counts.copy(), sum(unfinished)
+
+    get = functools.partial(hf_hub_download, repo, revision=folder.name, tqdm_class=Counter)
+    calls = [functools.partial(get, name, force_download=(folder / name).is_file()) for name in sizes]
+    with _bar(shown=shown)(desc=repo, total=sum(sizes.values()), unit="B", unit_scale=True) as total:
+        run_watched(calls, _patience(), progress)

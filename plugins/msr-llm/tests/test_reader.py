@@ -151,6 +151,9 @@ def test_a_call_and_its_result_go_back_in_the_same_format(load, family):
     assert model.run("Two.", messages=messages, tools=TOOLS) == "Two."
     assert '{"n": 1}' in model.read and "It is 2" in model.read and model.reason == "stop"
     assert model.prompt.count(model.tokenizer.token_to_id(END)) == model.read.count(END) - 1
+    assert model.run("Two.", {"tool_choice": "none"}, messages=messages, tools=TOOLS) == "Two."
+    assert '{"n": 1}' in model.read and "It is 2" in model.read
+    assert family != "general" or "<tool_" not in model.read
 
 
 @pytest.mark.parametrize("family", FAMILIES)

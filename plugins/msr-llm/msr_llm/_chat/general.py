@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from msr_llm._chat.formats import GENERAL
 from msr_llm._chat.tools import Tool
@@ -18,6 +19,9 @@ Only if the user asks for what a tool does, reply with a call in this format:
 
 The first two questions below are made-up examples. Never mention them."""
 _RESULT = "<tool_response>{content}</tool_response>"
+# A model that may make no call would copy the tags, and its reply would end there.
+_PLAIN_CALL = "I will use {name} with {arguments}."
+_PLAIN_RESULT = "The result is: {content}"
 # Told only in words, a small model calls a tool for every question, and calls it again after its result.
 _EXAMPLES = (
     ("user", "What is 6 times 7, and what is a prime number?"),
@@ -34,14 +38,21 @@ def as_plain_messages(turns: Sequence[Turn], tools: Sequence[Tool], has_system_r
     for turn, earlier in zip(turns, [None, *turns], strict=False):
         role, content = turn["role"], turn["content"]
         if "tool_calls" in turn:
-            content = _joined(content, GENERAL.write(turn["tool_calls"]))
+            content = _joined(content, (GENERAL.write if tools else _in_words)(turn["tool_calls"]))
         if role == "tool":
-            role, content = "user", _RESULT.format(**turn)
+            role, content = "user", (_RESULT if tools else _PLAIN_RESULT).format(**turn)
         # Many templates insist that the user and the assistant take turns.
         if role == "user" and earlier is not None and earlier["role"] == "tool":
             content = _joined(plain.pop()["content"], content)
         plain.append({"role": role, "content": content})
     return _with_offer(plain, tools, has_system_role) if tools else plain
+
+
+def _in_words(calls: Sequence[dict[str, Any]]) -> str:
+    return " ".join(
+        _PLAIN_CALL.format(name=it["name"], arguments=json.dumps(it["arguments"], ensure_ascii=False))
+        for it in (call["function"] for call in calls)
+    )
 
 
 def _with_offer(turns: list[Turn], tools: Sequence[Tool], has_system_role: bool) -> list[Turn]:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, HTTPConnection
 
@@ -134,7 +134,7 @@ def _operator_routes(engines: Mapping[str, msr.Engine], metrics: Metrics, stuck_
 
     @router.get("/metrics")
     async def scrape() -> Response:
-        return Response(generate_latest(metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(generate_latest(metrics), media_type="text/plain; version=0.0.4; charset=utf-8")
 
     return router
 

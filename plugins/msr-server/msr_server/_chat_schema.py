@@ -20,7 +20,7 @@ from msr_server._reply_schema import (
     Schema,
     ToolChoice,
 )
-from msr_server._schema import Body, Voice, by_type
+from msr_server._schema import Body, Items, Voice, by_type
 
 
 class _TextPart(Part):
@@ -89,10 +89,10 @@ class _Message(Body):
     )
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[_AnyPart] | None, BeforeValidator(_as_parts)] = None
+    content: Annotated[Items[_AnyPart] | None, BeforeValidator(_as_parts)] = None
     refusal: str = ""
     audio: _EarlierAudio | None = None
-    tool_calls: list[_ToolCall] = Field([])
+    tool_calls: Items[_ToolCall] = Field([])
     tool_call_id: str = ""
 
     def turn(self, where: str) -> Turn:
@@ -146,7 +146,7 @@ class _NamedTool(Body):
 
 class _Allowed(Body):
     mode: Literal["auto", "required"]
-    tools: list[_NamedTool]
+    tools: Items[_NamedTool]
 
 
 class _AllowedTools(Body):
@@ -185,15 +185,15 @@ class ChatBody(ReplyBody):
     )
     hints = (*ReplyBody.hints, "metadata", "prediction", "reasoning_effort", "verbosity")
 
-    messages: list[_Message] = Field(min_length=1, max_length=_limits.MESSAGES)
-    tools: list[Annotated[_Tool, by_type(_Tool)]] = Field([], max_length=_limits.TOOLS)
+    messages: Items[_Message] = Field(min_length=1, max_length=_limits.MESSAGES)
+    tools: Items[Annotated[_Tool, by_type(_Tool)]] = Field([], max_length=_limits.TOOLS)
     tool_choice: Annotated[
         Mode | _NamedTool | _AllowedTools | None, by_type(_NamedTool, _AllowedTools, words=MODES)
     ] = None
     response_format: Annotated[PlainFormat | _SchemaFormat, by_type(PlainFormat, _SchemaFormat)] = (
         PlainFormat(type="text")
     )
-    modalities: list[Literal["text", "audio"]] = Field(["text"], min_length=1)
+    modalities: Items[Literal["text", "audio"]] = Field(["text"], min_length=1)
     audio: _AudioOutput | None = None
     stream_options: _StreamOptions | None = None
     max_completion_tokens: int | None = Field(None, ge=1)

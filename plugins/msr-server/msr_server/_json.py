@@ -53,6 +53,9 @@ def parse(text: bytes | str, max_values: int) -> Any:
 
 def _excess(data: bytes, max_values: int) -> str | None:
     """The limit that the text passes, if any. Whether it is valid is left to the parser."""
+    pieces = range(0, len(data), _PIECE_BYTES)
+    if sum(data.count(b"\\", start, start + _PIECE_BYTES) for start in pieces) > _limits.JSON_BACKSLASHES:
+        return f"has more than the limit of {_limits.JSON_BACKSLASHES:,} backslashes"
     commas_and_openings = depth = quotes = 0
     for bare, quotes_in_piece in _without_strings(data):
         commas_and_openings += sum(map(bare.count, (b",", b"[", b"{")))

@@ -6,6 +6,8 @@ UPLOAD_BYTES = 2 << 30
 JSON_VALUES = 250_000
 JSON_DEPTH = 64
 JSON_DIGITS = 100
+#: Enough for the longest text to be written wholly in escapes.
+JSON_BACKSLASHES = 10_000_000
 #: Messages in chat, or items in Responses.
 MESSAGES = 10_000
 TOOLS = 1_000

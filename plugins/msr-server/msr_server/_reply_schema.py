@@ -6,7 +6,7 @@ import attrs
 from pydantic import BeforeValidator, Field
 
 from msr_server import _limits
-from msr_server._schema import Body
+from msr_server._schema import Body, Items
 
 MODES = ("auto", "none", "required")
 Mode = Literal["auto", "none", "required"]
@@ -86,7 +86,7 @@ class ReplyBody(Body):
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     seed: int | None = None
     stop: Annotated[
-        list[str] | None,
+        Items[str] | None,
         Field(max_length=_limits.STOPS),
         BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
     ] = None

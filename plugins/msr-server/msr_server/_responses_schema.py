@@ -21,7 +21,7 @@ from msr_server._reply_schema import (
     Schema,
     ToolChoice,
 )
-from msr_server._schema import Body, by_type
+from msr_server._schema import Body, Items, by_type
 
 #: What a reply's items carry, and clients send back with them.
 _ITEM_HINTS = ("id", "status", "phase", "caller")
@@ -42,7 +42,7 @@ class _ImagePart(Part):
 
 
 _Parts = Annotated[
-    list[Annotated[_TextPart | _ImagePart | RefusalPart, by_type(_TextPart, _ImagePart, RefusalPart)]],
+    Items[Annotated[_TextPart | _ImagePart | RefusalPart, by_type(_TextPart, _ImagePart, RefusalPart)]],
     BeforeValidator(lambda text: [{"type": "input_text", "text": text}] if isinstance(text, str) else text),
 ]
 
@@ -96,7 +96,7 @@ class _Tool(Function):
 class _AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[_Tool]
+    tools: Items[_Tool]
 
 
 class _SchemaFormat(Schema):
@@ -129,16 +129,16 @@ class ResponsesBody(ReplyBody):
     # `max_tool_calls` limits only OpenAI's hosted tools.
     hints = (*ReplyBody.hints, "reasoning", "truncation", "stream_options", "max_tool_calls")
 
-    input: Annotated[list[_Item], Field(max_length=_limits.MESSAGES), BeforeValidator(_as_items)]
+    input: Annotated[Items[_Item], Field(max_length=_limits.MESSAGES), BeforeValidator(_as_items)]
     instructions: str | None = None
-    tools: list[Annotated[_Tool, by_type(_Tool)]] = Field([], max_length=_limits.TOOLS)
+    tools: Items[Annotated[_Tool, by_type(_Tool)]] = Field([], max_length=_limits.TOOLS)
     tool_choice: Annotated[
         Mode | _Tool | _AllowedTools | None, by_type(_Tool, _AllowedTools, words=MODES)
     ] = None
     text: _Text = _Text()
     max_output_tokens: int | None = Field(None, ge=1)
-    include: list[str] = Field([])
-    metadata: dict[str, str] = Field({})
+    include: Items[str] = Field([])
+    metadata: Annotated[dict[str, str], Field(fail_fast=True)] = Field({})
 
     @pydantic.model_validator(mode="before")
     @classmethod

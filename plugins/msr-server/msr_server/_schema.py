@@ -3,8 +3,9 @@
 A parameter is honoured if it can be, accepted if it is only a hint, and otherwise refused.
 """
 
+import itertools
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -13,6 +14,12 @@ from pydantic_core import to_json
 from msr_server import _limits
 from msr_server._errors import ApiError, quoted
 from msr_server._json import parse
+
+T = TypeVar("T")
+#: Only the first fault is reported, and describing 100,000 of them takes seconds.
+Items = Annotated[list[T], Field(fail_fast=True)]
+#: Far more than any object has parameters.
+_MOST_KEYS = 100
 
 
 class Body(pydantic.BaseModel):
@@ -28,11 +35,13 @@ class Body(pydantic.BaseModel):
     def _drop_no_ops(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {
-            key: value
+        asked = (
+            (key, value)
             for key, value in given.items()
             if value is not None and key not in cls.hints and value not in cls.only_at.get(key, ())
-        }
+        )
+        # With more, there is an unknown one among these, for which the object is refused.
+        return dict(itertools.islice(asked, _MOST_KEYS))
 
     @classmethod
     def from_json(cls, body: bytes) -> Self:

@@ -79,7 +79,7 @@ class Echo(msr.IStage):
             return msr.Step.DONE
         if word == "crash":
             return seat.fail("it was told to")
-        time.sleep(0.2 if word == "pause" else 0.002)
+        time.sleep({"pause": 0.2, "hang": 600}.get(word, 0.002))
         seat.emit("text", " " * bool(state["count"]) + word)
         state["count"] += 1
         return msr.Step.MORE

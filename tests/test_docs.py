@@ -1,100 +1,93 @@
-"""The manual's code runs, and its links lead somewhere."""
+"""What can be checked in the manual with no model: links, lists, and the examples that are not run."""
 
-import os
 import re
+import shlex
 import subprocess
-import sys
-from pathlib import Path
+import tomllib
 
 import pytest
+from manual import exempt, pages
 
 import msr_framework as msr
+from msr_framework._cli import main
 
-ROOT = Path(__file__).parents[1]
-DOCS = ROOT / "docs"
-BLOCK = re.compile(r"(?:(?:Write|Replace) `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
-
-
-def small(text):
-    return text.replace("whisper-base", "whisper-tiny").replace("SmolLM2-360M", "SmolLM2-135M")
+EXAMPLES = [example for page in pages.PAGES for example in pages.examples(page)]
+COMMANDS = [example for example in EXAMPLES if example.language == "sh"]
 
 
-def blocks(page, language):
-    return [code for _, its, code in BLOCK.findall((DOCS / page).read_text("utf-8")) if its == language]
+def test_every_link_leads_to_a_file_and_a_heading():
+    links = [(page, path, anchor) for page in pages.PAGES for path, anchor in pages.links(page)]
+    assert links and [link for link in links if not link[1].exists()] == []
+    assert [
+        (page, path, name) for page, path, name in links if name and name not in pages.anchors(path)
+    ] == []
 
 
-@pytest.fixture
-def small_voice_chat(tmp_path):
-    """A folder that the name `voice-chat` then means: the shipped topology, on the smaller models."""
-    (tmp_path / "voice-chat").mkdir()
-    (tmp_path / "voice-chat/topology.toml").write_text(
-        small(msr.find_topology("voice-chat").read_text("utf-8"))
-    )
-    return tmp_path
-
-
-@pytest.mark.parametrize(
-    "page",
-    ["embedding.md", "functions.md", "static-cohorts.md", "tools.md", "tutorial-model.md", "../README.md"],
-)
-def test_a_pages_python_runs_as_one_program(page, small_voice_chat):
-    program = "\n".join(blocks(page, "python"))
-    done = subprocess.run(
-        [sys.executable, "-c", program], cwd=small_voice_chat, capture_output=True, text=True
-    )
-    assert program and done.returncode == 0, done.stderr
-
-
-def test_the_tutorial_goes_from_a_function_to_an_installed_plugin(small_voice_chat):
-    folder, output = small_voice_chat, ""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path, "PYTHONPATH": str(folder / "site")}
-    for file, language, code in BLOCK.findall((DOCS / "tutorial.md").read_text("utf-8")):
-        if file:
-            assert (folder / file).exists() == file.startswith("msr-stats/")
-            (folder / file).write_text(code)
-        elif language == "sh":
-            # Into a folder of the test's own, and with no package index.
-            code = code.replace(
-                "pip install -e", "pip install --no-index --no-deps --no-build-isolation -t site"
-            )
-            done = subprocess.run(
-                ["sh", "-ec", code], cwd=folder, env=environment, capture_output=True, text=True
-            )
-            output += done.stdout + done.stderr
-            assert done.returncode == 0, output
-    assert output.count('stats: {"words": ') == 3 and 'stats: {"words": 3, "seconds": 1.5}' in output
-    assert (folder / "hello.wav").exists()
-
-
-def test_the_reference_topology_passes_the_checks(tmp_path):
-    (tmp_path / "topology.toml").write_text(*blocks("topologies.md", "toml"))
-    config = msr.MultiStageConfig.load(tmp_path)
-    msr.MultiStageRuntime.check_loadable(config)
-    assert list(config.stages) == ["llm", "sentences", "tts"]
-
-
-@pytest.mark.parametrize(("page", "block"), [("../README.md", 1), ("functions.md", 0)])
-def test_a_pages_topology_fits_its_function(page, block, tmp_path):
-    (tmp_path / "steps.py").write_text(blocks(page, "python")[block])
-    (tmp_path / "topology.toml").write_text(*blocks(page, "toml"))
-    config = msr.MultiStageConfig.load(tmp_path)
-    msr.MultiStageRuntime.check_loadable(config)
-    assert any(stage.runner.startswith("steps.py:") for stage in config.stages.values())
-
-
-def test_the_branching_page_shows_the_guard_that_ships():
-    assert blocks("branching.md", "toml") == [(DOCS / "examples/guard/topology.toml").read_text("utf-8")]
+def test_the_readme_lists_every_page_and_plugin():
+    linked = {path for path, _ in pages.links("README.md")}
+    assert [page for page in pages.PAGES[1:] if (pages.ROOT / page).resolve() not in linked] == []
 
 
 def test_every_public_name_is_in_the_manual():
-    manual = "".join(page.read_text("utf-8") for page in DOCS.glob("*.md"))
+    manual = "".join(pages.text_of(page) for page in pages.PAGES if page.startswith("docs/"))
     assert [name for name in msr.__all__ if not re.search(rf"\b{name}\b", manual)] == []
 
 
-def test_every_relative_link_leads_to_a_file():
-    pages = [ROOT / "README.md", *DOCS.glob("*.md"), *ROOT.glob("plugins/*/README.md")]
-    links = [
-        (page, link) for page in pages for link in re.findall(r"\]\(([^):#]+)[#)]", page.read_text("utf-8"))
+def test_every_exemption_is_in_use():
+    entries = exempt.NOT_RUN | exempt.RUN_ELSEWHERE
+    assert [entry for entry in entries if not any(exempt.matches(entry, one) for one in EXAMPLES)] == []
+    for file, name in (test.split("::") for test in exempt.RUN_ELSEWHERE.values()):
+        assert f"def {name}(" in pages.text_of(file)
+
+
+def test_python_and_toml_are_well_formed_also_where_they_are_not_run():
+    for example in EXAMPLES:
+        if example.language == "python":
+            compile(example.code, example.page, "exec")
+        elif example.language == "toml":
+            assert tomllib.loads(example.code), example.page
+
+
+def test_every_verb_and_flag_exists(capsys):
+    used = {}
+    for example in COMMANDS:
+        for verb, rest in re.findall(r"(?:^|\| |=\S+ )msr ([a-z][\w-]*)([^|]*)", example.code):
+            used.setdefault(verb, set()).update(word for word in shlex.split(rest) if word.startswith("--"))
+    assert "--prompt" in used["run"]
+    for verb, flags in used.items():
+        try:
+            status = main([verb, "--help"])
+        except SystemExit as stop:
+            status = stop.code
+        assert not status, verb
+        assert flags - set(re.findall(r"--[\w-]+", capsys.readouterr().out)) == set(), verb
+
+
+def test_every_make_target_exists():
+    named = {
+        name
+        for page in pages.PAGES
+        for name in re.findall(r"(?m)(?:^|`)make (\w+)(?:`|$|  )", pages.text_of(page))
+    }
+    assert "demo" in named and named - set(re.findall(r"(?m)^(\w+):", pages.text_of("Makefile"))) == set()
+
+
+@pytest.mark.parametrize(
+    "example",
+    [example for example in COMMANDS if re.match(r"pip install .*plugins/", example.code)],
+    ids=lambda example: example.page,
+)
+def test_an_install_command_names_all_of_our_packages_that_it_needs(example):
+    """Ours are on no index, so pip cannot find one that is left out."""
+    echo = example.code.replace("pip install", "REPO=.; echo")
+    words = subprocess.check_output(["bash", "-c", echo], text=True).split()
+    folders = [pages.ROOT / word.removeprefix(".#subdirectory=") for word in words]
+    projects = [
+        tomllib.loads((folder / "pyproject.toml").read_text("utf-8"))["project"] for folder in folders
     ]
-    assert links and [(page, link) for page, link in links if not (page.parent / link).exists()] == []
+    needed = {re.match(r"[\w-]+", line)[0] for project in projects for line in project["dependencies"]}
+    for topology in re.findall(r"msr (?:run|serve) ([\w-]+)\s", example.block):
+        needed.update(tomllib.loads(msr.find_topology(topology).read_text("utf-8"))["requires"])
+    assert {name for name in needed if name.startswith("msr-")} - {
+        project["name"] for project in projects
+    } == set()

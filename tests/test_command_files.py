@@ -20,6 +20,7 @@ import os, time
 from typing import Annotated, Any
 import msr_framework as msr
 
+@msr.stage
 def hear(audio: msr.Audio) -> Annotated[list, msr.Kind("segments")]:
     while audio.duration == 1 and os.path.exists("hold"):
         time.sleep(0.01)
@@ -27,12 +28,13 @@ def hear(audio: msr.Audio) -> Annotated[list, msr.Kind("segments")]:
         calls.write(f"{audio.duration:g} ")
     return [{"start": 0.0, "end": audio.duration, "text": "Hello."}]
 
+@msr.stage
 def see(image: Annotated[Any, msr.Kind("image")]) -> str:
     return str(len(image))
 """
 TOPOLOGY = """
 schema_version = 1
-terminals = { segments = "hear", text = "see" }
+terminals = { segments = "hear:segments", text = "see:text" }
 lanes.main.device = "cpu"
 stages.hear = { runner = "senses.py:hear", max_batch = 4, inputs.audio = "request:audio" }
 stages.see = { runner = "senses.py:see", inputs.image = "request:image" }

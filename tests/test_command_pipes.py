@@ -24,6 +24,7 @@ import json
 from typing import Annotated, Any
 import msr_framework as msr
 
+@msr.stage
 def show(
     messages: msr.Messages | None = None,
     image: Annotated[Any, msr.Kind("image")] = None,
@@ -33,7 +34,7 @@ def show(
 """
 SHOW = """
 schema_version = 1
-terminals.text = "show"
+terminals.text = "show:text"
 lanes.main.device = "cpu"
 [stages.show]
 runner = "shown.py:show"
@@ -166,13 +167,14 @@ def speakers(command, monkeypatch):
 def test_play_begins_before_the_answer_ends_and_plays_all_of_it(command, speakers):
     Path("hum.py").write_text(
         "import sys\nfrom collections.abc import Iterator\nimport torch, msr_framework as msr\n"
+        "@msr.stage\n"
         "def hum(text: str) -> Iterator[msr.Audio]:\n"
         "    yield msr.Audio(torch.full((800,), 0.5), 8000)\n"
         "    sys.modules['sounddevice'].wait_for_sound()\n"
         "    yield msr.Audio(torch.full((3200,), 0.5), 8000)\n"
     )
     Path("hum.toml").write_text(
-        'schema_version = 1\nterminals.audio = "hum"\nlanes.main.device = "cpu"\n'
+        'schema_version = 1\nterminals.audio = "hum:audio"\nlanes.main.device = "cpu"\n'
         'stages.hum = { runner = "hum.py:hum", inputs.text = "request:text" }'
     )
     speakers.wait_for_sound = lambda: eventually(lambda: speakers.heard)

@@ -18,6 +18,7 @@ from toys import (
     Gate,
     ask,
     eventually,
+    forever,
     lane_threads,
     shout,
     shouter,
@@ -195,7 +196,7 @@ def test_when_a_lane_dies_every_waiter_wakes_with_its_error_and_submit_says_so(e
 
 def test_close_cancels_what_is_live_closes_each_stage_once_and_joins_the_threads(engine_of, lanes, caplog):
     closed = []
-    first = speller(close=lambda: closed.append("spell"))
+    first = speller(step=forever, close=lambda: closed.append("spell"))
     engine = engine_of(first, shouter(close=lambda: closed.append("shout") or 1 / 0), lanes=lanes, width=1)
     asked = [ask(engine, "a" * 500, msr.StreamChannel(capacity=1), timeout=1e6) for _ in range(3)]
     engine.close()

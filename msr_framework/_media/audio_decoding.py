@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Generator, Iterator
@@ -71,9 +72,13 @@ def _check_length(container: av.container.InputContainer, max_seconds: float) ->
     seconds, tick, per_second = -1.0, float(stream.time_base), stream.rate * stream.channels
     if "webm" in container.format.name:
         # Browsers record it with no length, in tiny packets, which FFmpeg passes far faster than Python does.
-        first = stream.start_time or 0
-        container.seek(first + int(min(max_seconds + 2, 1e9) / tick), stream=stream, any_frame=True)
-        seconds += ((next(container.demux(stream)).pts or first) - first) * tick
+        past = min(max_seconds + 1, 1e9)
+        # The seek fails if nothing comes that late.
+        with contextlib.suppress(av.FFmpegError):
+            at = (stream.start_time or 0) + int(past / tick)
+            container.seek(at, stream=stream, any_frame=True, backward=False)
+            _check_size(past, per_second, max_seconds)
+        return
     for packet in container.demux(stream):
         seconds += (packet.duration or 0) * tick
         _check_size(seconds, per_second, max_seconds)

@@ -70,6 +70,7 @@ def open_decoder(stack: Stack, rows: int, max_seq: int, levels: int = 1, tap: in
 def _native(ctx: msr.StageContext, folder: Path, llama: Llama, max_seq: int) -> Backend | None:
     try:
         from msr_llm._cpu import _native, _step, _weights
+        from msr_llm._packed import packed_once
     except ImportError:
         _log.warning(
             "msr-llm was installed without a working C compiler, so it uses the slower portable path"
@@ -84,7 +85,7 @@ def _native(ctx: msr.StageContext, folder: Path, llama: Llama, max_seq: int) -> 
     precision = "int4" if ctx.config.precision == "int4" else "int8"
 
     def read(source: Any) -> _weights.PackedWeights:
-        return _weights.PackedWeights(llama, source, _weights.pack(llama, source, precision), best)
+        return _weights.PackedWeights(llama, source, packed_once(folder, llama, source, precision), best)
 
     weights = _shared(ctx, folder, f"{precision} {best}", read)
     threads = _native.useful_threads(weights, ctx.threads)

@@ -3,11 +3,11 @@ import re
 import struct
 
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
 import transformers
+from mock_hub import mock_hub
 from safetensors.torch import load_file
 
 import msr_framework as msr
@@ -145,16 +145,11 @@ def test_a_file_answers_as_the_folder_that_it_was_made_from(backbone, tiny, tmp_
     assert (ours.values, ours.diagnostics) == (folder.values, folder.diagnostics)
 
 
-def test_a_file_on_the_hub_is_asked_for_once(backbone, file, monkeypatch):
-    asked = []
-
-    def download(repo, allow_patterns, **_):
-        asked.append((repo, file.name in allow_patterns))
-        return file.parent
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    out = testing.run(backbone, REQUEST, artifact=f"hf:owner/repo/{file.name}")
-    assert (out.diagnostics["completion_tokens"], asked) == (12, [("owner/repo", True)])
+def test_of_a_repository_only_the_named_file_is_downloaded(backbone, file, tmp_path):
+    with mock_hub(tmp_path / "hub") as hub:
+        hub.publish("owner/repo", {file.name: file.read_bytes(), "larger.gguf": b"other"})
+        out = testing.run(backbone, REQUEST, artifact=f"hf:owner/repo/{file.name}")
+    assert (out.diagnostics["completion_tokens"], hub.sent) == (12, [file.name])
 
 
 @pytest.mark.parametrize("written", ["", "{{ bos_token }}"])

@@ -9,7 +9,8 @@ import msr_framework as msr
 
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 LLM = {"stages.llm.artifact": "hf:HuggingFaceTB/SmolLM2-135M-Instruct", "stages.llm.config.max_tokens": 40}
-VOICE = LLM | {"stages.asr.artifact": "hf:openai/whisper-tiny"}
+QUIET = {"stages.tts.config.noise_scale": 0.0, "stages.tts.config.noise_w_scale": 0.0}
+VOICE = LLM | QUIET | {"stages.asr.artifact": "hf:openai/whisper-tiny"}
 REFUSAL = "I can't help with that."
 
 

@@ -26,7 +26,7 @@ def _build_voice(ctx: msr.StageContext) -> msr.IStage:
 
 @msr.hookimpl
 def msr_runners() -> list[msr.Runner]:
-    # All that `llm.backbone` has, so that any topology's wiring still holds. The last three are refused.
+    # All that `llm.backbone` has, so that any topology's wiring still holds. The last two are refused.
     chat_inputs = {
         "messages": "messages",
         "transcript": "text",
@@ -35,7 +35,6 @@ def msr_runners() -> list[msr.Runner]:
         "tools": "tools",
         "image_text": "text",
         "image_embeds": "embeds",
-        "images": "encoded_images",
     }
     return [
         msr.Runner(

@@ -12,7 +12,7 @@ from msr_openai._server import events
 from msr_openai._stage import Parts, RemoteStage, Work, values_of
 
 _TURN_INPUTS = ("transcript", "prompt")
-_PICTURE_INPUTS = ("image_text", "image_embeds", "images")
+_PICTURE_INPUTS = ("image_text", "image_embeds")
 
 
 class Chat(RemoteStage):

@@ -103,7 +103,6 @@ def test_options_are_sent_under_the_apis_names(mock, config, sampling, sent):
         ({"prompt": " "}, "nothing to answer"),
         ({"prompt": "\ud800"}, "lone surrogate"),
         ({"image_embeds": np.zeros((1, 2), np.float32)}, "local encoder"),
-        ({"images": testing.Chunks()}, "local encoder"),
         ({"messages": [user([{"type": "image"}])]}, r"content\[0\] marks a picture"),
         ({"messages": [user(3)]}, "content must be a string"),
         ({"messages": [{"role": "robot", "content": ""}]}, "the role 'robot'"),

@@ -12,7 +12,8 @@ import msr_framework as msr
 SMALL = {
     "asr": {"stages.asr.artifact": "hf:openai/whisper-tiny"},
     "llm": {"stages.llm.artifact": "hf:HuggingFaceTB/SmolLM2-135M-Instruct"},
-    "tts": {},
+    # Without its noise the voice is the same in every run, and so is what Whisper hears of it.
+    "tts": {"stages.tts.config.noise_scale": 0.0, "stages.tts.config.noise_w_scale": 0.0},
 }
 REMOTE = {
     "asr": ("openai.transcriber", "voice-chat"),
@@ -60,8 +61,7 @@ def remote(url, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def question():
-    quiet = {"stages.tts.config.noise_scale": 0.0, "stages.tts.config.noise_w_scale": 0.0}
-    with msr.Engine.load("speak", overrides=quiet) as engine:
+    with msr.Engine.load("speak", overrides=SMALL["tts"]) as engine:
         return engine.generate(text=QUESTION).audio
 
 
@@ -90,7 +90,7 @@ def test_voice_chat_answers_aloud_with_its_models_swapped(url, remote, question,
         reply = engine.generate(audio=question, language="en", sampling=SHORT)
     assert "capital of france" in reply.transcript.lower()
     assert "Paris" in reply.text
-    assert "france" in remote.generate(audio=reply.audio, outputs="transcript").transcript.lower()
+    assert "paris" in remote.generate(audio=reply.audio, outputs="transcript").transcript.lower()
     report = reply.response.stage_diagnostics["llm"]
     assert report["prompt_tokens"] > 10 and 0 < report["completion_tokens"] <= 16
 

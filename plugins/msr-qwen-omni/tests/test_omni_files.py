@@ -8,10 +8,11 @@ import pytest
 from mock_hub import mock_hub
 
 import msr_framework as msr
+import msr_qwen_omni
 
 
 def test_pull_needs_no_gpu_and_leaves_nothing_for_the_load_to_download(folder, load, tmp_path):
-    stages = msr.MultiStageConfig.load("qwen3-omni").stages
+    stages = msr.MultiStageConfig.load(msr_qwen_omni.msr_topologies()["qwen3-omni"]).stages
     with mock_hub(tmp_path) as hub:
         hub.publish("some/omni", folder)
         settings = [f"--set=stages.{stage}.artifact=hf:some/omni" for stage in stages]

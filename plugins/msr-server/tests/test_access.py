@@ -183,7 +183,14 @@ def test_an_extension_can_run_the_server_with_all_that_the_command_was_given(toy
     install(Elsewhere=Elsewhere)
     monkeypatch.setattr("msr_server._command._log_to_stderr", lambda: None)
     options = f"--port 0 --greeting hi --alias a=plain --allow-origin {PAGE} --max-pending 3"
+    options += " --stuck-after 7"
     assert msr_server.msr_commands()["serve"]([str(toys / "plain.toml"), *options.split()]) == 0
     assert [launch.app_arguments for launch in launches] == [
-        {"max_pending": 3, "aliases": {"a": "plain"}, "allow_origins": [PAGE], "options": {"greeting": "hi"}}
+        {
+            "max_pending": 3,
+            "stuck_after": 7,
+            "aliases": {"a": "plain"},
+            "allow_origins": [PAGE],
+            "options": {"greeting": "hi"},
+        }
     ]

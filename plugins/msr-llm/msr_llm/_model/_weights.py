@@ -48,13 +48,3 @@ class Int8Weights(Weights):
 
     def product(self, matrix: Tensor, bias: Tensor | None = None) -> Product:
         return Int8Linear.quantize(matrix.to(self.device), bias)
-
-
-class StoredWeights(Weights):
-    """In the file's own dtypes, for a back end that converts them itself."""
-
-    def __init__(self, tensors: Tensors | Source) -> None:
-        super().__init__(tensors, torch.device("cpu"), torch.float32)
-
-    def _place(self, tensor: Tensor) -> Tensor:
-        return tensor

@@ -4,9 +4,7 @@ import functools
 import os
 
 from huggingface_hub import snapshot_download
-from measure import THREADS, in_turns, report, seconds
-
-import msr_framework as msr
+from measure import THREADS, Apart, in_turns, report, seconds
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 PIECES = ("Hello there,", "The capital of France is Paris.")
@@ -24,18 +22,23 @@ def stock_piper():
 
 
 def ours(threads):
+    import msr_framework as msr
+
     overrides = {"lanes.speak.threads": threads, "stages.tts.config.noise_w_scale": 0.0}
     engine = msr.Engine.load("speak", overrides=overrides)
     return lambda text: engine.generate(text=text, outputs=["audio"])
 
 
+def timed(say, text):
+    return seconds(lambda: say(text))
+
+
 def main():
-    speakers = {"Piper": stock_piper()} | {f"MSR, threads = {n}": ours(n) for n in sorted({1, THREADS})}
+    speakers = {"Piper": Apart(stock_piper)}
+    speakers |= {f"MSR, threads = {n}": Apart(ours, n) for n in sorted({1, THREADS})}
     rows = []
     for text in PIECES:
-        runs = {
-            name: functools.partial(seconds, functools.partial(say, text)) for name, say in speakers.items()
-        }
+        runs = {name: functools.partial(one.call, timed, text) for name, one in speakers.items()}
         rows.append({"piece": text} | {f"{name} (ms)": 1000 * s for name, s in in_turns(runs, 9).items()})
     report("piper_cpu", rows)
 

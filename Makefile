@@ -12,7 +12,7 @@ BENCHMARKS := llm_cpu llm_gguf llm_schema llm_draft llm_quality transcribe piper
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test lint large clients bench dist
+.PHONY: install demo test lint large clients oldest bench dist
 install: .venv/.installed
 
 demo: install
@@ -35,6 +35,10 @@ large: .venv/.test
 clients: install .venv-clients/.installed
 	MSR=$(abspath $(BIN)/msr) .venv-clients/bin/python -m pytest --confcutdir tests/clients tests/clients
 
+# The tests, with each dependency at the minimum that the packages declare.
+oldest: .venv-oldest/.installed
+	.venv-oldest/bin/python -m pytest --ignore plugins/msr-ray --ignore plugins/msr-qwen-omni
+
 bench: .venv/.bench
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python tests/benchmarks/$$name.py; done
 
@@ -50,13 +54,24 @@ dist: .venv/.test
 	touch $@
 
 .venv/.test: .venv/.installed
-	$(BIN)/python -m pip install --group test -e plugins/msr-ray
+	$(BIN)/python -m pip install --group test --group lint -e plugins/msr-ray
 	touch $@
 
 .venv-clients/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/python -m pip install --quiet "pip>=25.1"
 	.venv-clients/bin/python -m pip install --group clients
+	touch $@
+
+.venv-oldest/.installed: pyproject.toml $(wildcard plugins/*/pyproject.toml plugins/*/csrc/*)
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet "pip>=25.1"
+	.venv-oldest/bin/python -m pip install $(TORCH)
+	.venv-oldest/bin/python tests/oldest.py > .venv-oldest/minimums.txt
+	.venv-oldest/bin/python -m pip install -c .venv-oldest/minimums.txt --group test -e . \
+		$(addprefix -e ,$(filter-out plugins/msr-qwen-omni,$(PLUGINS)))
+	# It needs a newer transformers to run, but the manual's tests check its topology.
+	.venv-oldest/bin/python -m pip install --no-deps -e plugins/msr-qwen-omni
 	touch $@
 
 .venv/.bench: .venv/.installed

@@ -7,11 +7,14 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+#: Ray asks for a newer FastAPI, and Omni uses recent parts of transformers.
+NEED_NEWER = ("msr-ray", "msr-qwen-omni")
 
 
 def minimums():
     found = {}
-    for file in [ROOT / "pyproject.toml", *sorted(ROOT.glob("plugins/*/pyproject.toml"))]:
+    plugins = sorted(folder for folder in ROOT.glob("plugins/msr-*") if folder.name not in NEED_NEWER)
+    for file in [folder / "pyproject.toml" for folder in (ROOT, *plugins)]:
         project = tomllib.loads(file.read_text(encoding="utf-8"))["project"]
         extras = project.get("optional-dependencies", {}).values()
         for requirement in [*project["dependencies"], *(one for extra in extras for one in extra)]:

@@ -23,6 +23,8 @@ from msr_server._reply_schema import (
 )
 from msr_server._schema import Body, Items, by_type
 
+_MOST_METADATA = 1000
+
 #: What a reply's items carry, and clients send back with them.
 _ITEM_HINTS = ("id", "status", "phase", "caller")
 
@@ -124,6 +126,13 @@ def _stores_nothing(param: str) -> ApiError:
     return ApiError(text, param=param, code="unsupported_parameter")
 
 
+def _few_keys(given: Any) -> Any:
+    """Counted first, since describing a fault in each of 100,000 values takes seconds."""
+    if isinstance(given, dict) and len(given) > _MOST_METADATA:
+        raise ValueError(f"it has more than the limit of {_MOST_METADATA:,} keys")
+    return given
+
+
 class ResponsesBody(ReplyBody):
     only_at = MappingProxyType({"background": (False,), "top_logprobs": (0,), "context_management": ([],)})
     # `max_tool_calls` limits only OpenAI's hosted tools.
@@ -138,7 +147,7 @@ class ResponsesBody(ReplyBody):
     text: _Text = _Text()
     max_output_tokens: int | None = Field(None, ge=1)
     include: Items[str] = Field([])
-    metadata: Annotated[dict[str, str], Field(fail_fast=True)] = Field({})
+    metadata: Annotated[dict[str, str], BeforeValidator(_few_keys)] = Field({})
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO, Literal
 
 import pydantic
 from pydantic_core import to_json
+from python_multipart.exceptions import FormParserError
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
 
@@ -52,7 +53,11 @@ async def read_form(request: Request) -> AsyncIterator[tuple[TranscriptionForm, 
     """A large file waits on disk, until the context ends."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise _no_file()
-    async with request.form(max_files=1, max_fields=100) as form:
+    try:
+        form = await request.form(max_files=1, max_fields=100)
+    except FormParserError as error:  # Only the newer releases of Starlette answer this themselves.
+        raise ApiError("the body is not valid multipart/form-data") from error
+    try:
         values: dict[str, Any] = dict(form)
         file = values.pop("file", None)
         if not isinstance(file, UploadFile):
@@ -63,6 +68,8 @@ async def read_form(request: Request) -> AsyncIterator[tuple[TranscriptionForm, 
         ]
         values[_GRANULARITIES] = [value for name in names for value in form.getlist(name)]
         yield TranscriptionForm.from_values(values), file.file
+    finally:
+        await form.close()
 
 
 def _no_file() -> ApiError:

@@ -57,7 +57,7 @@ def overrides():
 @pytest.fixture(scope="session")
 def reference():
     def frames(folder, prompt, sampling, device="cpu", dtype=torch.float32):
-        pipeline = WanPipeline.from_pretrained(folder, dtype={"default": dtype, "vae": torch.float32})
+        pipeline = WanPipeline.from_pretrained(folder, torch_dtype={"default": dtype, "vae": torch.float32})
         options = {REFERENCE_NAMES.get(key, key): value for key, value in sampling.items()}
         generator = torch.Generator().manual_seed(options.pop("seed"))
         video = pipeline.to(device)(prompt, generator=generator, **options).frames[0]

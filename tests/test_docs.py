@@ -1,5 +1,6 @@
 """What can be checked in the manual with no model: links, lists, and the examples that are not run."""
 
+import importlib.util
 import re
 import shlex
 import subprocess
@@ -54,6 +55,8 @@ def test_every_verb_and_flag_exists(capsys):
         for verb, rest in re.findall(r"(?:^|\| |=\S+ )msr ([a-z][\w-]*)([^|]*)", example.code):
             used.setdefault(verb, set()).update(word for word in shlex.split(rest) if word.startswith("--"))
     assert "--prompt" in used["run"]
+    if not importlib.util.find_spec("msr_ray"):
+        used["serve"].remove("--replicas")
     for verb, flags in used.items():
         try:
             status = main([verb, "--help"])

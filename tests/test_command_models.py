@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from mock_hub import mock_hub
 
 WHISPER, SMOL, VLM = (
@@ -21,14 +21,15 @@ VOICE = "en/en_US/ljspeech/medium"
 
 def copy_of(repo, *names, inside=""):
     """Without its weights."""
-    folder = Path(snapshot_download(repo, allow_patterns=list(names))) / inside
+    commit = Path(hf_hub_download(repo, "README.md")).parent.name
+    folder = Path(snapshot_download(repo, revision=commit, allow_patterns=list(names))) / inside
     return Path(shutil.copytree(folder, "model", ignore=shutil.ignore_patterns("*.safetensors", "*.onnx")))
 
 
 def tiny_language_model(folder, family="llama"):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(snapshot_download(SMOL, allow_patterns=["*.json"]))
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = AutoConfig.for_model(family, vocab_size=len(tokenizer), bos_token_id=1, eos_token_id=2, **sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -116,10 +116,25 @@ def test_a_cached_model_starts_without_a_word_to_the_hub_and_only_pull_updates_i
     assert command("pull t.toml")[0] == 0 and command(RUN)[1] == "newer\n"
 
 
-def test_files_that_are_fetched_later_are_of_the_cached_version(command, hub):
+@pytest.mark.parametrize("listed", [True, False], ids=["filled by msr", "filled by another program"])
+def test_files_that_are_fetched_later_are_of_the_cached_version(command, hub, listed):
     command("pull t.toml --set stages.read.runner=giant")
+    if not listed:
+        shutil.rmtree(next(hub.cache.glob("*/trees")))
     hub.publish("some/model", FILES | {"a.txt": b"newer"})
     assert command(RUN)[1] == "first\n"
+
+
+def test_a_mirror_that_names_a_commit_which_it_cannot_list_gives_the_one_that_it_holds(command, hub):
+    hub.announced = "f" * 40
+    assert command(RUN)[:2] == (0, "first\n")
+    hub.asked.clear()
+    assert command(RUN)[1] == "first\n" and hub.asked == []
+    # transformers takes the mirror at its word, and fetches single files under that commit.
+    next(hub.cache.glob("*/refs/main")).write_text(hub.announced)
+    (snapshot := next(hub.cache.glob("*/snapshots")) / hub.announced).mkdir()
+    (snapshot / "config.txt").write_text("a.txt")
+    assert command(RUN)[:2] == (0, "first\n")
 
 
 def test_pull_replaces_a_cached_file_that_is_cut_off(command, hub):
@@ -131,9 +146,9 @@ def test_pull_replaces_a_cached_file_that_is_cut_off(command, hub):
 def test_a_cache_that_has_no_list_of_files_is_used_when_the_hub_stalls(command, hub):
     command("pull t.toml")
     shutil.rmtree(next(hub.cache.glob("*/trees")))
-    hub.stalls, hub.asked = ("revision",), []
+    hub.stalls, hub.asked = ("tree",), []
     status, out, err = process(RUN)
-    assert (status, out) == (0, "first\n") and "does not answer" in err and hub.asked.count("revision") == 1
+    assert (status, out) == (0, "first\n") and "does not answer" in err and hub.asked.count("tree") == 1
 
 
 @pytest.mark.parametrize("where", ["revision", "tree", "head", "body"])

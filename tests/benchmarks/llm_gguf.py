@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from llm_cpu import QUESTION, WORK, LlamaCpp, Msr, compare, warmed_up
-from measure import THREADS, Apart, cold_start, in_turns, report
+from measure import THREADS, Apart, checkpoint_folder, cold_start, in_turns, report
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PROSE = Path(__file__).with_name("prose.txt")
@@ -40,10 +40,8 @@ ask(1)
 
 def files(model, kind):
     import peer_llama
-    from huggingface_hub import snapshot_download
 
-    folder = snapshot_download(model, allow_patterns=["*config.json", "tokenizer.json", "model*.safetensors"])
-    return str(peer_llama.gguf_file(model, kind)), folder
+    return str(peer_llama.gguf_file(model, kind)), str(checkpoint_folder(model))
 
 
 def msr_reader(file):

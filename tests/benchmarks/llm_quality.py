@@ -6,8 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
-from measure import THREADS, report
+from measure import THREADS, checkpoint_folder, report
 
 from msr_llm._backend import Feed
 from msr_llm._checkpoint import Checkpoint
@@ -38,7 +37,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, default=PROSE)
     args = parser.parse_args()
-    folder = Path(snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"]))
+    folder = checkpoint_folder(args.model)
     tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(args.text.read_text("utf-8-sig"))
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     windows = [

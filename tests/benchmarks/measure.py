@@ -131,3 +131,12 @@ def _cell(value):
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
     return "" if value is None else str(value)
+
+
+def checkpoint_folder(repo):
+    """The files of the commit that transformers loads."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    commit = Path(hf_hub_download(repo, "config.json")).parent.name
+    patterns = ["*config.json", "tokenizer.json", "model*.safetensors"]
+    return Path(snapshot_download(repo, revision=commit, allow_patterns=patterns))

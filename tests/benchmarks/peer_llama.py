@@ -6,7 +6,7 @@ from pathlib import Path
 
 import llama_cpp
 from llama_cpp._internals import LlamaBatch, LlamaContext, LlamaSampler
-from measure import THREADS
+from measure import THREADS, checkpoint_folder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path.home() / ".cache" / "msr-bench"
@@ -23,11 +23,9 @@ def gguf_file(repo=MODEL, kind="Q8_0"):
     """Made at first use as published files are: written in F16, then quantised by llama.cpp itself."""
     path = CACHE / f"{repo.replace('/', '--')}-{kind}.gguf"
     if not path.exists():
-        from huggingface_hub import snapshot_download
-
         CACHE.mkdir(parents=True, exist_ok=True)
         wide, partial = path.with_suffix(".f16"), path.with_suffix(".partial")
-        _convert(Path(snapshot_download(repo, allow_patterns=["*.json", "*.safetensors"])), wide)
+        _convert(checkpoint_folder(repo), wide)
         params = llama_cpp.llama_model_quantize_default_params()
         params.ftype, params.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), THREADS
         if llama_cpp.llama_model_quantize(bytes(wide), bytes(partial), ctypes.byref(params)):

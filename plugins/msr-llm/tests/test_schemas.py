@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from pydantic import BaseModel, Field
 
 import msr_framework as msr
@@ -143,10 +143,11 @@ def test_a_prompt_that_is_too_long_has_its_code(harness):
 
 def variant(folder, changes):
     """The real checkpoint, with some of its JSON files changed."""
-    for file in Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])).glob("*.*"):
+    names = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+    for file in (Path(hf_hub_download(MODEL, name)) for name in [*names, "model.safetensors"]):
         if file.name in changes:
             (folder / file.name).write_text(changes[file.name](file.read_text("utf-8")), "utf-8")
-        elif file.name != "special_tokens_map.json":
+        else:
             shutil.copy(file, folder) if file.suffix == ".json" else (folder / file.name).symlink_to(file)
     return folder
 

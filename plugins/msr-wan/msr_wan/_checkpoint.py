@@ -63,12 +63,12 @@ def load_model(ctx: msr.StageContext, part: str, cls: Any, precision: Precision)
     folder = fetch_part(ctx, part)
 
     # transformers warns of the old name, and diffusers knows the new one only from 0.40.
-    precision = {"dtype" if part == "text_encoder" else "torch_dtype": dtype}
+    typed = {"dtype" if part == "text_encoder" else "torch_dtype": dtype}
 
     def load() -> Any:
         with _no_progress_bars():
             model, report = cls.from_pretrained(
-                folder, use_safetensors=True, output_loading_info=True, **precision
+                folder, use_safetensors=True, output_loading_info=True, **typed
             )
         # The libraries only warn, and go on with weights that were never set.
         if missing := sorted(report["missing_keys"]):

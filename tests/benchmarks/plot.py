@@ -20,7 +20,7 @@ def main():
     waits = {row["stack"]: row["first audio s"] for row in rows("voice_first_audio")}
     panels = {
         "Seconds to first audio (less is better)": waits,
-        "Seconds to transcribe short recordings (less is better)": across("transcribe", "one at a time, s"),
+        "Seconds to transcribe clips (less is better)": across("transcribe", "one at a time, s"),
         "Tokens a second, 1 request": across("llm_cpu", "1 request, tokens/s"),
         "Tokens a second, 8 requests": across("llm_cpu", "8 requests, tokens/s"),
     }

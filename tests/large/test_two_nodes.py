@@ -173,17 +173,17 @@ def until(socket, kind):
     return events
 
 
+def scrape(metric):
+    """The node and the value of the one replica that answers: Ray picks the less busy."""
+    text = fetch(f"http://{HEAD}:8000/metrics").read().decode()
+    replica, value = re.search(rf'{metric},replica="(\w+)"}} (\S+)', text).groups()
+    return replicas()[replica], float(value)
+
+
 def by_node(metric):
-    """Through the head. Each scrape reaches one replica."""
-    addresses, values = replicas(), {}
-
-    def scrape():
-        text = fetch(f"http://{HEAD}:8000/metrics").read().decode()
-        replica, value = re.search(rf'{metric},replica="(\w+)"}} (\S+)', text).groups()
-        values[addresses[replica]] = float(value)
-        return len(values) == 2
-
-    eventually(scrape, 30)
+    """Only for replicas that are idle."""
+    values = {}
+    eventually(lambda: values.update([scrape(metric)]) or len(values) == 2, 30)
     return values
 
 
@@ -230,13 +230,13 @@ def test_when_the_worker_node_is_ended_only_what_was_in_flight_there_fails(worke
         assert all(map(still_answers, sockets))
         endless = {"stream": True, "extra_body": {"min_tokens": 400, "stop_loops": False}}
         streams = list(pool.map(lambda _: chat(api, 400, **endless), range(12)))
-        live = by_node('msr_requests_live{model="voice-chat"')
-        assert live[HEAD] and live[WORKER] and sum(live.values()) == 12
+        node, live = scrape('msr_requests_live{model="voice-chat"')
+        assert 0 < live < 12
         end(worker)
         # At once, before Ray has noticed.
         replies = list(pool.map(lambda _: chat(api, 12).choices[0].message.content, range(16)))
         assert all("Paris" in reply for reply in replies)
-        assert sum(map(ends_well, streams)) == live[HEAD]
+        assert sum(map(ends_well, streams)) == (live if node == HEAD else 12 - live)
         assert 0 < sum(map(still_answers, sockets)) < 12
         with dial() as socket:
             assert still_answers(socket)

@@ -13,8 +13,12 @@ NOT_RUN = {
     (None, "make test"): "runs these tests",
     (None, "msr run qwen3-omni"): "needs a GPU and 70 GB of weights",
     (None, "msr run text-to-video"): "needs a GPU and tens of GB of weights",
+    (None, "msr run kokoro.toml"): "mirrors of the hub may lack the voices; tests/large speaks with one",
     (None, ".gguf"): "names a file of the reader's own",
+    (None, "docker build "): "needs a container engine",
+    (None, "docker run "): "needs a container engine",
     (None, "--replicas"): "starts Ray; msr-ray's tests run the same command on a toy topology",
+    ("docs/serving.md", '{"status": "failed"'): "is an answer of the server's",
     ("docs/realtime.md", "new WebSocket"): "needs a browser",
 }
 

@@ -134,9 +134,8 @@ def _cell(value):
 
 
 def checkpoint_folder(repo):
-    """The files of the commit that transformers loads."""
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import snapshot_download
 
-    commit = Path(hf_hub_download(repo, "config.json")).parent.name
-    patterns = ["*config.json", "tokenizer.json", "model*.safetensors"]
-    return Path(snapshot_download(repo, revision=commit, allow_patterns=patterns))
+    return Path(
+        snapshot_download(repo, allow_patterns=["*config.json", "tokenizer.json", "model*.safetensors"])
+    )

@@ -52,7 +52,10 @@ class Call:
         return None
 
     def end(self, error: BaseException | None = None) -> None:
-        if self._abandoned and isinstance(error, Exception) and not isinstance(error, RequestFailed):
+        if self.abandoned and isinstance(error, RequestFailed):
+            # A stream raised it to stop the function. The lane may be in a step, and take it for a failure.
+            error = None
+        if self._abandoned and isinstance(error, Exception):
             text = "stage '%s' raised after its request had ended: %s"
             _log.warning(text, self._stage_id, describe(error), exc_info=error)
         self.error, self.inputs, self.cancel = None if self._abandoned else error, {}, None

@@ -58,9 +58,9 @@ def _open_session(model: Path, threads: int) -> onnxruntime.InferenceSession:
     # A spinning worker takes a core from the lane that is writing the text.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:
-        return onnxruntime.InferenceSession(
-            with_planar_convolutions(model), options, providers=["CPUExecutionProvider"]
-        )
+        # On more threads the rewrite gains nothing, and it adds half a second to the load.
+        graph = with_planar_convolutions(model) if threads == 1 else model.read_bytes()
+        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     except OSError:
         raise
     except Exception as error:  # The errors of protobuf and ONNX Runtime share no class, and name no file.

@@ -9,7 +9,16 @@
  * BYTE_OFFSET, which is 128 if it takes 8-bit weights as unsigned and else 0.
  */
 
-enum { MAX_GROUPS = 8, BYTES_AHEAD = 2048 };
+enum { MAX_GROUPS = 8, NEAR = 1024, FAR = 16384 };
+
+/* In two stages. The first is pages ahead, because mapped weights have small pages that are slow to look up. */
+INLINE void fetch_ahead(const int8_t *w, size_t bytes) {
+    UNROLL
+    for (size_t line = 0; line < bytes; line += 64) {
+        __builtin_prefetch(w + FAR + line, 0, 2);
+        __builtin_prefetch(w + NEAR + line);
+    }
+}
 
 /* A weight is `scale * q - offset`. Q6_K has a pair for each half of a group, and the others for each group.
  */
@@ -98,13 +107,11 @@ INLINE void sum_encoded(Encoding encoding, const int8_t *w, const Group *x, int 
     Scales scales;
     memset(sums, 0, tokens * sizeof *sums);
     for (int first = 0; first < inputs; first += type.groups * GROUP) {
-        UNROLL
-        for (size_t line = 0; line < header; line += 64) __builtin_prefetch(w + BYTES_AHEAD + line);
+        fetch_ahead(w, header);
         for (int lane = 0; lane < TILE; lane += LANES) read_scales(encoding, w, lane, &scales);
         w += header;
         for (int group = 0; group < type.groups; group++, w += group_bytes, x += stride) {
-            UNROLL
-            for (size_t line = 0; line < group_bytes; line += 64) __builtin_prefetch(w + BYTES_AHEAD + line);
+            fetch_ahead(w, group_bytes);
             for (int lane = 0; lane < TILE; lane += VECTORS * LANES)
                 add_group(encoding, (const uint32_t *)w, &scales, group, lane, x, tokens, sums);
         }

@@ -116,12 +116,12 @@ def step_bytes(config, requests, prompt):
     return 2 * (weights + requests * (prompt + REPLY / 2) * position)
 
 
-def submit(runtime, prompt=PROMPT, reply=REPLY, **sampling):
+def submit(runtime, prompt=PROMPT, reply=REPLY, channel=None, **sampling):
     payload = {
         "request:prompt": "".join(RANDOM.choices(string.ascii_letters, k=prompt)),
         "request:sampling": {"min_tokens": reply, "max_tokens": reply, **sampling},
     }
-    return runtime.submit(payload, msr.Sinks(text=msr.StreamChannel()))
+    return runtime.submit(payload, msr.Sinks(text=channel or msr.StreamChannel()))
 
 
 def written(responses):

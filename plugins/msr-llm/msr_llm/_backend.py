@@ -82,15 +82,14 @@ class Paged(Backend, Protocol):
         """Gives back the row's room past its first `length` positions."""
 
 
-@runtime_checkable
 class Speculating(Paged, Protocol):
     """It can check a draft's guesses, or be the draft."""
 
     cheap_tokens: int
     """A pass of this many tokens costs little more than a pass of one."""
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
-        """As `step`, but gives the logits and draws nothing."""
+    def likeliest(self, feeds: Sequence[Feed]) -> list[tuple[int, float]]:
+        """As `step`, but draws nothing. It gives the likeliest tokens, each with its chance."""
 
     def draw_after(self, row: int, guesses: int, allowed: NDArray[np.int32] | None) -> int:
         """The row's next token, given that this many of the last step's guesses were the tokens drawn."""

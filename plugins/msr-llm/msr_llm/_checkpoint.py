@@ -48,6 +48,9 @@ class Checkpoint:
 
         return AutoConfig.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True)
 
+    def is_quantised(self) -> bool:
+        return self.scheme is not None
+
     def has_weights(self) -> bool:
         whole, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
         if whole.is_file() or not index.is_file():
@@ -84,6 +87,9 @@ class GgufCheckpoint:
 
     def end_tokens(self, configured: object) -> frozenset[int]:
         return self._file.end_tokens
+
+    def is_quantised(self) -> bool:
+        return True
 
     def has_weights(self) -> bool:
         return True

@@ -3,59 +3,83 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+import attrs
 import torch
 
 import msr_framework as msr
 from msr_llm._backend import Backend
 from msr_llm._checkpoint import WEIGHT_FILES, checkpoint_at
-from msr_llm._config import Precision
 from msr_llm._cuda._needs import kernels_run_on
-from msr_llm._model._architecture import Architecture
+from msr_llm._model._architecture import Architecture, Model
 from msr_llm._model._llama import Llama, LlamaModel
 from msr_llm._model._stack import Stack
-from msr_llm._model._weights import Int8Weights, Weights
+from msr_llm._model._weights import GpuWeights, Int8Weights, Weights
 from msr_llm._torch._backend import PortableBackend
 from msr_llm._torch._decoder import Decoder
 
 _log = logging.getLogger("msr_llm")
 _T = TypeVar("_T")
+_GPU_BITS = {"auto": None, "bf16": 16, "int8": 8, "int4": 4}
 
 
-def open_architecture(ctx: msr.StageContext, folder: Path, design: Architecture, max_seq: int) -> Backend:
-    device = ctx.device
-    default: Precision = "int8" if device.type == "cpu" else "bf16"
-    precision: Precision = default if ctx.config.precision == "auto" else ctx.config.precision
-    if precision in ("int8", "int4") and device.type == "cuda":
-        raise ValueError(f"precision {precision!r} is for CPUs; on a GPU the choices are auto, bf16, fp32")
-    small_on_cpu = precision in ("int8", "int4") and device.type == "cpu"
+@attrs.frozen
+class Choice:
+    """A back end whose weights are yet to be loaded."""
+
+    open: Callable[[], Backend]
+    #: Only those back ends are `Paged` and `Speculating`.
+    own_kernels: bool = False
+
+
+def choose_architecture(ctx: msr.StageContext, folder: Path, design: Architecture, max_seq: int) -> Choice:
+    device, precision = ctx.device, ctx.config.precision
+    if precision == "auto" and device.type != "cpu" and not checkpoint_at(folder).is_quantised():
+        # So that stages which ask for the same weights under either name share them.
+        precision = "bf16"
+    small_on_cpu = precision in ("auto", "int8", "int4") and device.type == "cpu"
     if small_on_cpu and isinstance(design, Llama) and (native := _native(ctx, folder, design, max_seq)):
         return native
-    if precision == "int4":
+    if precision == "int4" and device.type != "cuda":
         raise ValueError(
             f"precision 'int4' needs the native step, which cannot run this model on {device}; "
             "the choices are auto, int8, bf16, fp32"
         )
     dtype = torch.float32 if small_on_cpu or precision == "fp32" else torch.bfloat16
-    kind = Int8Weights if precision == "int8" else Weights
-    model = _shared(ctx, folder, precision, lambda tensors: design.load(kind(tensors, device, dtype)))
-    if isinstance(model, LlamaModel) and kernels_run_on(device, dtype):
+    in_kernels = isinstance(design, Llama) and kernels_run_on(device, dtype)
+
+    def load(source: Any) -> Model:
+        if device.type == "cuda" and precision in _GPU_BITS:
+            return design.load(GpuWeights(source, device, _GPU_BITS[precision], sliced=in_kernels))
+        kind = Int8Weights if small_on_cpu or precision == "int8" else Weights
+        return design.load(kind(source, device, dtype))
+
+    def open_backend() -> Backend:
+        model = _shared(ctx, folder, "int8" if small_on_cpu else precision, load)
+        if not in_kernels:
+            return PortableBackend(model, design.shape, max_seq, ctx.max_batch, device, dtype)
         from msr_llm._cuda._backend import CudaBackend
 
-        return CudaBackend(model, max_seq, ctx.max_batch)
-    return PortableBackend(model, design.shape, max_seq, ctx.max_batch, device, dtype)
+        has_draft = ctx.config.draft is not None
+        return CudaBackend(
+            cast(LlamaModel, model), max_seq, ctx.max_batch, ctx.config.cache_tokens, has_draft
+        )
+
+    return Choice(open_backend, in_kernels)
 
 
-def open_transformers(ctx: msr.StageContext, folder: Path, config: Any, max_seq: int) -> Backend:
+def choose_transformers(ctx: msr.StageContext, folder: Path, config: Any, max_seq: int) -> Choice:
     from msr_llm._transformers._open import open_backend, read_model
 
     wide = ctx.config.precision == "fp32" or (ctx.config.precision == "auto" and ctx.device.type == "cpu")
     dtype = torch.float32 if wide else torch.bfloat16
-    model = _shared(
-        ctx, folder, f"transformers {dtype}", lambda tensors: read_model(config, tensors, ctx.device, dtype)
-    )
-    return open_backend(model, max_seq, ctx.max_batch)
+
+    def read(tensors: Any) -> Any:
+        return read_model(config, tensors, ctx.device, dtype)
+
+    form = f"transformers {dtype}"
+    return Choice(lambda: open_backend(_shared(ctx, folder, form, read), max_seq, ctx.max_batch))
 
 
 def open_decoder(stack: Stack, rows: int, max_seq: int, levels: int = 1, tap: int = 0) -> Decoder:
@@ -67,7 +91,7 @@ def open_decoder(stack: Stack, rows: int, max_seq: int, levels: int = 1, tap: in
     return Decoder(stack, rows, max_seq, levels, tap)
 
 
-def _native(ctx: msr.StageContext, folder: Path, llama: Llama, max_seq: int) -> Backend | None:
+def _native(ctx: msr.StageContext, folder: Path, llama: Llama, max_seq: int) -> Choice | None:
     try:
         from msr_llm._cpu import _native, _step, _weights
         from msr_llm._packed import packed_once
@@ -87,10 +111,13 @@ def _native(ctx: msr.StageContext, folder: Path, llama: Llama, max_seq: int) -> 
     def read(source: Any) -> _weights.PackedWeights:
         return _weights.PackedWeights(llama, source, packed_once(folder, llama, source, precision), best)
 
-    weights = _shared(ctx, folder, f"{precision} {best}", read)
-    threads = _native.useful_threads(weights, ctx.threads)
-    _log.info("using the native step with %s on %d threads", best, threads)
-    return _native.NativeBackend(weights, max_seq, ctx.max_batch, threads, ctx.config.cache_tokens)
+    def open_backend() -> Backend:
+        weights = _shared(ctx, folder, f"{precision} {best}", read)
+        threads = _native.useful_threads(weights, ctx.threads)
+        _log.info("using the native step with %s on %d threads", best, threads)
+        return _native.NativeBackend(weights, max_seq, ctx.max_batch, threads, ctx.config.cache_tokens)
+
+    return Choice(open_backend, own_kernels=True)
 
 
 def _shared(ctx: msr.StageContext, folder: Path, form: str, read: Callable[[Any], _T]) -> _T:

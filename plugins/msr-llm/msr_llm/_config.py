@@ -10,8 +10,6 @@ import attrs
 
 import msr_framework as msr
 
-Precision = Literal["int4", "int8", "bf16", "fp32"]
-
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 

@@ -1,27 +1,39 @@
 """A small model that guesses a reply's next tokens, so that the large one can check several in a pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from time import perf_counter
+from typing import cast
 
 import attrs
-import numpy as np
 from tokenizers import Tokenizer
 
+import msr_framework as msr
 from msr_llm._backend import Feed, Speculating
-from msr_llm._load import Found
+from msr_llm._draft_costs import Costs
+from msr_llm._load import Found, find_draft
 from msr_llm._prefix import common_length
 from msr_llm._reply import Reply
+from msr_llm._vocabulary import read_vocabulary
 
-# A further guess is not worth its cost once the draft gives those before it less of a chance than this.
-_LEAST_CHANCE = 0.15
 _FREE_MISSES, _LONGEST_REST = 3, 32
+MOST_GUESSES = 5
+# No backend has guesses checked for more replies at once.
+_MOST_REPLIES = 8
 
 
-def check_vocabulary(draft: Found, tokenizer: Tokenizer) -> None:
-    file = draft.folder / "tokenizer.json"
-    if not file.is_file():
-        raise ValueError(f"the draft has no tokenizer.json in {draft.folder}")
+def open_draft(ctx: msr.StageContext, model: Found, tokenizer: Tokenizer) -> "Draft":
+    useful = _MOST_REPLIES * model.max_seq
+    config = attrs.evolve(ctx.config, cache_tokens=min(useful, ctx.config.cache_tokens or useful))
+    small = find_draft(attrs.evolve(ctx, config=config), model)
+    _check_vocabulary(small, tokenizer)
+    if not (choice := small.choose_backend()).own_kernels:
+        raise ValueError("the draft must be of a family and a width that msr-llm's own kernels run")
+    return Draft(small, cast(Speculating, choice.open()), model.vocab)
+
+
+def _check_vocabulary(draft: Found, tokenizer: Tokenizer) -> None:
     ours, theirs = (
-        it.get_vocab(with_added_tokens=False) for it in (tokenizer, Tokenizer.from_file(str(file)))
+        it.get_vocab(with_added_tokens=False) for it in (tokenizer, read_vocabulary(draft.folder).tokenizer)
     )
     # A family's sizes, or two files of one model, may differ in a few control tokens at the end.
     if different := sum(ours.get(text) != n for text, n in theirs.items() if n < len(ours)):
@@ -31,7 +43,7 @@ def check_vocabulary(draft: Found, tokenizer: Tokenizer) -> None:
 @attrs.define
 class _Luck:
     misses: int = 0
-    """Rounds in a row whose first guess was wrong."""
+    """Rounds in a row whose first guess was wrong, or too unsure to be checked."""
     rest: int = 0
     """Steps to go without guessing."""
 
@@ -41,27 +53,29 @@ class Draft:
 
     def __init__(self, model: Found, backend: Speculating, vocab: int) -> None:
         self._backend, self._max_seq, self._vocab = backend, model.max_seq, min(vocab, model.vocab)
+        self.costs = Costs()
         self._held: dict[int, list[int]] = {}
         self._luck: dict[Reply, _Luck] = {}
 
     def guess(self, replies: Mapping[Reply, int], most: int) -> dict[Reply, list[int]]:
         """Up to `most` tokens for each reply, which is given with its row."""
         guesses: dict[Reply, list[int]] = {reply: [] for reply in replies if self._takes_part(reply, most)}
-        chances = dict.fromkeys(guesses, 1.0)
+        chances, tokens = dict.fromkeys(guesses, 1.0), len(replies)
         feeds = {reply: self._catch_up(replies[reply], reply.keys, len(guesses)) for reply in guesses}
-        while feeds:
-            answers = iter(self._backend.forward(list(feeds.values())))
-            fed, feeds = feeds, {}
-            for reply, feed in fed.items():
-                self._held[feed.row] += feed.tokens
-                if not feed.sample:
-                    continue
-                logits = next(answers).numpy()[: self._vocab]
-                guesses[reply].append(token := int(logits.argmax()))
-                chances[reply] /= float(np.exp(logits - logits[token]).sum())
-                room = min(most, reply.limit - len(reply.keys) - 1)
-                if len(guesses[reply]) < room and chances[reply] >= _LEAST_CHANCE:
-                    feeds[reply] = Feed(feed.row, len(self._held[feed.row]), [token])
+        count = len(replies)
+        while answers := self._ask(feeds, replies.values()):
+            feeds = {}
+            for reply, (token, chance) in answers.items():
+                row, made = replies[reply], guesses[reply]
+                chances[reply] *= chance
+                if token < self._vocab and self.costs.worth_checking(chances[reply], tokens, count):
+                    made.append(token)
+                    tokens += 1
+                    room = min(most, reply.limit - len(reply.keys) - 1)
+                    if len(made) < room and self.costs.worth_making(chances[reply], tokens, count):
+                        feeds[reply] = Feed(row, len(self._held[row]), [token])
+                elif not made:
+                    self.note(reply, 0)
         return guesses
 
     def note(self, reply: Reply, right: int) -> None:
@@ -82,6 +96,24 @@ class Draft:
         luck.rest -= 1
         fits = len(reply.keys) + 1 < reply.limit and len(reply.keys) + most <= self._max_seq
         return luck.rest < 0 and fits and reply.embeds is None
+
+    def _ask(self, feeds: Mapping[Reply, Feed], guessing: Collection[int]) -> dict[Reply, tuple[int, float]]:
+        if not (fed := {reply: feed for reply, feed in feeds.items() if self._make_room(feed, guessing)}):
+            return {}
+        start = perf_counter()
+        answers = self._backend.likeliest(list(fed.values()))
+        self.costs.note_guess(perf_counter() - start)
+        for feed in fed.values():
+            self._held[feed.row] += feed.tokens
+        return dict(zip((reply for reply, feed in fed.items() if feed.sample), answers, strict=True))
+
+    def _make_room(self, feed: Feed, guessing: Collection[int]) -> bool:
+        while not self._backend.reserve(feed.row, feed.start, feed.start + len(feed.tokens)):
+            if (idle := next((row for row in self._held if row not in guessing), None)) is None:
+                return False
+            del self._held[idle]
+            self._backend.keep(idle, 0)
+        return True
 
     def _catch_up(self, row: int, tokens: Sequence[int], sharing: int) -> Feed:
         """A long prompt is read a piece in each step, so that the reply never stalls for it."""

@@ -11,9 +11,8 @@ from pathlib import Path
 import attrs
 
 import msr_framework as msr
-from msr_llm._backend import Backend
 from msr_llm._checkpoint import Checkpoint, GgufCheckpoint, choose_max_seq
-from msr_llm._choose import open_architecture, open_transformers
+from msr_llm._choose import Choice, choose_architecture, choose_transformers
 from msr_llm._model._architecture import from_plugin, installed
 from msr_llm._model._llama import FAMILIES, WRAPPERS, Llama, Unsupported
 from msr_llm._transformers._config import max_positions
@@ -39,31 +38,45 @@ class Found:
     max_seq: int
     eos: frozenset[int]
     image_token: int | None
-    open_backend: Callable[[], Backend]
+    choose_backend: Callable[[], Choice]
 
 
-def find_model(ctx: msr.StageContext, artifact: str | None = None) -> Found:
-    """The stage's own model, or else the one that `artifact` names."""
-    if artifact is not None:
-        fetch = ctx.fetch
-        ctx = attrs.evolve(ctx, fetch=lambda globs, _: fetch(*globs, artifact=artifact))
+#: From a model's limit on positions, if it has one, to its `max_seq`.
+_Fit = Callable[[int | None], int]
+
+
+def find_model(ctx: msr.StageContext) -> Found:
+    return _find(ctx, partial(choose_max_seq, ctx.config.max_seq))
+
+
+def find_draft(ctx: msr.StageContext, model: Found) -> Found:
+    """It may reach less far than the model, whose longer replies then go on without it."""
+    fetch, artifact, config = ctx.fetch, ctx.config.draft, attrs.evolve(ctx.config, max_seq=None)
+    ctx = attrs.evolve(ctx, config=config, fetch=lambda globs, _: fetch(*globs, artifact=artifact))
+    try:
+        return _find(ctx, lambda limit: min(model.max_seq, limit or model.max_seq))
+    except ValueError as error:
+        raise ValueError(f"config.draft: {error}") from error
+
+
+def _find(ctx: msr.StageContext, fit: _Fit) -> Found:
     folder = Path(ctx.fetch(*_SETTINGS_FILES))
     if folder.is_file():
-        return _ported(ctx, folder, GgufCheckpoint(folder))
+        return _ported(ctx, folder, GgufCheckpoint(folder), fit)
     checkpoint = Checkpoint(folder)
     if (added := from_plugin(checkpoint.settings)) is not None:
-        max_seq = choose_max_seq(ctx.config.max_seq, added.max_positions)
+        max_seq = fit(added.max_positions)
         eos = checkpoint.end_tokens(checkpoint.settings.get("eos_token_id"))
-        open_backend = partial(open_architecture, ctx, folder, added, max_seq)
-        return Found(folder, added.shape.vocab, max_seq, eos, None, open_backend)
+        choose = partial(choose_architecture, ctx, folder, added, max_seq)
+        return Found(folder, added.shape.vocab, max_seq, eos, None, choose)
     try:
         _check_family(checkpoint)
-        return _ported(ctx, folder, checkpoint)
+        return _ported(ctx, folder, checkpoint, fit)
     except Unsupported as reason:
         # transformers' path reads no images.
         if checkpoint.family in WRAPPERS:
             raise
-        return _through_transformers(ctx, checkpoint, str(reason))
+        return _through_transformers(ctx, checkpoint, str(reason), fit)
 
 
 def _check_family(checkpoint: Checkpoint) -> None:
@@ -74,16 +87,16 @@ def _check_family(checkpoint: Checkpoint) -> None:
         raise Unsupported(f"the model type {family!r} is not one of {', '.join(FAMILIES)}")
 
 
-def _ported(ctx: msr.StageContext, path: Path, checkpoint: Checkpoint | GgufCheckpoint) -> Found:
+def _ported(ctx: msr.StageContext, path: Path, checkpoint: Checkpoint | GgufCheckpoint, fit: _Fit) -> Found:
     config = checkpoint.config()
     llama = Llama(config, ctx.config.max_seq)
-    max_seq = choose_max_seq(ctx.config.max_seq, llama.max_positions)
+    max_seq = fit(llama.max_positions)
     eos = checkpoint.end_tokens(config.get("eos_token_id"))
-    open_backend = partial(open_architecture, ctx, path, llama, max_seq)
-    return Found(path, llama.shape.vocab, max_seq, eos, llama.image_token, open_backend)
+    choose = partial(choose_architecture, ctx, path, llama, max_seq)
+    return Found(path, llama.shape.vocab, max_seq, eos, llama.image_token, choose)
 
 
-def _through_transformers(ctx: msr.StageContext, checkpoint: Checkpoint, reason: str) -> Found:
+def _through_transformers(ctx: msr.StageContext, checkpoint: Checkpoint, reason: str, fit: _Fit) -> Found:
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
     family = checkpoint.family
@@ -104,8 +117,8 @@ def _through_transformers(ctx: msr.StageContext, checkpoint: Checkpoint, reason:
             f"this {family!r} model runs through transformers, in bf16 or fp32 but not {precision!r}"
         )
     text = config.get_text_config(decoder=True)
-    max_seq = choose_max_seq(ctx.config.max_seq, max_positions(text))
+    max_seq = fit(max_positions(text))
     eos = checkpoint.end_tokens(checkpoint.settings.get("eos_token_id", text.to_dict().get("eos_token_id")))
     _log.warning("this model runs through transformers, which is the slower path (%s)", reason)
-    open_backend = partial(open_transformers, ctx, checkpoint.folder, config, max_seq)
-    return Found(checkpoint.folder, text.vocab_size, max_seq, eos, None, open_backend)
+    choose = partial(choose_transformers, ctx, checkpoint.folder, config, max_seq)
+    return Found(checkpoint.folder, text.vocab_size, max_seq, eos, None, choose)

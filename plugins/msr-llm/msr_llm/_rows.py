@@ -60,7 +60,9 @@ class Rows:
             self._replies[reply] = reply.row
             self._backend.begin(reply.row, reply.prompt, reply.sampling, self._eos, reply.reader.constrained)
         else:
-            reply.position = self._prefixes.refill(reply.row, reply.keys)
+            # Another's prompt may hold this reply's text, but then with other bits.
+            reusable = None if self._backend.reuse_multiple == 1 else len(reply.prompt) + 1
+            reply.position = self._prefixes.refill(reply.row, reply.keys[:reusable])
         if self._paged is not None:
             self._paged.keep(reply.row, reply.position)
 

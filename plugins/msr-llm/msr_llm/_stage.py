@@ -3,17 +3,18 @@
 import itertools
 import logging
 from collections.abc import Mapping, Sequence
+from time import perf_counter
 from typing import Any, cast
 
 import attrs
 import torch
 
 import msr_framework as msr
-from msr_llm._backend import Feed, Paged, Speculating
+from msr_llm._backend import Feed, Speculating
 from msr_llm._chat import images
 from msr_llm._chat.questions import Questions
 from msr_llm._chat.reader import Reader
-from msr_llm._draft import Draft, check_vocabulary
+from msr_llm._draft import MOST_GUESSES, Draft, open_draft
 from msr_llm._load import find_model
 from msr_llm._reply import Reply
 from msr_llm._rows import Rows
@@ -32,20 +33,17 @@ class Backbone(msr.IStage):
             raise ValueError(f"cache_tokens ({shared}) must be at least max_seq ({model.max_seq})")
         self._max_seq, self._image_token = model.max_seq, model.image_token
         self._questions = Questions(model, ctx.config, ctx.max_batch)
-        small = None if ctx.config.draft is None else find_model(_with_a_whole_cache(ctx), ctx.config.draft)
-        if small:
-            check_vocabulary(small, self._questions.tokenizer)
-        self._backend = model.open_backend()
-        self._rows = Rows(self._backend, ctx.max_batch, self._questions.eos)
+        choice, has_draft = model.choose_backend(), ctx.config.draft is not None
+        if has_draft and not choice.own_kernels:
+            _log.warning("config.draft is not used: this model's slower path checks no guesses")
+        if shared is not None and not choice.own_kernels:
+            _log.warning("config.cache_tokens is not used: this model's slower path has no paged cache")
         self._draft: Draft | None = None
-        if small and isinstance(self._backend, Speculating):
-            if not isinstance(backend := small.open_backend(), Speculating):
-                raise ValueError("the draft must be of a family and a width that the native step runs")
-            self._draft = Draft(small, backend, model.vocab)
-        elif small:
-            _log.warning("config.draft is not used: only the native CPU step checks guesses")
-        if shared is not None and not isinstance(self._backend, Paged):
-            _log.warning("config.cache_tokens is not used: only the native CPU step has a paged cache")
+        # The draft is first, because the large model's cache may take what memory is left.
+        if has_draft and choice.own_kernels:
+            self._draft = open_draft(ctx, model, self._questions.tokenizer)
+        self._backend = choice.open()
+        self._rows = Rows(self._backend, ctx.max_batch, self._questions.eos)
         self._arrivals = itertools.count()
 
     def admit(self, seat: msr.Seat) -> None:
@@ -64,7 +62,7 @@ class Backbone(msr.IStage):
         plan = self._plan([seat for seat in seats if seat.state is not None])
         if self._draft is not None and plan:
             plan = self._with_guesses(plan, self._draft)
-        tokens = iter(self._backend.step(list(plan.values())) if plan else ())
+        tokens = iter(self._run(list(plan.values())) if plan else ())
         for seat, feed in plan.items():
             self._rows.advance(seat.state, len(feed.tokens))
             if feed.sample:
@@ -145,12 +143,20 @@ class Backbone(msr.IStage):
 
     def _with_guesses(self, plan: _Plan, draft: Draft) -> _Plan:
         """Guesses pay only while a pass is waiting for memory, and so has arithmetic to spare."""
-        most = cast(Speculating, self._backend).cheap_tokens // len(plan) - 1
+        most = min(cast(Speculating, self._backend).cheap_tokens // len(plan) - 1, MOST_GUESSES)
         if most < 1 or not all(seat.state.decoding for seat in plan):
             return plan
         rows = {seat.state: feed.row for seat, feed in plan.items() if self._rows.spare(seat.state, most)}
         guesses = draft.guess(rows, most)
         return {seat: attrs.evolve(feed, guesses=guesses.get(seat.state, ())) for seat, feed in plan.items()}
+
+    def _run(self, feeds: Sequence[Feed]) -> list[int]:
+        start = perf_counter()
+        tokens = self._backend.step(feeds)
+        if self._draft is not None:
+            count = sum(len(feed.tokens) + len(feed.guesses) for feed in feeds)
+            self._draft.costs.note_pass(count, perf_counter() - start)
+        return tokens
 
     def _take(self, seat: msr.Seat, feed: Feed, token: int) -> None:
         """Every token is the model's own draw. A right guess only means that the next logits are at hand."""
@@ -170,11 +176,6 @@ class Backbone(msr.IStage):
             seat.fail(str(error))
         if feed.guesses and self._draft is not None:
             self._draft.note(reply, right)
-
-
-def _with_a_whole_cache(ctx: msr.StageContext) -> msr.StageContext:
-    """A draft's cache is small, and so its requests need not share it."""
-    return attrs.evolve(ctx, config=attrs.evolve(ctx.config, cache_tokens=None))
 
 
 def _values(seat: msr.Seat) -> dict[str, Any]:

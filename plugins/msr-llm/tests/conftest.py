@@ -8,8 +8,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import msr_llm
 from msr_framework.modeling import Tensors
 from msr_llm._checkpoint import Checkpoint
+from msr_llm._draft_costs import Costs
 from msr_llm._model._llama import Llama
-from msr_llm._model._weights import Int8Weights, Weights
+from msr_llm._model._weights import GpuWeights, Int8Weights, Weights
 from msr_llm._torch._backend import PortableBackend
 
 TEMPLATE = (
@@ -41,6 +42,20 @@ def byte_tokenizer(legible=False):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=TEMPLATE
     )
+
+
+@pytest.fixture(scope="module", params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param
+
+
+@pytest.fixture
+def untimed_drafts(monkeypatch):
+    """Drafts go by their chances alone, and not by how long this machine's passes take."""
+    monkeypatch.setattr(Costs, "worth_checking", lambda *_: True)
+    monkeypatch.setattr(Costs, "worth_making", lambda _, chance, *rest: chance >= 0.15)
 
 
 @pytest.fixture(scope="session")
@@ -105,9 +120,8 @@ def open_backend():
         if kind == "cuda":
             from msr_llm._cuda._backend import CudaBackend
 
-            return CudaBackend(
-                llama.load(Weights(tensors, torch.device("cuda", 0), torch.bfloat16)), max_seq, rows
-            )
+            weights = GpuWeights(tensors, torch.device("cuda", 0), 16, sliced=True)
+            return CudaBackend(llama.load(weights), max_seq, rows)
         if kind in ("fp32", "bf16", "int8"):
             place = torch.device("cpu"), torch.bfloat16 if kind == "bf16" else torch.float32
             model = llama.load((Int8Weights if kind == "int8" else Weights)(tensors, *place))

@@ -98,6 +98,18 @@ def test_a_checkpoint_answers_as_transformers_does(backbone, make_checkpoint, re
     assert out.values["text"] == reference(plain, REQUEST["prompt"], 8)[0]
 
 
+def test_four_bits_run_as_they_are_and_answer_as_their_widened_weights_do(
+    backbone, make_checkpoint, tmp_path, device
+):
+    small, _ = write_pair(make_checkpoint("qwen2"), tmp_path, AWQ)
+    request = REQUEST | {"sampling": {"max_tokens": 2}}
+    kept, widened = (
+        testing.run(backbone, request, config={"precision": precision}, artifact=small, device=device)
+        for precision in ("auto", "fp32")
+    )
+    assert kept.values == widened.values
+
+
 @pytest.mark.parametrize(
     ("scheme", "changes", "cause"),
     [

@@ -15,8 +15,9 @@ from msr_llm._cpu._native import NativeBackend
 from msr_llm._cpu._weights import PackedWeights, pack
 from msr_llm._formats._safetensors import Safetensors
 from msr_llm._model._blocks import Blocks
+from msr_llm._model._grouped import GroupedLinear, grouped
 from msr_llm._model._llama import Llama
-from msr_llm._model._weights import Weights
+from msr_llm._model._weights import GpuWeights, Weights
 from msr_llm._torch._backend import PortableBackend
 
 TOKENS = torch.randint(259, (60,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -114,3 +115,22 @@ def test_an_input_that_is_not_a_number_is_not_hidden(wide, instructions):
     backend = native(wide, RandomBlocks(wide, {"": "Q8_0"}), instructions)
     [logits] = backend.forward([Feed(0, 0, [0], embeds=torch.full((1, 256), torch.nan))])
     assert logits.isnan().all()
+
+
+@pytest.mark.parametrize("kinds", MIXES.values(), ids=MIXES)
+def test_for_a_gpu_blocks_keep_their_values_in_four_bits_or_eight(wide, kinds):
+    source, outputs = RandomBlocks(wide, kinds), {"q_proj": 256, "k_proj": 64, "v_proj": 64}
+    outputs = {f"model.layers.0.self_attn.{name}": size for name, size in outputs.items()}
+    product = GpuWeights(source, torch.device("cpu"), None).linear(outputs, 256)
+    expected = torch.cat([source.read(f"{name}.weight", size, 256) for name, size in outputs.items()])
+    assert product.bits == (4 if set(kinds.values()) <= {"Q4_0", "Q4_1", "Q4_K"} else 8)
+    assert (product.widened() - expected).norm() < 6e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_for_a_gpu_floats_of_any_width_are_rounded_to_the_nearest_step(bits):
+    matrix = torch.rand(20, 200, generator=torch.Generator().manual_seed(0)) - 0.5
+    matrix[3] = 0
+    product = GroupedLinear.of(grouped(matrix, bits, torch.device("cpu")), 200)
+    assert (product.widened() - matrix).abs().max() < 0.5 / (2**bits - 1) + 3e-3
+    assert not product.widened()[3].any()

@@ -1,5 +1,7 @@
 """The GPU backend and the stage on it, with seeded random weights."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -11,8 +13,14 @@ if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)
 
 from msr_llm._backend import Feed
+from msr_llm._checkpoint import Checkpoint
 from msr_llm._config import Sampling
-from msr_llm._cuda import _backend
+from msr_llm._cuda import _passes
+from msr_llm._cuda._backend import CudaBackend
+from msr_llm._formats._safetensors import Safetensors
+from msr_llm._model._llama import Llama
+from msr_llm._model._weights import GpuWeights
+from msr_llm._torch._cache import KvCache, Span
 
 DEVICE = torch.device("cuda", 0)
 # Wide enough for decoding to cut its products into parts, and long enough for several pieces.
@@ -58,6 +66,7 @@ def reply(backend, prompt, row=0, start=0, piece=512, embeds=None, neighbours=0)
     rows = [row, *range(row + 1, row + 1 + neighbours)]
     for each in rows:
         backend.begin(each, prompt if each == row else tokens(20, each), Sampling(), frozenset())
+        assert backend.reserve(each, start if each == row else 0, len(prompt) + 30)
     last = {other: backend.step([Feed(other, 0, tokens(20, other))])[0] for other in rows[1:]}
     for first in range(start, len(prompt), piece):
         own = slice(first, first + piece)
@@ -66,7 +75,7 @@ def reply(backend, prompt, row=0, start=0, piece=512, embeds=None, neighbours=0)
     logits = []
     for step in range(7):
         # The backend is a token ahead, so these are the logits of the token that the next step gives.
-        logits.append(backend._forward.logits[0].clone())
+        logits.append(backend._passes.logits[0].clone())
         others = [Feed(other, 20 + step, [token]) for other, token in last.items()]
         token, *rest = backend.step([Feed(row, len(prompt) + step, drawn[-1:]), *others])
         drawn, last = [*drawn, token], dict(zip(last, rest, strict=True))
@@ -96,16 +105,17 @@ def test_logits_are_as_near_to_transformers_in_fp32_as_its_own_bf16(load, make_c
 
 def test_replaying_graphs_equals_launching_the_kernels(load, wide, monkeypatch):
     replayed = reply(load(wide), tokens(700), neighbours=2)
-    monkeypatch.setattr(_backend, "Graphs", lambda run, sizes: run)
+    monkeypatch.setattr(_passes, "Graphs", lambda run, sizes: run)
     assert same(reply(load(wide), tokens(700), neighbours=2), replayed)
 
 
 def test_no_bit_of_the_logits_depends_on_neighbours_row_cut_or_copied_prefix(load, wide):
-    backend, prompt = load(wide, max_batch=80), tokens(700)
+    backend, prompt = load(wide, max_batch=200), tokens(700)
     alone = reply(backend, prompt)
-    for neighbours in (2, 20, 40, 78):
+    for neighbours in (2, 20, 40, 78, 198):
         assert same(reply(backend, prompt, row=1, neighbours=neighbours), alone)
     assert same(reply(backend, prompt, piece=37), alone)
+    backend.keep(5, 0)
     backend.copy_prefix(0, 5, 336)
     assert same(reply(backend, prompt, row=5, start=336), alone)
 
@@ -139,6 +149,7 @@ def test_a_constrained_row_obeys_each_mask_and_leaves_its_neighbours_alone(load,
         """Row 1 is constrained, and row 0 is free."""
         drawn = {0: [], 1: []}
         for row in drawn:
+            assert backend.reserve(row, 0, 50)
             backend.begin(row, prompt, sampling, frozenset(), constrained=row == 1)
         for step, allowed in enumerate(masks):
             start = 29 + step if step else 0
@@ -224,12 +235,37 @@ def test_transformers_path_gives_its_text_in_fp32_and_runs_in_bf16(
         assert [outcome.diagnostics["completion_tokens"] for outcome in harness.run_many(inputs)] == [12, 12]
 
 
-def test_int8_is_refused_by_name(backbone, tiny):
-    with pytest.raises(LoadError, match="'int8' is for CPUs"):
-        testing.Harness(backbone, artifact=tiny, device="cuda", config={"precision": "int8"})
+@pytest.mark.parametrize(("bits", "loss"), [(8, 0.05), (4, 0.6)])
+def test_quantised_logits_are_those_of_the_widened_weights_in_any_company(make_checkpoint, bits, loss):
+    folder, prompt = make_checkpoint("qwen2", **FAMILIES["llama"]), tokens(200)
+    llama = Llama(Checkpoint(folder).config())
+    model = llama.load(GpuWeights(Safetensors(folder), DEVICE, bits))
+    assert (model.stack.layers[0].qkv.bits, model.head.bits) == (bits, 8)
+    backend = CudaBackend(model, 256, 80)
+    drawn, logits = alone = reply(backend, prompt)
+    assert all(same(reply(backend, prompt, row=1, neighbours=count), alone) for count in (12, 30, 78))
+    ids = torch.tensor(prompt + drawn[:-1], device=DEVICE)
+    attend = partial(KvCache(llama.shape, 1, 256, torch.bfloat16, DEVICE).attend, [Span(0, 0, len(ids))])
+    widened = model.logits(model(model.embed(ids), torch.arange(len(ids), device=DEVICE), attend))[-7:]
+    exact = transformers.AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)(ids[None]).logits[0, -7:]
+    assert (logits - widened).norm() < 0.03 * logits.norm()
+    assert (logits - exact).norm() < loss * logits.norm()
 
 
-@pytest.mark.parametrize(("precision", "kernels"), [("auto", True), ("bf16", False), ("fp32", False)])
+def test_a_cache_takes_what_the_card_has_room_for_unless_it_is_told_to_take_more(backbone, wide, monkeypatch):
+    # A position takes 2 KiB, so this holds one request of 1,400 and not eight.
+    monkeypatch.setattr("msr_llm._cuda._cache._free_bytes", lambda _: 4 * 2**20)
+    with testing.Harness(backbone, artifact=wide, device="cuda", max_batch=8) as harness:
+        requests = [request(n, 700) for n in range(8)]
+        assert [it.values for it in harness.run_many(requests)] == [harness.run(it).values for it in requests]
+    with pytest.raises(LoadError, match=r"a cache of 6400 positions takes .* lower cache_tokens"):
+        testing.Harness(backbone, artifact=wide, device="cuda", max_batch=8, config={"cache_tokens": 6400})
+
+
+@pytest.mark.parametrize(
+    ("precision", "kernels"),
+    [("auto", True), ("int4", True), ("int8", False), ("bf16", False), ("fp32", False)],
+)
 def test_the_backbone_conforms(backbone, wide, precision, kernels, monkeypatch):
     if not kernels:
         monkeypatch.setattr("msr_llm._choose.kernels_run_on", lambda *_: False)

@@ -11,7 +11,9 @@ if not torch.cuda.is_available():
 from msr_llm._config import Sampling
 from msr_llm._cuda._attention import TokenAttention, attend_tiles, cut_tiles
 from msr_llm._cuda._product import multiply, multiply_gated
-from msr_llm._cuda._sampling import DeviceSampler
+from msr_llm._cuda._sampling import DeviceSampler, likeliest
+from msr_llm._model._grouped import GroupedLinear, grouped
+from msr_llm._model._layers import Linear, SlicedLinear
 
 DEVICE = torch.device("cuda", 0)
 VOCAB = 20011
@@ -33,22 +35,36 @@ def error(result, expected):
     return ((result.double() - expected).norm() / expected.norm()).item()
 
 
-@pytest.mark.parametrize(("outputs", "inputs", "parts"), [(4096, 2048, 1), (2048, 2048, 4), (259, 1000, 2)])
-def test_a_product_is_right_and_the_same_for_any_number_of_tokens(outputs, inputs, parts):
-    x, weight = noise(1000, inputs), noise(outputs, inputs, seed=1)
+def product(weight, bits, bias=None):
+    """With the weights that it stands for."""
+    if bits in ("plain", "sliced"):
+        fits = bits == "sliced" and weight.shape[1] % 64 == 0
+        return (SlicedLinear.of if fits else Linear)(weight, bias), weight.double()
+    small = GroupedLinear.of(grouped(weight, bits, DEVICE), weight.shape[1], bias)
+    return small, small.widened().double()
+
+
+@pytest.mark.parametrize("bits", ["plain", "sliced", 8, 4])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "parts"), [(4096, 2048, 1), (2048, 2048, 4), (259, 1000, 2), (259, 960, 2)]
+)
+def test_a_product_is_right_and_the_same_for_any_number_of_tokens(outputs, inputs, parts, bits):
+    x, bias = noise(1000, inputs), noise(outputs, seed=2)
+    linear, weight = product(noise(outputs, inputs, seed=1), bits, bias)
     results = {count: poisoned(parts, count, outputs) for count in (1, 16, 23, 64, 128, 256, 1000)}
     for count, out in results.items():
-        multiply(x[:count], weight, out)
-    assert error(results[1000].sum(0), x.double() @ weight.double().T) < 1e-5
+        multiply(x[:count], linear, out)
+    assert error(results[1000].sum(0), x.double() @ weight.T + bias) < 1e-5
     assert all(torch.equal(out, results[1000][:, :count]) for count, out in results.items())
 
 
-def test_a_gated_product_is_right_and_the_same_for_any_number_of_tokens():
-    x, gate_up = noise(1000, 512), noise(2 * 3040, 512, seed=1) / 16
-    results = {count: poisoned(count, 3040, dtype=x.dtype) for count in (1, 23, 64, 128, 1000)}
+@pytest.mark.parametrize("bits", ["plain", "sliced", 8, 4])
+def test_a_gated_product_is_right_and_the_same_for_any_number_of_tokens(bits):
+    x, (gate_up, weight) = noise(1000, 576), product(noise(2 * 6064, 576, seed=1) / 16, bits)
+    results = {count: poisoned(count, 6064, dtype=x.dtype) for count in (1, 23, 64, 128, 256, 1000)}
     for count, out in results.items():
         multiply_gated(x[:count], gate_up, out)
-    gate, up = (x.double() @ gate_up.double().T).chunk(2, dim=1)
+    gate, up = (x.double() @ weight.T).chunk(2, dim=1)
     assert error(results[1000], F.silu(gate) * up) < 4e-3
     assert all(torch.equal(out, results[1000][:count]) for count, out in results.items())
 
@@ -83,6 +99,32 @@ def test_attention_reads_each_row_to_its_own_length_and_no_further(heads, kv_hea
     attend_tiles(queries, keys, values, ints(tiles), out)
     expected = attention(queries[:64], keys, values, 1, 0), attention(queries[64:], keys, values, 4, 865)
     assert error(out, torch.cat(expected)) < 5e-3
+
+
+def test_attention_over_scattered_pages_gives_the_same_bits():
+    keys, values = (noise(2, 2, 1280, 128, seed=seed) for seed in (1, 2))
+    table = torch.randperm(40, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.int32)
+    paged = [
+        it.unflatten(2, (20, 64)).transpose(1, 2).flatten(0, 1)[table.argsort()] for it in (keys, values)
+    ]
+    queries, rows, positions = noise(600, 4, 128), ints([0, 1] * 300), ints(range(80, 1280, 2))
+    attend, tiles = TokenAttention(600, 4, 128, DEVICE), ints(cut_tiles(0, 1, 601, 600))
+    whole, scattered = (poisoned(*queries.shape, dtype=queries.dtype) for _ in range(2))
+    # Few tokens share their rows among many programs, and many among few.
+    for first in range(0, 600, 4):
+        attend(queries[first:][:4], keys, values, rows[first:], positions[first:], whole[first:])
+    attend(queries, *paged, rows, positions, scattered, _pages=table.view(2, 20))
+    assert torch.equal(scattered, whole)
+    attend_tiles(queries, keys, values, tiles, whole)
+    attend_tiles(queries, *paged, tiles, scattered, _pages=table.view(2, 20))
+    assert torch.equal(scattered, whole)
+
+
+def test_a_draft_is_told_its_likeliest_tokens_and_their_chances():
+    logits, out = 4 * noise(3, VOCAB, 2).float().sum(2), poisoned(3, 2)
+    likeliest(logits, out)
+    chances, tokens = logits.softmax(1).max(1)
+    torch.testing.assert_close(out, torch.stack([tokens.float(), chances], 1))
 
 
 def draws(logits, steps, rows=1, prompt=(0,), eos=(), **options):

@@ -14,6 +14,7 @@ import msr_framework as msr
 from msr_framework import testing
 from msr_llm._backend import Feed
 from msr_llm._checkpoint import GgufCheckpoint
+from msr_llm._draft import Draft
 from msr_llm._model._llama import Llama
 from msr_llm._model._weights import Weights
 from msr_llm._prompt import ChatTemplate
@@ -150,6 +151,19 @@ def test_of_a_repository_only_the_named_file_is_downloaded(backbone, file, tmp_p
         hub.publish("owner/repo", {file.name: file.read_bytes(), "larger.gguf": b"other"})
         out = testing.run(backbone, REQUEST, artifact=f"hf:owner/repo/{file.name}")
     assert (out.diagnostics["completion_tokens"], hub.sent) == (12, [file.name])
+
+
+@pytest.mark.parametrize("pair", [("file", "file"), ("tiny", "file"), ("file", "tiny")], ids="-".join)
+def test_a_file_can_be_a_draft_or_have_one(backbone, untimed_drafts, monkeypatch, request, pair):
+    large, small = map(request.getfixturevalue, pair)
+    rights = []
+    monkeypatch.setattr(Draft, "note", lambda _, reply, right: rights.append(right))
+    alone, helped = (
+        testing.run(backbone, REQUEST, config=config, artifact=large)
+        for config in ({}, {"draft": str(small)})
+    )
+    assert helped.values == alone.values
+    assert any(rights)
 
 
 @pytest.mark.parametrize("written", ["", "{{ bos_token }}"])

@@ -2,21 +2,21 @@
 
 import random
 
+import numpy as np
 import pytest
 from toys import PATIENCE, eventually
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_llm._cpu._pages import Pages
-from msr_llm._model._layers import Shape
+from msr_llm._pages import Pages
 from msr_llm._rows import Rows
 
 OPENINGS = ["", "Once upon a time, in a town by the sea, there lived a very old fox. "]
 
 
-def load(folder, **config):
+def load(folder, device, **config):
     overrides = {f"stages.llm.config.{key}": value for key, value in config.items()}
-    overrides |= {"stages.llm.artifact": str(folder), "lanes.main.device": "cpu"}
+    overrides |= {"stages.llm.artifact": str(folder), "lanes.main.device": device}
     return msr.Engine.load("chat", overrides=overrides)
 
 
@@ -33,8 +33,8 @@ def legible(make_checkpoint):
 
 
 @pytest.fixture(scope="module")
-def alone(legible):
-    with load(legible, max_seq=192, cache_tokens=10**9) as engine:
+def alone(legible, device):
+    with load(legible, device, max_seq=192, cache_tokens=10**9) as engine:
         yield lambda prompt, sampling: engine.generate(prompt=prompt, sampling=sampling).text
 
 
@@ -49,12 +49,12 @@ def question(rng):
     ("seed", "cache_tokens", "draft"), [(0, 192, False), (1, 320, False), (2, 256, True)]
 )
 def test_replies_are_the_same_under_random_arrivals_and_cancels(
-    legible, alone, monkeypatch, seed, cache_tokens, draft
+    legible, device, alone, monkeypatch, untimed_drafts, seed, cache_tokens, draft
 ):
     rng, running, lost, empty = random.Random(seed), [], [], Rows._empty
     monkeypatch.setattr(Rows, "_empty", lambda rows, it: lost.append(it.reader.count) or empty(rows, it))
     config = {"max_seq": 192, "cache_tokens": cache_tokens} | ({"draft": str(legible)} if draft else {})
-    with load(legible, **config) as engine:
+    with load(legible, device, **config) as engine:
         for _ in range(50):
             asked = question(rng)
             running.append((asked, *submit(engine, *asked)))
@@ -69,9 +69,9 @@ def test_replies_are_the_same_under_random_arrivals_and_cancels(
     assert [text for _, text in whole] == [alone(*asked) for asked, _ in whole]
 
 
-def test_a_reply_that_nobody_reads_makes_way_and_goes_on_later(legible, alone):
+def test_a_reply_that_nobody_reads_makes_way_and_goes_on_later(legible, device, alone):
     asked = OPENINGS[1], {"min_tokens": 90, "max_tokens": 90}
-    with load(legible, max_seq=192, cache_tokens=192) as engine:
+    with load(legible, device, max_seq=192, cache_tokens=192) as engine:
         _, unread = submit(engine, *asked, msr.StreamChannel(capacity=2))
         rows = engine.stage("llm")._rows
         eventually(lambda: any(reply.reader.count for reply in list(rows._replies)))
@@ -81,14 +81,15 @@ def test_a_reply_that_nobody_reads_makes_way_and_goes_on_later(legible, alone):
 
 
 def test_a_common_start_is_stored_once_and_copied_only_where_rows_part():
-    pages = Pages(Shape(16, 16, 16, 1, 1, 1, 16, 0.0), rows=3, max_seq=128, positions=160)
+    memory = np.zeros(5)
+    pages = Pages(5, 32, np.empty((3, 4), np.int32), lambda old, new: memory.put(new, memory[old]))
     assert pages.reserve(0, 0, 100)
-    pages.memory[pages.table[0]] = [[1], [2], [3], [4]]
+    memory[pages.table[0]] = 1, 2, 3, 4
     for row in (1, 2):
         pages.share(0, row, 70)
     assert pages.reserve(1, 70, 71) and not pages.reserve(2, 70, 71)
     assert (pages.table[1, :3] == pages.table[0, :3]).tolist() == [True, True, False]
-    assert pages.memory[pages.table[1, :3], 0].tolist() == [1, 2, 3]
+    assert memory[pages.table[1, :3]].tolist() == [1, 2, 3]
     pages.keep(0, 0)
     assert pages.reserve(2, 70, 128)
 

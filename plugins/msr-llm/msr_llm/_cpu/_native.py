@@ -1,5 +1,6 @@
 """The backend whose whole step, sampling included, is one call into C."""
 
+import mmap
 from array import array
 from collections.abc import Sequence
 
@@ -12,8 +13,9 @@ from torch import Tensor
 from msr_llm._backend import Feed
 from msr_llm._config import Sampling
 from msr_llm._cpu import _step
-from msr_llm._cpu._pages import Pages
 from msr_llm._cpu._weights import PackedWeights, raw
+from msr_llm._model._layers import Shape
+from msr_llm._pages import Pages, pages_for, pages_wanted
 from msr_llm._sampler import seed_of
 
 # With less of a layer than this to read, a thread costs more in hand-overs than it saves.
@@ -22,6 +24,13 @@ _LEAST_BYTES_PER_THREAD = 256 * 1024
 
 def useful_threads(weights: PackedWeights, available: int) -> int:
     return max(1, min(available, len(weights.data) // weights.shape.layers // _LEAST_BYTES_PER_THREAD))
+
+
+def _cache(shape: Shape, pages: int) -> NDArray[np.uint8]:
+    page_bytes = (shape.layers * shape.kv_heads | 1) * 2 * _step.BLOCK * shape.head_dim * 2
+    # Freed pages are used first, so only as many are resident as were ever needed at once.
+    memory = mmap.mmap(-1, pages * page_bytes, flags=mmap.MAP_PRIVATE)
+    return np.frombuffer(memory, np.uint8).reshape(pages, page_bytes)
 
 
 class NativeBackend:
@@ -39,7 +48,10 @@ class NativeBackend:
         cache_tokens: int | None = None,
     ) -> None:
         self._weights = weights
-        self._pages = Pages(weights.shape, max_batch, max_seq, cache_tokens)
+        count = pages_wanted(max_batch, max_seq, cache_tokens, _step.BLOCK)
+        cache = _cache(weights.shape, count)
+        table = np.empty((max_batch, pages_for(max_seq, _step.BLOCK)), np.int32)
+        self._pages = Pages(count, _step.BLOCK, table, lambda old, new: np.copyto(cache[new], cache[old]))
         #: The line of the last pass's logits that follows each row's own tokens.
         self._lines: dict[int, int] = {}
         wanted = max_batch + self.cheap_tokens
@@ -48,16 +60,17 @@ class NativeBackend:
             weights.instructions,
             attrs.astuple(weights.shape),
             weights.head_norms,
-            (max_batch, max_seq, tokens, wanted, len(self._pages.memory), threads),
+            (max_batch, max_seq, tokens, wanted, count, threads),
             weights.data,
             weights.layout,
             raw(torch.cat(weights.rotary(torch.arange(max_seq)), dim=1)),
-            self._pages.memory,
-            self._pages.table,
+            cache,
+            table,
         )
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
-        return torch.from_numpy(self._weights.embed(list(tokens)))
+        lines = bytearray().join(map(self._weights.embedding, tokens))
+        return torch.frombuffer(lines, dtype=torch.float32).view(len(tokens), -1)
 
     def begin(
         self,
@@ -98,6 +111,10 @@ class NativeBackend:
     def draw_after(self, row: int, guesses: int, allowed: NDArray[np.int32] | None) -> int:
         return self._draw((b"", b""), [(row, guesses, allowed)])[0]
 
+    def likeliest(self, feeds: Sequence[Feed]) -> list[tuple[int, float]]:
+        lines = [line.numpy() for line in self.forward(feeds)]
+        return [(int(line.argmax()), 1 / float(np.exp(line - line.max()).sum())) for line in lines]
+
     def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
         """The logits after each feed that samples."""
         _step.step(self._session, *self._inputs(feeds), b"")
@@ -123,8 +140,8 @@ class NativeBackend:
 
     def _inputs(self, feeds: Sequence[Feed]) -> tuple[bytes, bytes]:
         """A pass's entries and their embeddings."""
-        embeds = self._weights.embed([token for feed in feeds for token in (*feed.tokens, *feed.guesses)])
-        entries, first, line = array("i"), 0, 0
+        entries, line = array("i"), 0
+        embeds: list[bytes] = []
         for feed in feeds:
             last = feed.start + len(feed.tokens) - 1
             end = last + 1 + len(feed.guesses)
@@ -132,9 +149,10 @@ class NativeBackend:
                 raise MemoryError("the cache has no room for this pass")
             for position in range(feed.start, end):
                 entries.extend((feed.row, position, feed.sample and position >= last))
-            if feed.embeds is not None:
-                embeds[first : first + len(feed.tokens)] = feed.embeds.float().numpy()
+            if feed.embeds is None:
+                embeds += map(self._weights.embedding, (*feed.tokens, *feed.guesses))
+            else:
+                embeds.append(feed.embeds.float().numpy().tobytes())
             self._lines[feed.row] = line
-            first += end - feed.start
             line += (end - last) * feed.sample
-        return entries.tobytes(), embeds.tobytes()
+        return entries.tobytes(), b"".join(embeds)

@@ -1,7 +1,8 @@
 """Packs a checkpoint into the one block of memory that the native step reads from start to end."""
 
+import functools
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ ENCODINGS = ("int8", "Q4_0", "Q4_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _CACHE_LINE = 64
 _GROUP = 32
-_ONE_THREAD = 3000
+_RECENT_TOKENS = 1024
 
 Matrix = Tensor | Blocks
 
@@ -40,13 +41,20 @@ class PackedWeights:
         self.data, self.layout = packed
         self.head_norms = llama.head_norms
         # Left in the file's mapping, where only the rows of tokens that occur are ever read.
-        self._embedding: Matrix = llama.embedding(_Stored(source))
+        table: Matrix = llama.embedding(_Stored(source))
+        #: A token's embedding in fp32. Recent ones are kept, for the reason that `_reader` gives.
+        self.embedding = functools.lru_cache(_RECENT_TOKENS)(_reader(table))
 
-    def embed(self, tokens: list[int]) -> NDArray[np.float32]:
-        # In pieces too small for torch to wake its threads, which would then spin beside the step's own.
-        most = max(1, _ONE_THREAD // self.shape.hidden)
-        pieces = (self._embedding[tokens[first : first + most]] for first in range(0, len(tokens), most))
-        return np.concatenate([_floats(piece).float().numpy() for piece in pieces])
+
+def _reader(table: Matrix) -> Callable[[int], bytes]:
+    """Each step pushes a library's code out of the caches, so one look-up in torch takes 0.3 ms."""
+    if isinstance(table, Blocks):
+        return lambda token: table[token : token + 1].widened().numpy().tobytes()
+    if table.dtype == torch.bfloat16:
+        halves = table.view(torch.uint16).numpy()
+        return lambda token: (halves[token].astype(np.uint32) << 16).tobytes()
+    floats = table.numpy()
+    return lambda token: floats[token].astype(np.float32).tobytes()
 
 
 def supports(shape: Shape) -> bool:
@@ -101,8 +109,7 @@ class _Stored(Weights):
 
     def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Any:
         parts = [self._source.matrix(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        biases = [self.read(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        return _Projections(parts, torch.cat(biases) if bias else None)
+        return _Projections(parts, self._biases(outputs) if bias else None)
 
     def product(self, matrix: Matrix, bias: Tensor | None = None) -> Any:
         return _Projections([matrix], bias)

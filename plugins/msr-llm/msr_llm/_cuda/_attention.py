@@ -2,6 +2,7 @@
 """Causal attention over the cache, which reads only as far as each token's own position.
 
 Queries and results are `[tokens, heads, head_dim]`; keys and values `[rows, kv_heads, max_seq, head_dim]`.
+The private `_pages` is an int32 table of each row's pages, for a cache of `[pages, kv_heads, 64, head_dim]`.
 """
 
 import math
@@ -15,9 +16,10 @@ from msr_llm._cuda._overlap import overlap, prefetch, take_turn
 
 TILE = 64
 """The most tokens in one tile of a prompt."""
+PAGE = tl.constexpr(64)
 _SPLITS = 8
 _LEAST_SPLIT = 256
-_KEYS = 64
+_KEYS = PAGE.value
 
 
 class TokenAttention:
@@ -29,7 +31,15 @@ class TokenAttention:
         self._arrived = torch.zeros(max_tokens, heads, dtype=torch.int32, device=device)
 
     def __call__(
-        self, queries: Tensor, keys: Tensor, values: Tensor, rows: Tensor, positions: Tensor, out: Tensor
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        rows: Tensor,
+        positions: Tensor,
+        out: Tensor,
+        *,
+        _pages: Tensor | None = None,
     ) -> None:
         """Each token attends to its row, up to and with its position. A negative row is skipped.
 
@@ -38,10 +48,14 @@ class TokenAttention:
         count, heads, head_dim = queries.shape
         _, kv_heads, max_seq, _ = keys.shape
         group = heads // kv_heads
-        _attend_tokens[(kv_heads, count, min(_SPLITS, triton.cdiv(max_seq, _LEAST_SPLIT)))](
+        width = 1 if _pages is None else _pages.shape[1]
+        # A program with nothing to do still takes its turn, so many tokens get few programs each.
+        sharing = min(_SPLITS, triton.cdiv(max_seq * width, _LEAST_SPLIT), max(1024 // (kv_heads * count), 2))
+        _attend_tokens[(kv_heads, count, sharing)](
             queries,
             keys,
             values,
+            _pages,
             rows,
             positions,
             out,
@@ -49,6 +63,7 @@ class TokenAttention:
             self._weights,
             self._arrived,
             max_seq,
+            width,
             _scale(head_dim),
             group,
             _padded(group),
@@ -58,7 +73,8 @@ class TokenAttention:
             _SPLITS,
             _LEAST_SPLIT,
             num_warps=4 if head_dim > 64 else 2,
-            num_stages=3 if head_dim <= 128 else 1,
+            # Looking up the pages takes two stages of its own.
+            num_stages=(3 if _pages is None else 5) if head_dim <= 128 else 1,
             **overlap(queries.device),
         )
 
@@ -68,7 +84,9 @@ def cut_tiles(first: int, row: int, start: int, length: int) -> list[tuple[int, 
     return [(first + done, row, start + done, min(TILE, length - done)) for done in range(0, length, TILE)]
 
 
-def attend_tiles(queries: Tensor, keys: Tensor, values: Tensor, tiles: Tensor, out: Tensor) -> None:
+def attend_tiles(
+    queries: Tensor, keys: Tensor, values: Tensor, tiles: Tensor, out: Tensor, *, _pages: Tensor | None = None
+) -> None:
     """For prompts. `tiles` is int32 `[n, 4]`, from `cut_tiles`; one of length 0 is skipped."""
     _, heads, head_dim = queries.shape
     _, kv_heads, max_seq, _ = keys.shape
@@ -76,9 +94,11 @@ def attend_tiles(queries: Tensor, keys: Tensor, values: Tensor, tiles: Tensor, o
         queries,
         keys,
         values,
+        _pages,
         tiles,
         out,
         max_seq,
+        1 if _pages is None else _pages.shape[1],
         _scale(head_dim),
         heads // kv_heads,
         TILE,
@@ -100,10 +120,26 @@ def _padded(size: int) -> int:
 
 
 @triton.jit
+def locate(
+    pages: tl.tensor, width: tl.tensor, row: tl.tensor, position: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where a row's position is in the cache: its first index, and its third."""
+    if pages is None:
+        index, place = row, position
+    else:
+        index, place = tl.load(pages + row * width + position // PAGE), position % PAGE
+    return index.to(tl.int64), place
+
+
+@triton.jit
 def _attend(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    pages: tl.tensor,
+    width: tl.tensor,
+    row: tl.tensor,
+    stride: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     last: tl.tensor,
@@ -118,7 +154,9 @@ def _attend(
     total = tl.zeros(q.shape, tl.float32)
     for first in range(start, end, KEYS):
         places = first + tl.arange(0, KEYS)
-        at, inside = places[:, None] * DIM + dims, (places[:, None] < end) & (dims < DIM)
+        index, place = locate(pages, width, row, first)
+        at = (index * stride + place) * DIM + (tl.arange(0, KEYS)[:, None] * DIM + dims)
+        inside = (places[:, None] < end) & (dims < DIM)
         k, v = tl.load(keys + at, inside, 0.0), tl.load(values + at, inside, 0.0)
         scores = tl.where(places[None, :] <= last, tl.dot(q, tl.trans(k)) * scale, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -129,11 +167,12 @@ def _attend(
     return total / mass[:, None], top + tl.log2(mass)
 
 
-@triton.jit(do_not_specialize=["max_seq"])
+@triton.jit(do_not_specialize=["max_seq", "width"])
 def _attend_tokens(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    pages: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
@@ -141,6 +180,7 @@ def _attend_tokens(
     weights: tl.tensor,
     arrived: tl.tensor,
     max_seq: tl.tensor,
+    width: tl.tensor,
     scale: tl.tensor,
     GROUP: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
@@ -151,38 +191,50 @@ def _attend_tokens(
     LEAST_SPLIT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    kv_head, kv_heads, token, split = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.program_id(2)
+    kv_head, kv_heads, token, own = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.program_id(2)
     row, length = tl.load(rows + token), tl.load(positions + token).to(tl.int32) + 1
     span = tl.maximum(tl.cdiv(length, SPLITS * KEYS) * KEYS, LEAST_SPLIT)
     # Joining two splits costs more than it saves.
     span = tl.where(length <= 2 * LEAST_SPLIT, length, span)
     splits = tl.cdiv(length, span)
-    if (row < 0) | (split >= splits):
+    if (row < 0) | (own >= splits):
         return
     members, dims = tl.arange(0, GROUP_BLOCK), tl.arange(0, DIM_BLOCK)[None, :]
     heads, real = (token * kv_heads + kv_head) * GROUP + members, members < GROUP
     at, inside = heads[:, None] * DIM + dims, real[:, None] & (dims < DIM)
-    cache = (row.to(tl.int64) * kv_heads + kv_head) * max_seq * DIM
-    start, end = split * span, tl.minimum(split * span + span, length)
+    keys += kv_head.to(tl.int64) * max_seq * DIM
+    values += kv_head.to(tl.int64) * max_seq * DIM
+    stride = kv_heads * max_seq
     if OVERLAP and DIM % 8 == 0:
-        first = cache + tl.minimum(start + tl.arange(0, KEYS), end - 1) * DIM
-        prefetch(tl.join(keys.to(tl.int64) + 2 * first, values.to(tl.int64) + 2 * first), DIM)
+        # One thread asks for the first keys, and one for the first values.
+        threads = tl.arange(0, 128)
+        index, place = locate(pages, width, row, own * span)
+        cache = tl.where(threads == 0, keys.to(tl.int64), values.to(tl.int64))
+        prefetch(
+            cache + 2 * (index * stride + place) * DIM,
+            tl.minimum(length - own * span, KEYS) * DIM,
+            threads < 2,
+        )
     take_turn(OVERLAP)
     q = tl.load(queries + at, inside, 0.0)
-    result, weight = _attend(q, keys + cache, values + cache, start, end, end - 1, scale, DIM, KEYS)
-    if splits == 1:
-        tl.store(out + at, result, inside)
-        return
     sums += heads[:, None] * SPLITS * DIM + dims
     weights += heads * SPLITS
-    tl.store(sums + split * DIM, result, inside)
-    tl.store(weights + split, weight, real)
-    # One thread counts for the program, so the others' stores must come first.
-    tl.debug_barrier()
     arrived += token * kv_heads + kv_head
-    if tl.atomic_add(arrived, 1, sem="acq_rel") == splits - 1:
-        tl.store(arrived, 0)
-        tl.store(out + at, _join(sums, weights, splits, real, inside, DIM, SPLITS), inside)
+    for split in range(own, splits, tl.num_programs(2)):
+        start, end = split * span, tl.minimum(split * span + span, length)
+        result, weight = _attend(
+            q, keys, values, pages, width, row, stride, start, end, end - 1, scale, DIM, KEYS
+        )
+        if splits == 1:
+            tl.store(out + at, result, inside)
+        else:
+            tl.store(sums + split * DIM, result, inside)
+            tl.store(weights + split, weight, real)
+            # One thread counts for the program, so the others' stores must come first.
+            tl.debug_barrier()
+            if tl.atomic_add(arrived, 1, sem="acq_rel") == splits - 1:
+                tl.store(arrived, 0)
+                tl.store(out + at, _join(sums, weights, splits, real, inside, DIM, SPLITS), inside)
 
 
 @triton.jit
@@ -208,14 +260,16 @@ def _join(
     return total / mass[:, None]
 
 
-@triton.jit(do_not_specialize=["max_seq"])
+@triton.jit(do_not_specialize=["max_seq", "width"])
 def _attend_tiles(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    pages: tl.tensor,
     tiles: tl.tensor,
     out: tl.tensor,
     max_seq: tl.tensor,
+    width: tl.tensor,
     scale: tl.tensor,
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
@@ -232,8 +286,10 @@ def _attend_tiles(
         return
     tokens, dims = tl.arange(0, TILE)[:, None], tl.arange(0, DIM_BLOCK)[None, :]
     at, inside = ((first + tokens) * heads + head) * DIM + dims, (tokens < length) & (dims < DIM)
-    cache = (row.to(tl.int64) * (heads // GROUP) + head // GROUP) * max_seq * DIM
+    own, stride, end = (head // GROUP).to(tl.int64) * max_seq * DIM, heads // GROUP * max_seq, start + length
     q = tl.load(queries + at, inside, 0.0)
     # Blocks of keys start at position 0 wherever the tile starts, so the cut of a prompt changes no bit.
-    result, _ = _attend(q, keys + cache, values + cache, 0, start + length, start + tokens, scale, DIM, KEYS)
+    result, _ = _attend(
+        q, keys + own, values + own, pages, width, row, stride, 0, end, start + tokens, scale, DIM, KEYS
+    )
     tl.store(out + at, result, inside)

@@ -1,20 +1,18 @@
-"""The backend for bf16 on a GPU: fills in each pass's inputs and replays its graph."""
+"""The backend for a GPU: decides which passes a step needs."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from msr_llm._backend import Feed
 from msr_llm._config import Sampling
-from msr_llm._cuda._attention import TILE, cut_tiles
-from msr_llm._cuda._forward import Forward
-from msr_llm._cuda._graphs import Graphs, sizes_up_to
-from msr_llm._cuda._mirror import Mirror
-from msr_llm._cuda._norm import GIVEN, SAMPLED
+from msr_llm._cuda._cache import PagedCache
+from msr_llm._cuda._passes import MAX_SCORED, Passes
 from msr_llm._model._llama import LlamaModel
 from msr_llm._sampler import allows_only
 
@@ -35,52 +33,40 @@ class CudaBackend:
 
     A constrained row takes part in that pass too, so its mask is computed while the device works. Only its
     draw waits for the feed that brings the mask.
+
+    With a draft and few rows it does not run ahead, since the next pass is to hold the guesses too.
     """
 
     max_feed_tokens, prompt_tokens_per_step = 1024, 2048
     # A prompt's values do not depend on where it is cut, but decoding sums in another order.
     reuse_multiple = 16
+    cheap_tokens = 16
 
-    def __init__(self, model: LlamaModel, max_seq: int, max_batch: int) -> None:
-        device, self._vocab, self._max_seq = model.embedding.device, model.stack.shape.vocab, max_seq
-        most = max(
-            min(
-                self.prompt_tokens_per_step + self.max_feed_tokens,
-                max_batch * min(self.max_feed_tokens, self._max_seq),
-            ),
-            max_batch,
-        )
-        self._max_batch = max_batch
-        self._forward = Forward(model, max_seq, max_batch, most)
-        self._sampler = self._forward.sampler
-        self._prompt_ends, self._reply_ends = [0] * max_batch, [0] * max_batch
+    def __init__(
+        self,
+        model: LlamaModel,
+        max_seq: int,
+        max_batch: int,
+        cache_tokens: int | None = None,
+        has_draft: bool = False,
+    ) -> None:
+        shape, table = model.stack.shape, model.embedding
+        self._vocab, self._max_seq = shape.vocab, max_seq
+        self._cache = PagedCache(shape, max_batch, max_seq, cache_tokens, table.dtype, table.device)
+        max_read = min(self.prompt_tokens_per_step + self.max_feed_tokens, max_batch * max_seq)
+        self._passes = Passes(model, self._cache, max_seq, max_batch, max_read)
+        self._pages, self._sampler = self._cache.pages, self._passes.sampler
+        self._least_to_run_ahead = self.cheap_tokens // 2 + 1 if has_draft else 1
         self._requests: dict[int, _Request] = {}
-        self._drawn = torch.cuda.Event()
-
-        # Rows, positions and tokens; the rows and places of the prompts that end; tiles for attention.
-        self._decoding = _inputs(3, max_batch, device)
-        self._reading = _inputs(3, most, device)
-        self._answering = _inputs(2, max_batch, device)
-        self._tiles = Mirror((most // TILE + max_batch, 4), torch.int32, device)
-        self._decoding.host[2] = SAMPLED.value
-        # The constrained rows that draw, whether each must end, and their masks.
-        self._masking = _inputs(2, max_batch, device)
-        self._masks = Mirror((max_batch, -(-self._vocab // 32)), torch.int32, device)
-
-        batches = sizes_up_to(max_batch, 1, 32)
-        self._decode = Graphs(lambda n: self._forward.decode(*self._decoding.device[:, :n]), batches)
-        self._answer = Graphs(lambda n: self._forward.answer(*self._answering.device[:, :n]), batches)
-        self._draw_kept = Graphs(self._run_draw_kept, batches)
-        self._read = Graphs(self._run_read, sizes_up_to(most, 32, 256))
+        self._prompt_ends, self._reply_ends = [0] * max_batch, [0] * max_batch
+        #: For each row: how many positions it holds, and the last one that a token has been drawn for.
+        self._held, self._drawn = [0] * max_batch, [0] * max_batch
+        #: The line of logits that follows each row's first guess.
+        self._guess_lines: dict[int, int] = {}
+        self._copied = torch.cuda.Event()
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
-        """On the host, because a prompt's worth of device memory for each image would grow after load."""
-        pieces = []
-        for piece in torch.tensor(tokens, dtype=torch.int32).split(len(self._forward.stack.stream)):
-            ids = self._reading.device[2, : len(piece)].copy_(piece)
-            # No token is negative, so the tokens can stand in for their rows.
-            pieces.append(self._forward.embed(ids, ids).to("cpu", copy=True))
-        return torch.cat(pieces)
+        return self._passes.embed(tokens)
 
     def begin(
         self,
@@ -91,96 +77,114 @@ class CudaBackend:
         constrained: bool = False,
     ) -> None:
         self._requests[row] = _Request(prompt, sampling, eos, constrained)
-        self._prompt_ends[row] = len(prompt)
+        self._prompt_ends[row], self._drawn[row] = len(prompt), 0
         self._reply_ends[row] = min(len(prompt) + sampling.max_tokens, self._max_seq)
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
-        self._forward.stack.cache.copy_prefix(source, target, length)
+        self._pages.share(source, target, length)
+        self._held[target] = length
+
+    def reserve(self, row: int, start: int, end: int) -> bool:
+        # One more, for the pass that runs ahead.
+        return self._pages.reserve(row, start, end + (end < self._max_seq))
+
+    def keep(self, row: int, length: int) -> None:
+        self._pages.keep(row, length)
+        self._held[row] = min(self._held[row], length)
 
     def step(self, feeds: Sequence[Feed]) -> list[int]:
+        """Each feed's positions must have been reserved."""
+        self._cache.send()
         if pieces := [feed for feed in feeds if feed.start < self._prompt_ends[feed.row]]:
-            self._read_pieces(pieces)
-            self._draw_first_tokens(pieces)
-        if constrained := [feed for feed in feeds if feed.sample and self._requests[feed.row].constrained]:
-            self._draw_constrained(constrained)
+            self._read(pieces)
+        if behind := [it for it in feeds if it.guesses or self._held[it.row] < it.start + len(it.tokens)]:
+            self._catch_up(behind)
         drawn = {feed.row: feed.start + len(feed.tokens) for feed in feeds if feed.sample}
-        if ahead := {
-            row: position for row, position in drawn.items() if position + 1 < self._reply_ends[row]
-        }:
-            _send(self._decoding, ahead)
-        # Every copy comes before the event, so the host's buffers are free again when the step returns.
-        self._sampler.tokens.fetch()
-        self._drawn.record()
-        if ahead:
-            self._decode(len(ahead))
-        self._drawn.synchronize()
-        tokens = self._sampler.tokens.host.tolist()
+        if constrained := [feed for feed in feeds if feed.sample and self._requests[feed.row].constrained]:
+            self._draw_constrained({feed.row: feed.allowed for feed in constrained})
+        ahead = {row: position for row, position in drawn.items() if position + 1 < self._reply_ends[row]}
+        tokens = self._collect(ahead if len(drawn) >= self._least_to_run_ahead else {})
         return [tokens[row] for row in drawn]
 
+    def draw_after(self, row: int, guesses: int, allowed: NDArray[np.int32] | None) -> int:
+        self._held[row] += 1
+        self._drawn[row] += 1
+        self._passes.draw([-1] * (self._guess_lines[row] + guesses - 1) + [row])
+        if self._requests[row].constrained:
+            self._draw_constrained({row: allowed})
+        return self._collect({})[row]
+
+    def likeliest(self, feeds: Sequence[Feed]) -> list[tuple[int, float]]:
+        self._cache.send()
+        # The last tokens go through the pass that gives logits, and so do all of a short feed's.
+        cuts = [len(it.tokens) - it.sample if len(it.tokens) * len(feeds) > MAX_SCORED else 0 for it in feeds]
+        if pieces := [
+            Feed(it.row, it.start, it.tokens[:cut]) for it, cut in zip(feeds, cuts, strict=True) if cut
+        ]:
+            self._passes.read(pieces)
+        entries, lines = [], []
+        for feed, cut in zip(feeds, cuts, strict=True):
+            entries += [(feed.row, feed.start + n, feed.tokens[n]) for n in range(cut, len(feed.tokens))]
+            lines += [len(entries) - 1] * feed.sample
+        if entries:
+            self._passes.score(entries)
+        found = self._passes.likeliest(len(entries))
+        return [found[line] for line in lines]
+
     def close(self) -> None:
-        # A pass may still be running on the memory that is about to be freed.
-        torch.cuda.current_stream().synchronize()
-        del self._decode, self._answer, self._draw_kept, self._read
+        self._passes.close()
 
-    def _run_read(self, count: int) -> None:
-        rows, positions, tokens = self._reading.device[:, :count]
-        self._forward.read(rows, positions, tokens, self._tiles.device[: count // TILE + self._max_batch])
+    def _read(self, feeds: Sequence[Feed]) -> None:
+        self._passes.read(feeds)
+        last = {}
+        for feed, end in zip(feeds, itertools.accumulate(len(it.tokens) for it in feeds), strict=True):
+            self._held[feed.row] = feed.start + len(feed.tokens)
+            if feed.sample:
+                # Only now, while the device is busy reading the prompts.
+                self._sampler.begin(feed.row, *self._requests[feed.row])
+                self._drawn[feed.row], last[feed.row] = self._held[feed.row], end - 1
+        if last:
+            self._passes.answer(last)
 
-    def _run_draw_kept(self, count: int) -> None:
-        rows, must_end = self._masking.device[:, :count]
-        self._sampler.draw_kept(rows, must_end, self._masks.device)
-
-    def _read_pieces(self, feeds: Sequence[Feed]) -> None:
-        rows, positions, tokens = self._reading.host
-        rows[:] = -1
-        tiles, first = [], 0
+    def _catch_up(self, feeds: Sequence[Feed]) -> None:
+        """Reads the tokens of replies that did not run ahead or that lost their pages, and any guesses."""
+        entries, drawing = [], []
         for feed in feeds:
-            length = len(feed.tokens)
-            own = slice(first, first + length)
-            tokens[own] = feed.tokens if feed.embeds is None else GIVEN.value
-            rows[own], positions[own] = feed.row, np.arange(feed.start, feed.start + length)
-            if feed.embeds is not None:
-                self._forward.stack.stream[own] = feed.embeds.float()
-            tiles += cut_tiles(first, feed.row, feed.start, length)
-            first += length
-        self._tiles.host[:] = 0
-        self._tiles.host[: len(tiles)] = tiles
-        self._reading.send()
-        self._tiles.send()
-        self._read(first)
+            row, end, tokens = feed.row, feed.start + len(feed.tokens), [*feed.tokens, *feed.guesses]
+            # A row that lost its pages after running ahead has its next token already.
+            draws = feed.sample and self._drawn[row] < end
+            for position in range(max(self._held[row], feed.start), feed.start + len(tokens)):
+                entries.append((row, position, tokens[position - feed.start]))
+                drawing.append(row if draws and position == end - 1 else -1)
+            self._held[row], self._guess_lines[row] = end, len(entries) - len(feed.guesses)
+            if draws:
+                self._drawn[row] = end
+        for first in range(0, len(entries), MAX_SCORED):
+            if first:
+                torch.cuda.current_stream().synchronize()
+            self._passes.score(entries[first : first + MAX_SCORED])
+            self._passes.draw(drawing[first : first + MAX_SCORED])
 
-    def _draw_first_tokens(self, feeds: Sequence[Feed]) -> None:
-        """Samplers are set up only here, while the device is busy reading their prompts."""
-        ends = itertools.accumulate(len(feed.tokens) for feed in feeds)
-        if last := {feed.row: end - 1 for feed, end in zip(feeds, ends, strict=True) if feed.sample}:
-            for row in last:
-                self._sampler.begin(row, *self._requests[row])
-            _send(self._answering, last)
-            self._answer(len(last))
+    def _draw_constrained(self, masks: dict[int, NDArray[np.int32] | None]) -> None:
+        must_end, lines = {}, self._passes.masks.host
+        for line, (row, allowed) in enumerate(masks.items()):
+            prompt, sampling, eos, _ = self._requests[row]
+            lines[line] = -1 if allowed is None else allowed
+            too_early = self._drawn[row] - len(prompt) < sampling.min_tokens
+            must_end[row] = int(too_early and allows_only(lines[line], eos, self._vocab))
+        self._passes.draw_kept(must_end)
 
-    def _draw_constrained(self, feeds: Sequence[Feed]) -> None:
-        must_end = {}
-        for line, feed in enumerate(feeds):
-            prompt, sampling, eos, _ = self._requests[feed.row]
-            self._masks.host[line] = -1 if feed.allowed is None else feed.allowed
-            too_early = feed.start + len(feed.tokens) - len(prompt) < sampling.min_tokens
-            must_end[feed.row] = too_early and allows_only(self._masks.host[line], eos, self._vocab)
-        self._masks.send(slice(len(feeds)))
-        _send(self._masking, must_end)
-        self._draw_kept(len(feeds))
-
-
-def _send(inputs: Mirror, values: Mapping[int, int]) -> None:
-    """Rows and a value for each, as a pass's first two lines."""
-    inputs.host[0] = -1
-    inputs.host[0, : len(values)], inputs.host[1, : len(values)] = list(values), list(values.values())
-    inputs.send()
-
-
-def _inputs(lines: int, count: int, device: torch.device) -> Mirror:
-    """Lines of a pass's inputs, the first of which holds rows: all padding at first."""
-    # Triton compiles a kernel again for each alignment of its arguments, so every line starts alike.
-    inputs = Mirror((lines, -(-count // 4) * 4), torch.int32, device)
-    inputs.host[0] = -1
-    inputs.send()
-    return inputs
+    def _collect(self, ahead: dict[int, int]) -> list[int]:
+        """Every row's last token. The device goes on meanwhile, with these rows at these positions."""
+        if ahead:
+            self._passes.plan_decode(ahead)
+        # Every copy comes before the event, so the host's buffers are free again when this returns.
+        self._sampler.tokens.fetch()
+        self._copied.record()
+        if ahead:
+            self._passes.decode(len(ahead))
+        for row, position in ahead.items():
+            self._held[row] = self._drawn[row] = position + 1
+        self._copied.synchronize()
+        tokens: list[int] = self._sampler.tokens.host.tolist()
+        return tokens

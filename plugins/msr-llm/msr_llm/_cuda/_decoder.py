@@ -11,6 +11,7 @@ from msr_llm._cuda._attention import cut_tiles
 from msr_llm._cuda._sampling import DeviceSampler
 from msr_llm._cuda._stack import FusedStack
 from msr_llm._sampler import Samplers
+from msr_llm._torch._cache import KvCache
 from msr_llm._torch._decoder import Decoder
 
 _SIZES = (64, 128, 256, 512)
@@ -53,7 +54,8 @@ class FusedDecoder(Decoder):
     def _allocate(self, max_seq: int) -> None:
         most, axes = self.max_read, self._stack.rotary.axes
         integers = partial(torch.zeros, dtype=torch.int32, device=self.device)
-        self._fused = FusedStack(self._stack, self.rows, max_seq, max(most, self.rows))
+        cache = KvCache(self._stack.shape, self.rows, max_seq, self.dtype, self.device)
+        self._fused = FusedStack(self._stack, cache, max_seq, max(most, self.rows), self.rows)
         self._x = torch.zeros(
             most, self.levels, self._stack.shape.hidden, dtype=self.dtype, device=self.device
         )

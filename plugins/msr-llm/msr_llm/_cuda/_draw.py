@@ -191,3 +191,16 @@ def _survey(
         ahead = (value > floor) & (noisy > best)
         best, winners = tl.where(ahead, noisy, best), tl.where(ahead, tokens, winners)
     return tl.sum(mass), _best(best, winners, VOCAB)
+
+
+@triton.jit
+def survey_line(logits: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    line = tl.program_id(0)
+    logits += line * VOCAB
+    tops = tl.full((BLOCK,), float("-inf"), tl.float32)
+    for first in range(0, VOCAB, BLOCK):
+        tokens = first + tl.arange(0, BLOCK)
+        tops = tl.maximum(tops, tl.load(logits + tokens, tokens < VOCAB, float("-inf")))
+    total, token = _survey(logits, logits, tl.max(tops), -_REACH, VOCAB, BLOCK)
+    tl.store(out + 2 * line, token.to(tl.float32))
+    tl.store(out + 2 * line + 1, 1 / total)

@@ -10,7 +10,7 @@ from msr_framework.modeling import capture_graph
 class Graphs:
     """Captures on the current stream. `run(size)` must allocate nothing, and do no harm when run now."""
 
-    def __init__(self, run: Callable[[int], None], sizes: Sequence[int]) -> None:
+    def __init__(self, run: Callable[[int], object], sizes: Sequence[int]) -> None:
         self._sizes = sizes
         self._graphs = [capture_graph(partial(run, size)) for size in sizes]
 

@@ -20,23 +20,32 @@ def overlap(device: torch.device) -> dict[str, bool]:
 
 
 @triton.jit
-def take_turn(OVERLAP: tl.constexpr) -> None:
-    """Waits for the kernel before this one, and lets the next one start.
+def take_turn(OVERLAP: tl.constexpr, LET_NEXT_START: tl.constexpr = True) -> None:
+    """Waits for the kernel before this one, and lets the next one start, or leaves that to `let_next_start`.
 
     Until then a program writes nothing, and reads only what that kernel does not write.
     """
     if OVERLAP:
         gdc_wait()
+    let_next_start(OVERLAP and LET_NEXT_START)
+
+
+@triton.jit
+def let_next_start(OVERLAP: tl.constexpr) -> None:
+    if OVERLAP:
         gdc_launch_dependents()
 
 
 @triton.jit
-def prefetch(starts: tl.tensor, length: tl.tensor) -> None:
-    """Asks for runs of `length` 16-bit values, aligned to 16 bytes, to be brought to the L2 cache."""
+def prefetch(starts: tl.tensor, length: tl.tensor, wanted: tl.tensor = True) -> None:
+    """Asks for runs of `length` 16-bit values, aligned to 16 bytes, to be brought to the L2 cache.
+
+    A warp's threads ask one after another, so a few long runs are cheaper than many short ones.
+    """
     tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0",
+        "{ .reg .pred go; setp.ne.b32 go, $2, 0; @go cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
         "=r,l,r",
-        [starts.to(tl.int64), 2 * length],
+        [starts.to(tl.int64), tl.where(wanted, 2 * length, 0)],
         dtype=tl.int32,
         is_pure=False,
         pack=1,

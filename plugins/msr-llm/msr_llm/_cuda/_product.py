@@ -5,165 +5,172 @@ cuBLAS picks its order of summation by shape, so a request's logits would change
 each output is summed along the inputs in one order, whatever the tile.
 """
 
-import functools
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from msr_llm._cuda._overlap import overlap, prefetch, take_turn
-
-MAX_PARTS = 8
-
-
-class Tile(NamedTuple):
-    tokens: int
-    outputs: int
-    inputs: int
-    warps: int
-    stages: int
-    prefetch: int = 0
-    """How many inputs of its weights a program asks for while it waits for the kernel before it."""
+from msr_llm._cuda._overlap import let_next_start, overlap, prefetch, take_turn
+from msr_llm._cuda._sums import CHUNK, GROUP, SLICE, sum_bulk, sum_grouped, sum_plain
+from msr_llm._cuda._tiles import tile_for
+from msr_llm._model._grouped import GroupedLinear
+from msr_llm._model._layers import Product, SlicedLinear
 
 
-# With the relative time that each takes, as measured on an H100.
-_LARGE_TILES = {
-    Tile(64, 64, 128, 4, 4): 19,
-    Tile(128, 64, 128, 4, 4): 28,
-    Tile(128, 128, 64, 8, 5): 50,
-    Tile(256, 128, 64, 8, 4): 82,
-}
+def multiply(x: Tensor, product: Product, out: Tensor) -> None:
+    """`product(x)`, as `[tokens, outputs]`, or as `[parts, tokens, outputs]` to be summed."""
+    _launch(x, product, out, gated=False)
 
 
-def parts_for(weight: Tensor) -> int:
-    """Into how many parts a product of a few tokens is best cut, so that it keeps the whole card reading."""
-    outputs, inputs = weight.shape
-    processors, _ = _limits(weight.device)
-    parts = 1
-    while parts < MAX_PARTS and triton.cdiv(outputs, 64) * parts < 0.9 * processors and inputs >= 512 * parts:
-        parts *= 2
-    return parts
+def multiply_gated(x: Tensor, gate_up: Product, out: Tensor) -> None:
+    """`silu(x @ gate.T) * (x @ up.T)`, for `gate` stacked on `up`. It has no bias."""
+    _launch(x, gate_up, out, gated=True)
 
 
-def multiply(x: Tensor, weight: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
-    """`x @ weight.T + bias`, as `[tokens, outputs]`, or as `[parts, tokens, outputs]` to be summed."""
-    _launch(x, weight, bias, out, gated=False)
-
-
-def multiply_gated(x: Tensor, gate_up: Tensor, out: Tensor) -> None:
-    """`silu(x @ gate.T) * (x @ up.T)`, for `gate` stacked on `up`."""
-    _launch(x, gate_up, None, out, gated=True)
-
-
-def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated: bool) -> None:
-    count, (outputs, inputs) = len(x), weight.shape
-    parts = len(out) if out.dim() == 3 else 1
-    tile = _tile(count, outputs, parts, x.device)
-    span = triton.cdiv(inputs, parts * 64) * 64
-    even = inputs == span * parts and span % tile.inputs == 0
-    _multiply[(triton.cdiv(count, tile.tokens) * triton.cdiv(outputs, tile.outputs), parts)](
-        x,
-        weight,
-        bias,
-        out,
-        count,
-        out.shape[-1],
-        inputs,
-        span,
-        min(tile.prefetch, span) if inputs == span * parts else 0,
-        gated,
-        even,
-        tile.tokens,
-        tile.outputs,
-        tile.inputs,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        **overlap(x.device),
-    )
-
-
-def _tile(count: int, outputs: int, parts: int, device: torch.device) -> Tile:
-    processors, memory = _limits(device)
-
-    def waves(tile: Tile) -> int:
-        programs = triton.cdiv(count, tile.tokens) * triton.cdiv(outputs, tile.outputs) * parts
-        return int(triton.cdiv(programs, processors))
-
-    if count > 64:
-        tile = min(_LARGE_TILES, key=lambda tile: waves(tile) * _LARGE_TILES[tile])
-    else:
-        tile = Tile(max(triton.next_power_of_2(count), 16), 64, 128, 4, 4, prefetch=256)
-        # Too deep for two programs to fit one multiprocessor, which would leave another idle.
-        tile = tile._replace(stages=6) if waves(tile) == 1 else tile
-    fit = (memory - 1024) // (2 * tile.inputs * (tile.tokens + tile.outputs))
-    return tile._replace(stages=min(tile.stages, fit))
-
-
-@functools.cache
-def _limits(device: torch.device) -> tuple[int, int]:
-    """The card's multiprocessors, and the bytes of shared memory that one program may have."""
-    card = triton.runtime.driver.active.utils.get_device_properties(device.index)
-    return card["multiprocessor_count"], card["max_shared_mem"]
+def _launch(x: Tensor, product: Product, out: Tensor, gated: bool) -> None:
+    (count, inputs), width, halves = x.shape, out.shape[-1], 1 + gated
+    parts, sliced = len(out) if out.dim() == 3 else 1, isinstance(product, SlicedLinear)
+    tile, weight, factors, bits = tile_for(product, count, parts), product.weight, None, 16
+    if isinstance(product, GroupedLinear):
+        factors, bits = product.factors.view(torch.int32), product.bits
+    unit = SLICE.value if factors is None else CHUNK.value
+    span = triton.cdiv(inputs, parts * unit) * unit
+    grid = triton.cdiv(count, tile.tokens) * triton.cdiv(width * halves, tile.outputs), parts
+    common = product.bias, out, count, width, inputs, span, gated, tile.tokens, tile.outputs
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, **overlap(x.device)}
+    if tile.bulk:
+        slices = weight if sliced else weight.unflatten(1, (-1, unit)).transpose(0, 1)
+        block = [1, halves, tile.outputs // halves, unit]
+        weights = TensorDescriptor.from_tensor(slices.unflatten(1, (halves, width)), block)
+        _multiply_bulk[grid](
+            TensorDescriptor.from_tensor(x, [tile.tokens, unit]), weights, *common, **options
+        )
+        return
+    whole = inputs == span * parts
+    # Asking ahead knows no edges.
+    ahead = min(tile.prefetch, span) if whole and width % 64 == 0 else 0
+    even = whole and span % tile.inputs == 0
+    _multiply[grid](x, weight, factors, ahead, *common, tile.inputs, bits, sliced, even, **options)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _multiply(
     x: tl.tensor,
     weight: tl.tensor,
+    factors: tl.tensor,
+    ahead: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
     inputs: tl.tensor,
     span: tl.tensor,
-    ahead: tl.tensor,
     GATED: tl.constexpr,
-    EVEN: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    SLICED: tl.constexpr,
+    EVEN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    # Neighbouring programs share their weights, which then come from memory once.
-    token_tiles, part = tl.cdiv(count, TOKENS), tl.program_id(1)
-    tokens = tl.program_id(0) % token_tiles * TOKENS + tl.arange(0, TOKENS)
-    block = tl.program_id(0) // token_tiles
-    lines = block * OUTPUTS + tl.arange(0, OUTPUTS)
+    first, block, start, length = _place(count, inputs, span, TOKENS)
+    tokens, lines = first + tl.arange(0, TOKENS)[None, :], block * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     # A gated tile alternates lines of the gate and of the values that it gates.
     lines = tl.minimum(lines // 2, width - 1) + lines % 2 * width if GATED else tl.minimum(lines, width - 1)
-    weight += lines.to(tl.int64)[:, None] * inputs + part * span
-    if OVERLAP and ahead > 0:
-        # Half a line's share to a thread.
-        prefetch(weight + tl.arange(0, 2)[None, :] * (ahead // 2), ahead // 2)
-    take_turn(OVERLAP)
-
-    steps = tl.arange(0, INPUTS)
-    weight += steps[None, :]
-    x += tokens[None, :] * inputs + part * span + steps[:, None]
-    present = tokens[None, :] < count
-    # The weights are the left operand, because the matrix units want that one tall.
-    total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-    length = tl.minimum(span, inputs - part * span)
-    for done in range(0, length, INPUTS):
-        if EVEN:
-            left, right = tl.load(weight), tl.load(x, present, 0.0)
-        else:
-            left = tl.load(weight, steps[None, :] < length - done, 0.0)
-            right = tl.load(x, present & (steps[:, None] < length - done), 0.0)
-        total = tl.dot(left, right, total)
-        weight += INPUTS
-        x += INPUTS
-
-    if bias is not None:
-        total += tl.load(bias + lines, part == 0, 0.0).to(tl.float32)[:, None]
-    if GATED:
-        gate, up = tl.split(tl.reshape(tl.trans(total), (TOKENS, OUTPUTS // 2, 2)))
-        result = gate * tl.sigmoid(gate) * up
-        columns = block * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)
+    x, present, outputs = x + tokens * inputs + start, tokens < count, 2 * width if GATED else width
+    # So its lines are two runs, as any tile's are.
+    RUN: tl.constexpr = OUTPUTS // 2
+    runs = block * RUN + tl.arange(0, 2) * width if GATED else block * OUTPUTS + tl.arange(0, 2) * RUN
+    if BITS < 16:
+        weight += (start // CHUNK).to(tl.int64) * outputs * 8 * BITS
+        factors += start // GROUP * outputs
+        if OVERLAP and ahead > 0:
+            _ask(weight, runs * 8 * BITS, outputs * 8 * BITS, ahead // CHUNK, RUN * 8 * BITS)
+            _ask(factors, runs, outputs, ahead // GROUP, 2 * RUN)
+        # Another product follows a gated one. Started early, its programs would crowd into the gaps.
+        take_turn(OVERLAP, not GATED)
+        total = sum_grouped(
+            x, present, weight + lines * 8 * BITS, factors + lines, outputs, length, BITS, EVEN
+        )
+        let_next_start(OVERLAP and GATED)
+    elif SLICED:
+        weight += start.to(tl.int64) * outputs
+        if OVERLAP and ahead > 0:
+            _ask(weight, runs * SLICE, outputs * SLICE, ahead // SLICE, RUN * SLICE)
+        take_turn(OVERLAP)
+        total = sum_plain(x, present, weight + lines * SLICE, outputs * SLICE, length, INPUTS, EVEN)
     else:
-        result = tl.trans(total)
-        columns = block * OUTPUTS + tl.arange(0, OUTPUTS)
-    out += (part * count + tokens[:, None]) * width + columns[None, :]
-    tl.store(out, result, (tokens[:, None] < count) & (columns[None, :] < width))
+        weight += lines.to(tl.int64) * inputs + start
+        if OVERLAP and ahead > 0:
+            # Half a line's share to a thread.
+            prefetch(weight + tl.arange(0, 2)[None, :] * (ahead // 2), ahead // 2)
+        take_turn(OVERLAP)
+        total = sum_plain(x, present, weight, SLICE, length, INPUTS, EVEN)
+    if GATED:
+        total = _gate(tl.reshape(total, (TOKENS, OUTPUTS // 2, 2)))
+    _store(total, bias, out, first, block, count, width)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _multiply_bulk(
+    x: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    inputs: tl.tensor,
+    span: tl.tensor,
+    GATED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    first, block, start, length = _place(count, inputs, span, TOKENS)
+    take_turn(OVERLAP)
+    total = sum_bulk(x, weights, first, block, start, length, TOKENS, OUTPUTS)
+    if GATED:
+        total = _gate(tl.permute(tl.reshape(total, (TOKENS, 2, OUTPUTS // 2)), (0, 2, 1)))
+    _store(total, bias, out, first, block, count, width)
+
+
+@triton.jit
+def _place(
+    count: tl.tensor, inputs: tl.tensor, span: tl.tensor, TOKENS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """This program's first token, its block of outputs, and the start and length of its inputs."""
+    # Neighbouring programs share their weights, which then come from memory once.
+    tiles, own, start = tl.cdiv(count, TOKENS), tl.program_id(0), tl.program_id(1) * span
+    return own % tiles * TOKENS, own // tiles, start, tl.minimum(span, inputs - start)
+
+
+@triton.jit
+def _ask(base: tl.tensor, runs: tl.tensor, stride: tl.tensor, count: tl.tensor, length: tl.constexpr) -> None:
+    """Prefetches both runs in each of the first `count` slices."""
+    slices = tl.arange(0, 64)[:, None]
+    prefetch(base + slices * stride + runs[None, :], length, slices < count)
+
+
+@triton.jit
+def _gate(pairs: tl.tensor) -> tl.tensor:
+    gate, up = tl.split(pairs)
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
+def _store(
+    total: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    first: tl.tensor,
+    block: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+) -> None:
+    part, tokens = tl.program_id(1), first + tl.arange(0, total.shape[0])[:, None]
+    columns = block * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
+    if bias is not None:
+        total += tl.load(bias + columns, (part == 0) & (columns < width), 0.0).to(tl.float32)
+    tl.store(out + (part * count + tokens) * width + columns, total, (tokens < count) & (columns < width))

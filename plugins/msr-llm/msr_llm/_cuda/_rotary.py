@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from msr_llm._cuda._attention import locate
 from msr_llm._cuda._overlap import overlap, take_turn
 
 
@@ -21,12 +22,13 @@ def rotate_and_store(
     k_norm: Tensor | None = None,
     eps: float = 0.0,
     angles: Tensor | None = None,
+    _pages: Tensor | None = None,
 ) -> None:
     """Writes `queries`, `[tokens, heads, head_dim]`, and each token's place in `keys` and `values`.
 
     `qkv` is `[tokens, width]` or parts to be summed; the cache is `[rows, kv_heads, max_seq, head_dim]`.
     A token with a negative row is padding. Its line of the half-width cosines and sines in `rope` is its
-    entry in `angles`, or else its position.
+    entry in `angles`, or else its position. `_pages` is private, as for attention.
     """
     count, heads, head_dim = queries.shape
     _, kv_heads, max_seq, _ = keys.shape
@@ -41,9 +43,11 @@ def rotate_and_store(
         k_norm,
         keys,
         values,
+        _pages,
         queries,
         part_size,
         max_seq,
+        1 if _pages is None else _pages.shape[1],
         eps,
         qkv.numel() // part_size,
         heads,
@@ -55,7 +59,7 @@ def rotate_and_store(
     )
 
 
-@triton.jit(do_not_specialize=["max_seq"])
+@triton.jit(do_not_specialize=["max_seq", "width"])
 def _rotate_and_store(
     qkv: tl.tensor,
     rows: tl.tensor,
@@ -67,9 +71,11 @@ def _rotate_and_store(
     k_norm: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    pages: tl.tensor,
     queries: tl.tensor,
     part_size: tl.tensor,
     max_seq: tl.tensor,
+    width: tl.tensor,
     eps: tl.tensor,
     PARTS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -86,6 +92,7 @@ def _rotate_and_store(
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
     take_turn(OVERLAP)
     row, position, angle = tl.load(rows + token), tl.load(positions + token), tl.load(angles + token)
+    index, place = locate(pages, width, tl.maximum(row, 0), tl.where(row < 0, 0, position))
 
     qkv += (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + dims
     low, high = tl.zeros((HEAD_BLOCK, BLOCK), tl.float32), tl.zeros((HEAD_BLOCK, BLOCK), tl.float32)
@@ -105,9 +112,9 @@ def _rotate_and_store(
 
     _store_halves(queries + (token * HEADS + head) * 2 * HALF + dims, a, b, inside & is_query, HALF)
     kv_head = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS)
-    place = ((row.to(tl.int64) * KV_HEADS + kv_head) * max_seq + position) * 2 * HALF + dims
-    _store_halves(keys + place, a, b, inside & ~is_query & ~is_value, HALF)
-    _store_halves(values + place, low, high, inside & is_value, HALF)
+    at = ((index * KV_HEADS + kv_head) * max_seq + place) * 2 * HALF + dims
+    _store_halves(keys + at, a, b, inside & ~is_query & ~is_value, HALF)
+    _store_halves(values + at, low, high, inside & is_value, HALF)
 
 
 @triton.jit

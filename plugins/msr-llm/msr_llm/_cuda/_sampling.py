@@ -9,12 +9,18 @@ import triton
 from torch import Tensor
 
 from msr_llm._config import Sampling
-from msr_llm._cuda._draw import COLUMNS, EOS, SEEN, choose, score
+from msr_llm._cuda._draw import COLUMNS, EOS, SEEN, choose, score, survey_line
 from msr_llm._cuda._mirror import Mirror
 from msr_llm._cuda._overlap import overlap
 from msr_llm._sampler import seed_of
 
 _BLOCK = 2048
+
+
+def likeliest(logits: Tensor, out: Tensor) -> None:
+    """Writes each line's likeliest token and its chance to `out`, fp32 `[lines, 2]`."""
+    count, vocab = logits.shape
+    survey_line[(count,)](logits, out, vocab, min(triton.next_power_of_2(vocab), 16384), num_warps=16)
 
 
 class DeviceSampler:

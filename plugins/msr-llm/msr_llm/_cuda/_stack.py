@@ -1,4 +1,4 @@
-"""A `Stack`'s pass as kernel launches, over a cache and buffers that are claimed once."""
+"""A `Stack`'s pass as kernel launches, over a cache, with buffers that are claimed once."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from msr_llm._cuda._attention import TokenAttention, attend_tiles
 from msr_llm._cuda._norm import add_norm
-from msr_llm._cuda._product import MAX_PARTS, multiply, multiply_gated, parts_for
+from msr_llm._cuda._product import multiply, multiply_gated
 from msr_llm._cuda._rotary import rotate_and_store
+from msr_llm._cuda._tiles import MAX_PARTS, parts_for, size_of
 from msr_llm._model._layers import GatedMlp, Product, SteppedMlp
 from msr_llm._model._stack import Stack, Visit
 from msr_llm._torch._cache import KvCache
@@ -21,25 +22,32 @@ class FusedStack:
     It takes int32 tensors of its tokens' rows, and of their places in them. A negative row is padding.
     """
 
-    def __init__(self, stack: Stack, rows: int, max_seq: int, max_tokens: int) -> None:
+    def __init__(
+        self,
+        stack: Stack,
+        cache: KvCache,
+        max_seq: int,
+        max_tokens: int,
+        max_decoded: int,
+        pages: Tensor | None = None,
+    ) -> None:
         shape, dtype, device = stack.shape, stack.norm.weight.dtype, stack.norm.weight.device
         narrow = partial(torch.zeros, dtype=dtype, device=device)
         wide = partial(torch.zeros, dtype=torch.float32, device=device)
-        self._stack = stack
+        self._stack, self._cache, self._pages = stack, cache, pages
         self._rope = stack.rotary(torch.arange(max_seq, device=device))
         self._lines = torch.arange(max_tokens, dtype=torch.int32, device=device)
-        self.cache = KvCache(shape, rows, max_seq, dtype, device)
         self.stream, self.states = wide(max_tokens, shape.hidden), narrow(max_tokens, shape.hidden)
         self._queries = narrow(max_tokens, shape.heads, shape.head_dim)
         self._attended = torch.zeros_like(self._queries)
-        inner = [layer.mlp.down.weight.shape[1] for layer in stack.layers if isinstance(layer.mlp, GatedMlp)]
+        inner = [size_of(layer.mlp.down)[1] for layer in stack.layers if isinstance(layer.mlp, GatedMlp)]
         self._inner = narrow(max_tokens * max(inner, default=0))
-        widest = max(shape.hidden, len(stack.layers[0].qkv.weight))
-        self._products = wide(max(max_tokens, MAX_PARTS * rows) * widest)
-        self._attention = TokenAttention(rows, shape.heads, shape.head_dim, device)
+        widest = max(shape.hidden, size_of(stack.layers[0].qkv)[0])
+        self._products = wide(max(max_tokens, MAX_PARTS * max_decoded) * widest)
+        self._attention = TokenAttention(max_decoded, shape.heads, shape.head_dim, device)
 
     def decode(self, rows: Tensor, places: Tensor, positions: Tensor | None = None) -> Tensor:
-        """One token for each of some rows. Its rotary position is its place, unless `positions` is given."""
+        """Each token attends by itself. Its rotary position is its place, unless `positions` is given."""
         rotate = partial(rotate_and_store, rope=self._rope, angles=positions)
         attend = partial(self._attention, rows=rows, positions=places)
         return self._layers(rows, places, rotate, attend, None, decoding=True)
@@ -73,26 +81,26 @@ class FusedStack:
         queries, attended = self._queries[:count], self._attended[:count]
 
         def project(x: Tensor, product: Product) -> Tensor:
-            parts = parts_for(product.weight) if decoding else 1
-            out = self._products[: parts * count * len(product.weight)].view(parts, count, -1)
-            multiply(x, product.weight, out, product.bias)
+            parts = parts_for(product) if decoding else 1
+            out = self._products[: parts * count * size_of(product)[0]].view(parts, count, -1)
+            multiply(x, product, out)
             return out
 
         def feed_forward(mlp: Callable[[Tensor], Tensor]) -> Tensor:
             if isinstance(mlp, GatedMlp) and mlp.gate_up.bias is None:
-                inner = self._inner[: count * mlp.down.weight.shape[1]].view(count, -1)
-                multiply_gated(normed, mlp.gate_up.weight, inner)
+                inner = self._inner[: count * size_of(mlp.down)[1]].view(count, -1)
+                multiply_gated(normed, mlp.gate_up, inner)
                 return project(inner, mlp.down)
             return mlp.step(normed, rows) if decoding and isinstance(mlp, SteppedMlp) else mlp(normed)
 
         # What a layer adds to the stream is summed by the norm that comes next.
         update = None
-        for layer, keys, values in zip(stack.layers, self.cache.keys, self.cache.values, strict=True):
+        for layer, keys, values in zip(stack.layers, self._cache.keys, self._cache.values, strict=True):
             q_norm, k_norm = (norm.weight if norm else None for norm in (layer.q_norm, layer.k_norm))
             add_norm(stream, update, layer.attention_norm.weight, eps, normed)
-            written = {"keys": keys, "values": values, "queries": queries}
+            written = {"keys": keys, "values": values, "queries": queries, "_pages": self._pages}
             rotate(project(normed, layer.qkv), rows, places, **written, q_norm=q_norm, k_norm=k_norm, eps=eps)
-            attend(queries, keys, values, out=attended)
+            attend(queries, keys, values, out=attended, _pages=self._pages)
             add_norm(stream, project(attended.flatten(1), layer.out), layer.mlp_norm.weight, eps, normed)
             update = feed_forward(layer.mlp)
             if visit is not None:

@@ -1,12 +1,14 @@
 """The parts of a layer. Calling them runs them in torch; the C and Triton back ends read their weights."""
 
 from collections.abc import Callable
-from typing import Protocol, runtime_checkable
+from typing import ClassVar, Protocol, runtime_checkable
 
 import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from msr_llm._model._grouped import GroupedLinear
 
 Attend = Callable[..., Tensor]
 """`attend(layer, q, k, v, window=None)` caches `k` and `v`, and gives each token's causal attention.
@@ -61,7 +63,31 @@ class Int8Linear:
         return y if self.bias is None else y + self.bias
 
 
-Product = Linear | Int8Linear
+@attrs.frozen
+class SlicedLinear:
+    """Stored as `[inputs / SLICE, outputs, SLICE]`, so that a GPU's tile is one run of memory."""
+
+    SLICE: ClassVar[int] = 64
+    weight: Tensor
+    bias: Tensor | None = None
+
+    @classmethod
+    def of(cls, weight: Tensor, bias: Tensor | None) -> "SlicedLinear":
+        return cls(weight.unflatten(1, (-1, cls.SLICE)).transpose(0, 1).contiguous(), bias)
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def inputs(self) -> int:
+        return len(self.weight) * self.SLICE
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.transpose(0, 1).flatten(1), self.bias)
+
+
+Product = Linear | SlicedLinear | Int8Linear | GroupedLinear
 
 
 @attrs.frozen

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from msr_framework.modeling import Tensors
-from msr_llm._model._blocks import Source
-from msr_llm._model._layers import Int8Linear, Linear, Product
+from msr_llm._model._blocks import Blocks, Source
+from msr_llm._model._grouped import GroupedLinear, grouped
+from msr_llm._model._layers import Int8Linear, Linear, Product, SlicedLinear
 
 
 class Weights:
@@ -29,13 +30,15 @@ class Weights:
     def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Product:
         """One product for the named projections, side by side: `NAME.weight` is `[outputs[NAME], inputs]`."""
         matrices = [self.tensors.read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        biases = [self.read(f"{name}.bias", size) for name, size in outputs.items() if bias]
         matrix = matrices[0] if len(matrices) == 1 else torch.cat(matrices)
-        return self.product(matrix, torch.cat(biases) if bias else None)
+        return self.product(matrix, self._biases(outputs) if bias else None)
 
     def product(self, matrix: Tensor, bias: Tensor | None = None) -> Product:
         """The product with an `[outputs, inputs]` matrix that was read earlier, such as a tied embedding."""
         return Linear(self._place(matrix), bias)
+
+    def _biases(self, outputs: Mapping[str, int]) -> Tensor:
+        return torch.cat([self.read(f"{name}.bias", size) for name, size in outputs.items()])
 
     def _place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype)
@@ -48,3 +51,39 @@ class Int8Weights(Weights):
 
     def product(self, matrix: Tensor, bias: Tensor | None = None) -> Product:
         return Int8Linear.quantize(matrix.to(self.device), bias)
+
+
+class GpuWeights(Weights):
+    """Matrices of floats get `bits`, if that is given. Quantised ones stay so, unless it is 16.
+
+    `sliced` is for a model that runs in the kernels. Any other would put its matrices together at each use.
+    """
+
+    def __init__(self, source: Source, device: torch.device, bits: int | None, sliced: bool = False) -> None:
+        super().__init__(source, device, torch.bfloat16)
+        self._source, self._bits, self._sliced = source, bits, sliced
+
+    def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Product:
+        read = self._source.read if self._bits == 16 else self._source.matrix
+        matrices = [read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        # Four bits cost the most quality in the output matrix, and save the least.
+        bits = 8 if self._bits == 4 and "lm_head" in outputs else self._bits
+        return self._joined(matrices, inputs, bits, self._biases(outputs) if bias else None)
+
+    def product(self, matrix: Tensor, bias: Tensor | None = None) -> Product:
+        # Left as it is, a tied embedding is in memory only once.
+        return (
+            self._joined([matrix], matrix.shape[1], 8, bias)
+            if self._bits in (4, 8)
+            else super().product(matrix, bias)
+        )
+
+    def _joined(
+        self, matrices: list[Tensor | Blocks], inputs: int, bits: int | None, bias: Tensor | None
+    ) -> Product:
+        floats = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
+        if bits in (None, 16) and len(floats) == len(matrices):
+            make = SlicedLinear.of if self._sliced and inputs % SlicedLinear.SLICE == 0 else Linear
+            return make(torch.cat(list(map(self._place, floats))), bias)
+        parts = [part for matrix in matrices for part in grouped(matrix, bits or 8, self.device)]
+        return GroupedLinear.of(parts, inputs, bias)

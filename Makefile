@@ -68,7 +68,7 @@ dist: .venv/.test
 	.venv-oldest/bin/python -m pip install --quiet "pip>=25.1"
 	.venv-oldest/bin/python -m pip install $(TORCH)
 	.venv-oldest/bin/python tests/oldest.py > .venv-oldest/minimums.txt
-	.venv-oldest/bin/python -m pip install -c .venv-oldest/minimums.txt --group test --group lint -e . \
+	.venv-oldest/bin/python -m pip install -c .venv-oldest/minimums.txt --group test -e . \
 		$(addprefix -e ,$(filter-out plugins/msr-qwen-omni,$(PLUGINS)))
 	# It needs a newer transformers to run, but the manual's tests check its topology.
 	.venv-oldest/bin/python -m pip install --no-deps -e plugins/msr-qwen-omni

@@ -96,11 +96,12 @@ def test_speech_in_gives_speech_out_with_its_transcript(server, media):
 def test_streamed_speech_equals_the_unstreamed(server, media):
     question = [media.audio_part(1.5), text("pause please")]
     whole = server.chat(question, **spoken("pcm16")).choices[0].message.audio
-    deltas = [chunk.choices[0].delta.audio for chunk in server.chat(question, stream=True, **spoken("pcm16"))]
-    sounds = [base64.b64decode(delta.data) for delta in deltas if delta and delta.data]
+    chunks = server.chat(question, stream=True, **spoken("pcm16"))
+    deltas = [chunk.choices[0].delta.to_dict().get("audio", {}) for chunk in chunks]
+    sounds = [base64.b64decode(delta["data"]) for delta in deltas if delta.get("data")]
     assert len(sounds) >= 6
     assert b"".join(sounds) == base64.b64decode(whole.data)
-    assert "".join(delta.transcript or "" for delta in deltas if delta) == whole.transcript
+    assert "".join(delta.get("transcript", "") for delta in deltas) == whole.transcript
 
 
 @pytest.mark.parametrize("name", ["mp3", "flac", "opus", "aac"])

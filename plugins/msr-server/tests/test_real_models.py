@@ -69,9 +69,10 @@ def test_a_spoken_question_gets_a_spoken_answer(server, question):
 
 
 def test_a_spoken_question_gets_a_streamed_spoken_answer(server, question):
-    deltas = [chunk.choices[0].delta.audio for chunk in ask_aloud(server, question, stream=True)]
-    sound = b"".join(base64.b64decode(delta.data) for delta in deltas if delta and delta.data)
-    assert "Paris" in "".join(delta.transcript or "" for delta in deltas if delta)
+    chunks = ask_aloud(server, question, stream=True)
+    deltas = [chunk.choices[0].delta.to_dict().get("audio", {}) for chunk in chunks]
+    sound = b"".join(base64.b64decode(delta.get("data", "")) for delta in deltas)
+    assert "Paris" in "".join(delta.get("transcript", "") for delta in deltas)
     assert msr.Audio.load(sound).sample_rate == 24000
     assert "paris" in words_in(server, sound).lower()
 

@@ -23,6 +23,8 @@ class Hub(ThreadingHTTPServer):
         #: The kinds of request that get no answer: revision, tree, head, or body (after its first half).
         self.stalls = ()
         self.pause_per_block = 0
+        #: As on a mirror: a commit that is named as the newest, though it cannot be listed.
+        self.announced = None
         self.closing = threading.Event()
 
     def publish(self, repo, files):
@@ -51,12 +53,14 @@ class _Handler(BaseHTTPRequestHandler):
         elif repo not in hub.newest:
             self._head(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif kind == "revision":
-            self._json({"id": repo, "sha": hub.newest[repo]})
+            self._json({"id": repo, "sha": hub.announced or hub.newest[repo]})
+        elif kind == "tree" and parts[5] == hub.announced:
+            self._head(404, b"", {})
         elif kind == "tree":
-            files = hub.commits[parts[5]].items()
+            files = hub.commits[hub.newest[repo] if parts[5] == "main" else parts[5]].items()
             self._json([{"type": "file", "path": n, "size": len(d), "oid": _oid(d)} for n, d in files])
         else:
-            self._file(parts[3], "/".join(parts[4:]))
+            self._file(hub.newest[repo] if parts[3] == "main" else parts[3], "/".join(parts[4:]))
 
     do_HEAD = do_GET
 

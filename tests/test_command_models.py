@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from mock_hub import mock_hub
 
 WHISPER, SMOL, VLM = (
@@ -21,7 +21,8 @@ VOICE = "en/en_US/ljspeech/medium"
 
 def copy_of(repo, *names, inside=""):
     """Without its weights."""
-    folder = Path(snapshot_download(repo, allow_patterns=list(names))) / inside
+    commit = Path(hf_hub_download(repo, "README.md")).parent.name
+    folder = Path(snapshot_download(repo, revision=commit, allow_patterns=list(names))) / inside
     return Path(shutil.copytree(folder, "model", ignore=shutil.ignore_patterns("*.safetensors", "*.onnx")))
 
 

@@ -125,6 +125,18 @@ def test_files_that_are_fetched_later_are_of_the_cached_version(command, hub, li
     assert command(RUN)[1] == "first\n"
 
 
+def test_a_mirror_that_names_a_commit_which_it_cannot_list_gives_the_one_that_it_holds(command, hub):
+    hub.announced = "f" * 40
+    assert command(RUN)[:2] == (0, "first\n")
+    hub.asked.clear()
+    assert command(RUN)[1] == "first\n" and hub.asked == []
+    # transformers takes the mirror at its word, and fetches single files under that commit.
+    next(hub.cache.glob("*/refs/main")).write_text(hub.announced)
+    (snapshot := next(hub.cache.glob("*/snapshots")) / hub.announced).mkdir()
+    (snapshot / "config.txt").write_text("a.txt")
+    assert command(RUN)[:2] == (0, "first\n")
+
+
 def test_pull_replaces_a_cached_file_that_is_cut_off(command, hub):
     command("pull t.toml")
     next(hub.cache.rglob("a.txt")).write_text("fi")

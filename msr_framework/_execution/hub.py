@@ -104,16 +104,30 @@ def _snapshot(repo: str, revision: str | None, patterns: list[str], refresh: boo
             return cached
         find = functools.partial(find, revision=cached.name)
 
+    def listed() -> Path:
+        with contextlib.suppress(errors.LocalEntryNotFoundError):
+            if _listing(repo, folder := Path(find())) is not None or constants.HF_HUB_OFFLINE:
+                return folder
+        return Path(find(revision=_commit_of_files(repo, revision)))
+
     try:
         with _no_warning_of_no_match():
-            patience = _BRIEF_SECONDS if may_do else min(_patience(), _STALL_SECONDS)
-            return Path(run_watched([find], patience)[0])
+            return run_watched([listed], _BRIEF_SECONDS if may_do else min(_patience(), _STALL_SECONDS))[0]
     except Exception:  # A stall, or an error of whichever HTTP library the hub's version has.
         if cached is None or not may_do:
             raise
         _log.warning("the hub does not answer, so the cached files of %s are used as they are", repo)
         _unlisted.add(cached)
         return cached
+
+
+def _commit_of_files(repo: str, revision: str | None) -> str:
+    """A mirror may name a newer commit than it can list. A file asked for by branch tells the one it has."""
+    from huggingface_hub import HfApi, RepoFile, hf_hub_download
+
+    entries = HfApi().list_repo_tree(repo, revision=revision)
+    name = min((entry.size, entry.path) for entry in entries if isinstance(entry, RepoFile))[1]
+    return Path(hf_hub_download(repo, name, revision=revision, tqdm_class=_bar(shown=False))).parent.name
 
 
 @contextlib.contextmanager

@@ -134,8 +134,9 @@ def _cell(value):
 
 
 def checkpoint_folder(repo):
-    from huggingface_hub import snapshot_download
+    """The files of the commit that transformers loads."""
+    from huggingface_hub import hf_hub_download, snapshot_download
 
-    return Path(
-        snapshot_download(repo, allow_patterns=["*config.json", "tokenizer.json", "model*.safetensors"])
-    )
+    commit = Path(hf_hub_download(repo, "config.json")).parent.name
+    patterns = ["*config.json", "tokenizer.json", "model*.safetensors"]
+    return Path(snapshot_download(repo, revision=commit, allow_patterns=patterns))

@@ -53,7 +53,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif repo not in hub.newest:
             self._head(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif kind == "revision":
-            self._json({"id": repo, "sha": hub.announced or hub.newest[repo]})
+            newest = hub.announced or hub.newest[repo]
+            self._json({"id": repo, "sha": parts[5] if parts[5] in hub.commits else newest})
         elif kind == "tree" and parts[5] == hub.announced:
             self._head(404, b"", {})
         elif kind == "tree":

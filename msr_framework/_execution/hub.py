@@ -105,7 +105,8 @@ def _snapshot(repo: str, revision: str | None, patterns: list[str], refresh: boo
         find = functools.partial(find, revision=cached.name)
 
     def listed() -> Path:
-        with contextlib.suppress(errors.LocalEntryNotFoundError):
+        # Older versions of the hub's library do not wrap a failed listing.
+        with contextlib.suppress(errors.LocalEntryNotFoundError, errors.HfHubHTTPError):
             if _listing(repo, folder := Path(find())) is not None or constants.HF_HUB_OFFLINE:
                 return folder
         return Path(find(revision=_commit_of_files(repo, revision)))

@@ -135,3 +135,11 @@ def open_backend():
         return NativeBackend(weights, max_seq, rows, threads)
 
     return open_backend
+
+
+@pytest.fixture(params=["this card's kernels", "Triton alone"])
+def any_card(request, monkeypatch):
+    """So that a Hopper card also tests what the others run."""
+    if request.param == "Triton alone":
+        for module in ("_product", "_stack"):
+            monkeypatch.setattr(f"msr_llm._cuda.{module}.hopper_kernels_run_on", lambda _: False)

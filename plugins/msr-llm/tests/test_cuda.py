@@ -86,6 +86,7 @@ def same(one, other):
     return one[0] == other[0] and torch.equal(one[1], other[1])
 
 
+@pytest.mark.usefixtures("any_card")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_are_as_near_to_transformers_in_fp32_as_its_own_bf16(load, make_checkpoint, family):
     folder = make_checkpoint(family, **FAMILIES[family])
@@ -109,6 +110,7 @@ def test_replaying_graphs_equals_launching_the_kernels(load, wide, monkeypatch):
     assert same(reply(load(wide), tokens(700), neighbours=2), replayed)
 
 
+@pytest.mark.usefixtures("any_card")
 def test_no_bit_of_the_logits_depends_on_neighbours_row_cut_or_copied_prefix(load, wide):
     backend, prompt = load(wide, max_batch=200), tokens(700)
     alone = reply(backend, prompt)

@@ -1,5 +1,7 @@
 """Each GPU kernel against stock torch in higher precision."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -10,10 +12,12 @@ if not torch.cuda.is_available():
 
 from msr_llm._config import Sampling
 from msr_llm._cuda._attention import TokenAttention, attend_tiles, cut_tiles
+from msr_llm._cuda._needs import hopper_kernels_run_on
 from msr_llm._cuda._product import multiply, multiply_gated
 from msr_llm._cuda._sampling import DeviceSampler, likeliest
 from msr_llm._model._grouped import GroupedLinear, grouped
-from msr_llm._model._layers import Linear, SlicedLinear
+from msr_llm._model._layers import Linear, Norm, Shape, SlicedLinear, rotate
+from msr_llm._model._stack import Rotary
 
 DEVICE = torch.device("cuda", 0)
 VOCAB = 20011
@@ -44,9 +48,11 @@ def product(weight, bits, bias=None):
     return small, small.widened().double()
 
 
+@pytest.mark.usefixtures("any_card")
 @pytest.mark.parametrize("bits", ["plain", "sliced", 8, 4])
 @pytest.mark.parametrize(
-    ("outputs", "inputs", "parts"), [(4096, 2048, 1), (2048, 2048, 4), (259, 1000, 2), (259, 960, 2)]
+    ("outputs", "inputs", "parts"),
+    [(4096, 2048, 1), (2048, 2048, 4), (259, 1000, 2), (259, 960, 2), (260, 960, 2), (28_500, 128, 1)],
 )
 def test_a_product_is_right_and_the_same_for_any_number_of_tokens(outputs, inputs, parts, bits):
     x, bias = noise(1000, inputs), noise(outputs, seed=2)
@@ -58,6 +64,7 @@ def test_a_product_is_right_and_the_same_for_any_number_of_tokens(outputs, input
     assert all(torch.equal(out, results[1000][:, :count]) for count, out in results.items())
 
 
+@pytest.mark.usefixtures("any_card")
 @pytest.mark.parametrize("bits", ["plain", "sliced", 8, 4])
 def test_a_gated_product_is_right_and_the_same_for_any_number_of_tokens(bits):
     x, (gate_up, weight) = noise(1000, 576), product(noise(2 * 6064, 576, seed=1) / 16, bits)
@@ -118,6 +125,52 @@ def test_attention_over_scattered_pages_gives_the_same_bits():
     attend_tiles(queries, keys, values, tiles, whole)
     attend_tiles(queries, *paged, tiles, scattered, _pages=table.view(2, 20))
     assert torch.equal(scattered, whole)
+
+
+@pytest.mark.skipif(not hopper_kernels_run_on(DEVICE), reason="needs a Hopper card")
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "parts", "head_norms"),
+    [(8, 2, 128, 2, False), (7, 1, 64, 1, True), (8, 1, 128, 4, True), (3, 3, 64, 1, False)],
+)
+def test_hoppers_attention_rotates_stores_and_sums_alike_in_any_company(
+    heads, kv_heads, head_dim, parts, head_norms
+):
+    from msr_llm._cuda._hopper._attention import StepAttention
+
+    # Runs of tokens across the edges of a warp's keys, a page and a split.
+    starts, length = [0, 50, 500, 1010, 4600], 30
+    rows = ints(range(len(starts))).repeat_interleave(length)
+    positions = ints([start + n for start in starts for n in range(length)])
+    rope = Rotary.plain(head_dim, 1e4).to(DEVICE)(torch.arange(4672, device=DEVICE))
+    q_norm, k_norm = (Norm(1 + noise(head_dim, seed=n) / 4, 1e-5) if head_norms else None for n in (3, 4))
+    qkv = noise(parts, len(rows), (heads + 2 * kv_heads) * head_dim).float() / parts**0.5
+    q, k, v = qkv.sum(0).unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], 1)
+    q, k = (
+        rotate(norm(it) if norm else it, *(table[positions] for table in rope)).bfloat16()
+        for it, norm in ((q, q_norm), (k, k_norm))
+    )
+    whole = [noise(len(starts), kv_heads, 4672, head_dim, seed=seed) for seed in (1, 2)]
+    table = torch.randperm(len(starts) * 73, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    for row, start in enumerate(starts):
+        whole[0][row, :, start:] = whole[1][row, :, start:] = torch.nan
+    paged = [it.unflatten(2, (-1, 64)).transpose(1, 2).flatten(0, 1)[table.argsort()] for it in whole]
+    whole[0][rows, :, positions], whole[1][rows, :, positions] = k, v.bfloat16()
+
+    shape = Shape(0, 0, 0, 1, heads, kv_heads, head_dim, 1e-5)
+    attend = StepAttention(shape, len(rows), rope, table.int().view(len(starts), -1))
+    layer = SimpleNamespace(q_norm=q_norm, k_norm=k_norm)
+    together = poisoned(*q.shape, dtype=q.dtype)
+    attend(layer, qkv, *(it.clone() for it in paged), together, rows, positions, rows_repeat=True)
+    for row, start in enumerate(starts):
+        own = slice(row * length, (row + 1) * length)
+        assert error(together[own], attention(q[own], *whole, row, start)) < 5e-3
+    for step in range(length):
+        own = ints([*range(step, len(rows), length), 0])
+        inputs = qkv[:, own], torch.cat([rows[own[:-1]], ints([-1])]), positions[own]
+        out = poisoned(len(own), heads, head_dim, dtype=q.dtype)
+        attend(layer, inputs[0], *paged, out, *inputs[1:], rows_repeat=False)
+        assert torch.equal(out[:-1], together[own[:-1]])
+        assert out[-1].isnan().all()
 
 
 def test_a_draft_is_told_its_likeliest_tokens_and_their_chances():

@@ -17,8 +17,8 @@ from msr_llm._cuda._overlap import overlap, prefetch, take_turn
 TILE = 64
 """The most tokens in one tile of a prompt."""
 PAGE = tl.constexpr(64)
-_SPLITS = 8
-_LEAST_SPLIT = 256
+SPLITS = 8
+LEAST_SPLIT = 256
 _KEYS = PAGE.value
 
 
@@ -26,8 +26,8 @@ class TokenAttention:
     """For decoding. Several programs share a long row, cut by its length alone, and the last joins up."""
 
     def __init__(self, max_tokens: int, heads: int, head_dim: int, device: torch.device) -> None:
-        self._sums = torch.empty(max_tokens, heads, _SPLITS, head_dim, dtype=torch.float32, device=device)
-        self._weights = torch.empty(max_tokens, heads, _SPLITS, dtype=torch.float32, device=device)
+        self._sums = torch.empty(max_tokens, heads, SPLITS, head_dim, dtype=torch.float32, device=device)
+        self._weights = torch.empty(max_tokens, heads, SPLITS, dtype=torch.float32, device=device)
         self._arrived = torch.zeros(max_tokens, heads, dtype=torch.int32, device=device)
 
     def __call__(
@@ -49,9 +49,7 @@ class TokenAttention:
         _, kv_heads, max_seq, _ = keys.shape
         group = heads // kv_heads
         width = 1 if _pages is None else _pages.shape[1]
-        # A program with nothing to do still takes its turn, so many tokens get few programs each.
-        sharing = min(_SPLITS, triton.cdiv(max_seq * width, _LEAST_SPLIT), max(1024 // (kv_heads * count), 2))
-        _attend_tokens[(kv_heads, count, sharing)](
+        _attend_tokens[(kv_heads, count, programs_sharing(count, kv_heads, max_seq * width))](
             queries,
             keys,
             values,
@@ -64,14 +62,14 @@ class TokenAttention:
             self._arrived,
             max_seq,
             width,
-            _scale(head_dim),
+            softmax_scale(head_dim),
             group,
             _padded(group),
             head_dim,
             _padded(head_dim),
             _KEYS,
-            _SPLITS,
-            _LEAST_SPLIT,
+            SPLITS,
+            LEAST_SPLIT,
             num_warps=4 if head_dim > 64 else 2,
             # Looking up the pages takes two stages of its own.
             num_stages=(3 if _pages is None else 5) if head_dim <= 128 else 1,
@@ -99,7 +97,7 @@ def attend_tiles(
         out,
         max_seq,
         1 if _pages is None else _pages.shape[1],
-        _scale(head_dim),
+        softmax_scale(head_dim),
         heads // kv_heads,
         TILE,
         head_dim,
@@ -110,7 +108,12 @@ def attend_tiles(
     )
 
 
-def _scale(head_dim: int) -> float:
+def programs_sharing(count: int, kv_heads: int, max_seq: int) -> int:
+    """For each token's row. One with nothing to do still takes its turn, so many tokens get few each."""
+    return min(SPLITS, math.ceil(max_seq / LEAST_SPLIT), max(1024 // (kv_heads * count), 2))
+
+
+def softmax_scale(head_dim: int) -> float:
     """For a softmax in base 2."""
     return math.log2(math.e) / math.sqrt(head_dim)
 

@@ -54,7 +54,7 @@ class CudaBackend:
         self._vocab, self._max_seq = shape.vocab, max_seq
         self._cache = PagedCache(shape, max_batch, max_seq, cache_tokens, table.dtype, table.device)
         max_read = min(self.prompt_tokens_per_step + self.max_feed_tokens, max_batch * max_seq)
-        self._passes = Passes(model, self._cache, max_seq, max_batch, max_read)
+        self._passes = Passes(model, self._cache, max_seq, max_batch, max_read, has_draft)
         self._pages, self._sampler = self._cache.pages, self._passes.sampler
         self._least_to_run_ahead = self.cheap_tokens // 2 + 1 if has_draft else 1
         self._requests: dict[int, _Request] = {}

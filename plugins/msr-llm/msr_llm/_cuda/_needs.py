@@ -1,5 +1,6 @@
 """Whether the kernels can run. Unlike the other modules here, this one imports without Triton."""
 
+import functools
 import importlib.util
 import logging
 import os
@@ -23,3 +24,13 @@ def kernels_run_on(device: torch.device, dtype: torch.dtype) -> bool:
     if missing := [need for need, met in needs.items() if not met]:
         _log.warning("without %s, msr-llm uses the slower portable path", " and ".join(missing))
     return not missing
+
+
+@functools.cache
+def hopper_kernels_run_on(device: torch.device) -> bool:
+    if torch.cuda.get_device_capability(device) != (9, 0):
+        return False
+    if importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"):
+        return True
+    _log.warning("without the cuda-bindings package, msr-llm uses slower kernels on this card")
+    return False

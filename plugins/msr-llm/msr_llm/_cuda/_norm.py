@@ -74,7 +74,8 @@ def _add_norm(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, BLOCK)
+    # Four to a thread in every dtype. Trading them would take shared memory, which a product has filled.
+    columns = tl.max_contiguous(tl.arange(0, BLOCK), min(BLOCK, 4))
     inside, at = columns < WIDTH, tl.program_id(0) * WIDTH + columns
     gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
     take_turn(OVERLAP)

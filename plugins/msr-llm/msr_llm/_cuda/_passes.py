@@ -25,7 +25,9 @@ MAX_SCORED = 32
 
 
 class Passes:
-    def __init__(self, model: LlamaModel, cache: PagedCache, max_seq: int, rows: int, max_read: int) -> None:
+    def __init__(
+        self, model: LlamaModel, cache: PagedCache, max_seq: int, rows: int, max_read: int, has_draft: bool
+    ) -> None:
         shape, device, lines = model.stack.shape, model.embedding.device, max(rows, MAX_SCORED)
         self._model, self._rows = model, rows
         self._stack = FusedStack(
@@ -51,11 +53,12 @@ class Passes:
             "decode": Graphs(self._run_decode, batches),
             "read": Graphs(self._run_read, sizes_up_to(max_read, 32, 256)),
             "answer": Graphs(self._run_answer, batches),
-            "score": Graphs(lambda n: self._logits_after(*self._scoring.device[:, :n]), few),
+            "score": Graphs(self._run_score, few),
             "draw": Graphs(lambda n: self.sampler(self.logits[:n], self._drawing.device[0, :n]), few),
-            "likeliest": Graphs(lambda n: likeliest(self.logits[:n], self._best.device), few),
             "draw_kept": Graphs(self._run_draw_kept, batches),
         }
+        if has_draft:
+            self._graphs["likeliest"] = Graphs(lambda n: likeliest(self.logits[:n], self._best.device), few)
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         """On the host, because a prompt's worth of device memory for each image would grow after load."""
@@ -135,13 +138,17 @@ class Passes:
         multiply(states, self._model.head, logits := self.logits[: len(states)])
         return logits
 
-    def _logits_after(self, rows: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
+    def _logits_after(self, rows: Tensor, positions: Tensor, tokens: Tensor, rows_repeat: bool) -> Tensor:
         self._embed(tokens, rows)
-        return self._logits(self._stack.decode(rows, positions))
+        return self._logits(self._stack.decode(rows, positions, rows_repeat=rows_repeat))
 
     def _run_decode(self, count: int) -> None:
         rows, positions, tokens = self._decoding.device[:, :count]
-        self.sampler(self._logits_after(rows, positions, tokens), rows)
+        self.sampler(self._logits_after(rows, positions, tokens, rows_repeat=False), rows)
+
+    def _run_score(self, count: int) -> None:
+        rows, positions, tokens = self._scoring.device[:, :count]
+        self._logits_after(rows, positions, tokens, rows_repeat=True)
 
     def _run_read(self, count: int) -> None:
         rows, positions, tokens = self._reading.device[:, :count]

@@ -9,17 +9,27 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from msr_llm._cuda._needs import hopper_kernels_run_on
 from msr_llm._cuda._overlap import let_next_start, overlap, prefetch, take_turn
-from msr_llm._cuda._sums import CHUNK, GROUP, SLICE, sum_bulk, sum_grouped, sum_plain
+from msr_llm._cuda._sums import CHUNK, GROUP, SLICE, sum_grouped, sum_plain
 from msr_llm._cuda._tiles import tile_for
 from msr_llm._model._grouped import GroupedLinear
-from msr_llm._model._layers import Product, SlicedLinear
+from msr_llm._model._layers import Linear, Product, SlicedLinear
+
+# 0fBFB8AA3B is -log2(e), and 0f3F800000 is 1.
+_GATE = tl.constexpr("""
+    mul.rn.f32 $0, $1, 0fBFB8AA3B;
+    ex2.approx.f32 $0, $0;
+    add.rn.f32 $0, $0, 0f3F800000;
+    div.full.f32 $0, 0f3F800000, $0;
+    mul.rn.f32 $0, $1, $0;
+    mul.rn.f32 $0, $0, $2;
+""")
 
 
 def multiply(x: Tensor, product: Product, out: Tensor) -> None:
-    """`product(x)`, as `[tokens, outputs]`, or as `[parts, tokens, outputs]` to be summed."""
+    """`product(x)` in fp32, as `[tokens, outputs]`, or as `[parts, tokens, outputs]` to be summed."""
     _launch(x, product, out, gated=False)
 
 
@@ -31,6 +41,12 @@ def multiply_gated(x: Tensor, gate_up: Product, out: Tensor) -> None:
 def _launch(x: Tensor, product: Product, out: Tensor, gated: bool) -> None:
     (count, inputs), width, halves = x.shape, out.shape[-1], 1 + gated
     parts, sliced = len(out) if out.dim() == 3 else 1, isinstance(product, SlicedLinear)
+    if isinstance(product, Linear | SlicedLinear) and hopper_kernels_run_on(x.device):
+        from msr_llm._cuda._hopper import _product as hopper
+
+        if hopper.takes(x, out):
+            hopper.launch(x, product, out, parts, gated)
+            return
     tile, weight, factors, bits = tile_for(product, count, parts), product.weight, None, 16
     if isinstance(product, GroupedLinear):
         factors, bits = product.factors.view(torch.int32), product.bits
@@ -39,14 +55,6 @@ def _launch(x: Tensor, product: Product, out: Tensor, gated: bool) -> None:
     grid = triton.cdiv(count, tile.tokens) * triton.cdiv(width * halves, tile.outputs), parts
     common = product.bias, out, count, width, inputs, span, gated, tile.tokens, tile.outputs
     options = {"num_warps": tile.warps, "num_stages": tile.stages, **overlap(x.device)}
-    if tile.bulk:
-        slices = weight if sliced else weight.unflatten(1, (-1, unit)).transpose(0, 1)
-        block = [1, halves, tile.outputs // halves, unit]
-        weights = TensorDescriptor.from_tensor(slices.unflatten(1, (halves, width)), block)
-        _multiply_bulk[grid](
-            TensorDescriptor.from_tensor(x, [tile.tokens, unit]), weights, *common, **options
-        )
-        return
     whole = inputs == span * parts
     # Asking ahead knows no edges.
     ahead = min(tile.prefetch, span) if whole and width % 64 == 0 else 0
@@ -75,7 +83,9 @@ def _multiply(
     EVEN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    first, block, start, length = _place(count, inputs, span, TOKENS)
+    # Neighbouring programs share their weights, which then come from memory once.
+    tiles, own, start = tl.cdiv(count, TOKENS), tl.program_id(0), tl.program_id(1) * span
+    first, block, length = own % tiles * TOKENS, own // tiles, tl.minimum(span, inputs - start)
     tokens, lines = first + tl.arange(0, TOKENS)[None, :], block * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     # A gated tile alternates lines of the gate and of the values that it gates.
     lines = tl.minimum(lines // 2, width - 1) + lines % 2 * width if GATED else tl.minimum(lines, width - 1)
@@ -113,39 +123,6 @@ def _multiply(
     _store(total, bias, out, first, block, count, width)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _multiply_bulk(
-    x: tl.tensor,
-    weights: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,
-    width: tl.tensor,
-    inputs: tl.tensor,
-    span: tl.tensor,
-    GATED: tl.constexpr,
-    TOKENS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    first, block, start, length = _place(count, inputs, span, TOKENS)
-    take_turn(OVERLAP)
-    total = sum_bulk(x, weights, first, block, start, length, TOKENS, OUTPUTS)
-    if GATED:
-        total = _gate(tl.permute(tl.reshape(total, (TOKENS, 2, OUTPUTS // 2)), (0, 2, 1)))
-    _store(total, bias, out, first, block, count, width)
-
-
-@triton.jit
-def _place(
-    count: tl.tensor, inputs: tl.tensor, span: tl.tensor, TOKENS: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """This program's first token, its block of outputs, and the start and length of its inputs."""
-    # Neighbouring programs share their weights, which then come from memory once.
-    tiles, own, start = tl.cdiv(count, TOKENS), tl.program_id(0), tl.program_id(1) * span
-    return own % tiles * TOKENS, own // tiles, start, tl.minimum(span, inputs - start)
-
-
 @triton.jit
 def _ask(base: tl.tensor, runs: tl.tensor, stride: tl.tensor, count: tl.tensor, length: tl.constexpr) -> None:
     """Prefetches both runs in each of the first `count` slices."""
@@ -156,7 +133,8 @@ def _ask(base: tl.tensor, runs: tl.tensor, stride: tl.tensor, count: tl.tensor, 
 @triton.jit
 def _gate(pairs: tl.tensor) -> tl.tensor:
     gate, up = tl.split(pairs)
-    return gate * tl.sigmoid(gate) * up
+    # Spelt out, so that `_hopper/product.cu` can give the same bits.
+    return tl.inline_asm_elementwise(_GATE, "=&r,r,r", [gate, up], tl.float32, True, 1)
 
 
 @triton.jit

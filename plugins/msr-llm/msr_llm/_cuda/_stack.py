@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 
 from msr_llm._cuda._attention import TokenAttention, attend_tiles
+from msr_llm._cuda._needs import hopper_kernels_run_on
 from msr_llm._cuda._norm import add_norm
 from msr_llm._cuda._product import multiply, multiply_gated
 from msr_llm._cuda._rotary import rotate_and_store
 from msr_llm._cuda._tiles import MAX_PARTS, parts_for, size_of
-from msr_llm._model._layers import GatedMlp, Product, SteppedMlp
+from msr_llm._model._layers import GatedMlp, Layer, Product, SteppedMlp
 from msr_llm._model._stack import Stack, Visit
 from msr_llm._torch._cache import KvCache
+
+#: Given a layer, its projection, its keys and its values, writes the tokens' attention to the last tensor.
+_Attend = Callable[[Layer, Tensor, Tensor, Tensor, Tensor], None]
 
 
 class FusedStack:
@@ -45,12 +49,24 @@ class FusedStack:
         widest = max(shape.hidden, size_of(stack.layers[0].qkv)[0])
         self._products = wide(max(max_tokens, MAX_PARTS * max_decoded) * widest)
         self._attention = TokenAttention(max_decoded, shape.heads, shape.head_dim, device)
+        self._step_attention: Callable[..., None] | None = None
+        if pages is not None and hopper_kernels_run_on(device):
+            from msr_llm._cuda._hopper import _attention as hopper
 
-    def decode(self, rows: Tensor, places: Tensor, positions: Tensor | None = None) -> Tensor:
+            if hopper.takes(shape):
+                self._step_attention = hopper.StepAttention(shape, max_decoded, self._rope, pages)
+
+    def decode(
+        self, rows: Tensor, places: Tensor, positions: Tensor | None = None, rows_repeat: bool = True
+    ) -> Tensor:
         """Each token attends by itself. Its rotary position is its place, unless `positions` is given."""
-        rotate = partial(rotate_and_store, rope=self._rope, angles=positions)
-        attend = partial(self._attention, rows=rows, positions=places)
-        return self._layers(rows, places, rotate, attend, None, decoding=True)
+        attend: _Attend
+        if self._step_attention and positions is None:
+            attend = partial(self._step_attention, rows=rows, positions=places, rows_repeat=rows_repeat)
+        else:
+            by_token = partial(self._attention, rows=rows, positions=places)
+            attend = self._rotating(rows, places, self._rope, positions, by_token)
+        return self._layers(rows, attend, None, decoding=True)
 
     def read(
         self,
@@ -61,24 +77,33 @@ class FusedStack:
         visit: Visit | None = None,
     ) -> Tensor:
         """Pieces of prompts, end to end. `positions` may have several axes."""
-        if positions is None:
-            rotate = partial(rotate_and_store, rope=self._rope)
-        else:
-            rotate = partial(rotate_and_store, rope=self._stack.rotary(positions), angles=self._lines)
-        return self._layers(rows, places, rotate, partial(attend_tiles, tiles=tiles), visit, decoding=False)
+        rope, angles = (
+            (self._rope, None) if positions is None else (self._stack.rotary(positions), self._lines)
+        )
+        attend = self._rotating(rows, places, rope, angles, partial(attend_tiles, tiles=tiles))
+        return self._layers(rows, attend, visit, decoding=False)
 
-    def _layers(
+    def _rotating(
         self,
         rows: Tensor,
         places: Tensor,
-        rotate: Callable[..., None],
+        rope: tuple[Tensor, Tensor],
+        angles: Tensor | None,
         attend: Callable[..., None],
-        visit: Visit | None,
-        decoding: bool,
-    ) -> Tensor:
+    ) -> _Attend:
+        queries, eps = self._queries[: len(rows)], self._stack.shape.eps
+        rotate = partial(rotate_and_store, eps=eps, angles=angles, _pages=self._pages)
+
+        def both(layer: Layer, qkv: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+            q_norm, k_norm = (norm.weight if norm else None for norm in (layer.q_norm, layer.k_norm))
+            rotate(qkv, rows, places, rope, keys, values, queries, q_norm=q_norm, k_norm=k_norm)
+            attend(queries, keys, values, out=out, _pages=self._pages)
+
+        return both
+
+    def _layers(self, rows: Tensor, attend: _Attend, visit: Visit | None, decoding: bool) -> Tensor:
         stack, eps, count = self._stack, self._stack.shape.eps, len(rows)
-        stream, normed = self.stream[:count], self.states[:count]
-        queries, attended = self._queries[:count], self._attended[:count]
+        stream, normed, attended = self.stream[:count], self.states[:count], self._attended[:count]
 
         def project(x: Tensor, product: Product) -> Tensor:
             parts = parts_for(product) if decoding else 1
@@ -96,11 +121,8 @@ class FusedStack:
         # What a layer adds to the stream is summed by the norm that comes next.
         update = None
         for layer, keys, values in zip(stack.layers, self._cache.keys, self._cache.values, strict=True):
-            q_norm, k_norm = (norm.weight if norm else None for norm in (layer.q_norm, layer.k_norm))
             add_norm(stream, update, layer.attention_norm.weight, eps, normed)
-            written = {"keys": keys, "values": values, "queries": queries, "_pages": self._pages}
-            rotate(project(normed, layer.qkv), rows, places, **written, q_norm=q_norm, k_norm=k_norm, eps=eps)
-            attend(queries, keys, values, out=attended, _pages=self._pages)
+            attend(layer, project(normed, layer.qkv), keys, values, attended)
             add_norm(stream, project(attended.flatten(1), layer.out), layer.mlp_norm.weight, eps, normed)
             update = feed_forward(layer.mlp)
             if visit is not None:

@@ -69,25 +69,6 @@ def sum_plain(
 
 
 @triton.jit
-def sum_bulk(
-    x: tl.tensor,
-    weights: tl.tensor,
-    first: tl.tensor,
-    block: tl.tensor,
-    start: tl.tensor,
-    length: tl.tensor,
-    TOKENS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-) -> tl.tensor:
-    """From descriptors, for which Hopper's copy engine brings the tiles and fills their edges with zeros."""
-    total = tl.zeros((TOKENS, OUTPUTS), tl.float32)
-    for at in range(start, start + length, SLICE):
-        right = weights.load([at // SLICE, 0, block * weights.block_shape[2], 0])
-        total = tl.dot(x.load([first, at]), tl.trans(tl.reshape(right, (OUTPUTS, SLICE))), total)
-    return total
-
-
-@triton.jit
 def sum_grouped(
     x: tl.tensor,
     present: tl.tensor,

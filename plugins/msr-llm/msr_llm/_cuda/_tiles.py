@@ -21,14 +21,11 @@ class Tile(NamedTuple):
     stages: int
     prefetch: int = 0
     """How many inputs of its weights a program asks for while it waits for the kernel before it."""
-    bulk: bool = False
-    """Whether Hopper's copy engine brings the tiles."""
 
 
 class _Card(NamedTuple):
     processors: int
     shared_bytes: int
-    has_copy_engine: bool
 
 
 # The first that gives every program a multiprocessor of its own is taken, or else the last, which is so
@@ -48,16 +45,17 @@ def size_of(product: Product) -> tuple[int, int]:
 def parts_for(product: Product) -> int:
     """Into how many parts a product of a few tokens is best cut, so that it keeps the whole card reading."""
     outputs, inputs = size_of(product)
-    processors, blocks, parts = _card(product.weight.device).processors, triton.cdiv(outputs, 64), 1
+    processors, blocks, parts = card_of(product.weight.device).processors, triton.cdiv(outputs, 64), 1
     # Programs for each multiprocessor, and the fewest inputs for which they pay. Unpacking has waits to hide.
-    for share, least in ((1.9, 256), (3.5, 1024)) if isinstance(product, GroupedLinear) else ((0.7, 256),):
+    aims = ((1.9, 256), (3.5, 1024)) if isinstance(product, GroupedLinear) else ((0.7, 256), (1.0, 2048))
+    for share, least in aims:
         while parts < MAX_PARTS and blocks * parts < share * processors and inputs >= 2 * parts * least:
             parts *= 2
     return parts
 
 
 def tile_for(product: Product, count: int, parts: int) -> Tile:
-    (outputs, inputs), card = size_of(product), _card(product.weight.device)
+    outputs, card = size_of(product)[0], card_of(product.weight.device)
 
     def waves(tile: Tile) -> int:
         programs = triton.cdiv(count, tile.tokens) * triton.cdiv(outputs, tile.outputs) * parts
@@ -81,14 +79,12 @@ def tile_for(product: Product, count: int, parts: int) -> Tile:
             choices = _MIDDLE if count <= 64 else _LARGE
             tile = next((tile for tile in choices if waves(tile) == 1), choices[-1])
             tile = _LARGEST if count > 64 and waves(tile) > 3 else tile
-            tile = tile._replace(bulk=card.has_copy_engine and inputs % tile.inputs == 0)
         weight_bytes = 2
     fit = (card.shared_bytes - 1024) / (tile.inputs * (2 * tile.tokens + weight_bytes * tile.outputs))
     return tile._replace(stages=min(tile.stages, int(fit)))
 
 
 @functools.cache
-def _card(device: torch.device) -> _Card:
+def card_of(device: torch.device) -> _Card:
     found = triton.runtime.driver.active.utils.get_device_properties(device.index)
-    hopper = torch.cuda.get_device_capability(device)[0] == 9
-    return _Card(found["multiprocessor_count"], found["max_shared_mem"], hopper)
+    return _Card(found["multiprocessor_count"], found["max_shared_mem"])

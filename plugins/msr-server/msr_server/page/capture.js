@@ -5,6 +5,12 @@ const PIECE = 768;
 class Capture extends AudioWorkletProcessor {
   #piece = new Int16Array(PIECE);
   #filled = 0;
+  #ended = false;
+
+  constructor() {
+    super();
+    this.port.onmessage = () => (this.#ended = true);
+  }
 
   process([[samples]]) {
     for (const sample of samples ?? []) {
@@ -14,8 +20,8 @@ class Capture extends AudioWorkletProcessor {
         this.#filled = 0;
       }
     }
-    // Without an input it may be collected. The browser calls it again for as long as it has one.
-    return Boolean(samples);
+    // Chromium never calls again after a false, and its first call may come before the input is connected.
+    return !this.#ended;
   }
 }
 

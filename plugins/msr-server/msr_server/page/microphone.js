@@ -46,6 +46,9 @@ export async function listen(context, onSamples, signal) {
   const capture = new AudioWorkletNode(context, "capture", { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit" });
   capture.port.onmessage = ({ data }) => signal.aborted || onSamples(data);
   source.connect(capture);
-  signal.addEventListener("abort", () => source.disconnect());
+  signal.addEventListener("abort", () => {
+    source.disconnect();
+    capture.port.postMessage("end");
+  });
   return track;
 }

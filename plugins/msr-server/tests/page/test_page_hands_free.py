@@ -209,6 +209,20 @@ def test_it_is_offered_only_for_a_model_that_listens_and_a_transcriber_takes_dic
     assert microphone_is_off(page)
 
 
+def test_a_microphone_that_is_connected_late_is_heard(page, server):
+    # On a busy machine the audio thread runs the worklet before the page has given it an input.
+    page.add_init_script("""
+      const connect = AudioNode.prototype.connect;
+      MediaStreamAudioSourceNode.prototype.connect = function (target) {
+        setTimeout(() => connect.call(this, target), 500);
+      };
+    """)
+    page.visit(server.url)
+    page.select_option("#model", "hear")
+    page.click("#hands-free")
+    expect(page.locator(".user .heard").first).to_contain_text("seconds of sound", timeout=90_000)
+
+
 def test_it_is_hidden_on_a_server_without_the_route(page, server):
     listing = json.loads(server.fetch("/v1/models").body)
     listing["data"][0]["msr"]["routes"].remove("/v1/realtime")

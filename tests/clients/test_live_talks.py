@@ -29,7 +29,9 @@ PIECE = 960
 @pytest.fixture(scope="module")
 def url(serve):
     small = "--set", "stages.llm.artifact=hf:HuggingFaceTB/SmolLM2-135M-Instruct"
-    return serve(MODEL, "speak", "--api-key", KEY, *small)
+    # With Piper's random variation, Whisper mishears a question now and then.
+    steady = "--set", "stages.tts.config.noise_scale=0", "--set", "stages.tts.config.noise_w_scale=0"
+    return serve(MODEL, "speak", "--api-key", KEY, *small, *steady)
 
 
 @pytest.fixture(scope="module")

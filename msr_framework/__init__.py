@@ -18,6 +18,7 @@ from ._media.video import Video
 from ._outcomes import FinishReason, Step
 from ._plugins.catalogue import find_topology
 from ._plugins.registry import StageRegistry
+from ._reports import Diagnostics, Limits, Usage
 from ._runtimes.cohorts import MultiStageRuntime, RequestSlot
 from ._runtimes.engine import Engine, EngineStatus, Reply, Request
 from ._seats.channels import AudioStreamChannel, StreamChannel, VideoStreamChannel
@@ -34,12 +35,14 @@ __all__ = [
     "Artifact",
     "Audio",
     "AudioStreamChannel",
+    "Diagnostics",
     "Engine",
     "EngineStatus",
     "FinishReason",
     "IStage",
     "Input",
     "Kind",
+    "Limits",
     "LoadError",
     "MediaError",
     "Messages",
@@ -64,6 +67,7 @@ __all__ = [
     "StreamChannel",
     "Timings",
     "TopologyError",
+    "Usage",
     "Video",
     "VideoStreamChannel",
     "count_pixels",

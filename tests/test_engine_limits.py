@@ -15,7 +15,7 @@ import msr_framework as msr
 def test_max_live_counts_requests_that_wait_behind_a_quick_first_stage(closing):
     engine = closing(msr.Engine.load(*chain(speller(), toy("slow", step=forever), width=1), max_live=3))
     requests = [ask(engine, "a")[0] for _ in range(3)]
-    eventually(lambda: engine.status().pending == 0)
+    eventually(lambda: engine.status().slots_held == {"spell": 0, "slow": 1})
     with pytest.raises(msr.Refused, match="max_live is 3") as refusal:
         ask(engine, "a", channel := msr.StreamChannel())
     assert refusal.value.retryable
@@ -110,8 +110,8 @@ def test_a_seat_waits_for_another_engines_request(engine_of):
     assert list(channel) == ["abc"] and len(steps) <= 2
 
 
-@pytest.mark.parametrize(("code", "refused"), [("context_length_exceeded", True), (None, False)])
-def test_a_stage_can_blame_its_input_after_admit_by_giving_a_code(code, refused, tmp_path):
+@pytest.mark.parametrize("code", ["context_length_exceeded", None])
+def test_a_stage_can_blame_its_input_after_admit(code, tmp_path):
     @msr.stage
     def picky(text: str) -> str:
         raise msr.Refused("too long", code=code)
@@ -122,10 +122,5 @@ def test_a_stage_can_blame_its_input_after_admit_by_giving_a_code(code, refused,
     )
     with msr.Engine.load(tmp_path, runners=msr.StageRegistry([picky])) as engine:
         response = engine.submit({"request:text": "x"}, msr.Sinks(text=msr.StreamChannel())).result(10)
-    assert (response.ok, response.refused, response.code, response.failed_stage) == (
-        False,
-        refused,
-        code,
-        "a",
-    )
+    assert (response.ok, response.refused, response.code, response.failed_stage) == (False, True, code, "a")
     assert response.error.endswith("too long")

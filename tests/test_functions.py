@@ -380,14 +380,16 @@ def test_a_batch_holds_the_waiting_requests_and_a_bad_one_fails_alone(engine_of,
     assert calls == [["2"], ["4", "x", "6"], ["4"], ["x"], ["6"]]
 
 
-def test_a_batch_of_the_wrong_length_fails(runtime_of):
+def test_a_batch_that_leaves_out_a_result_fails_that_request_alone_and_quotes_no_other(runtime_of):
     @msr.stage(batch=True)
     def short(text: list[str]) -> list[str]:
-        return text[:1]
+        return [word.upper() for word in text if word != "none"]
 
     runtime = runtime_of(short)
-    ask(runtime, "a"), ask(runtime, "b")
-    assert ["each of 2 requests" in response.error for response in runtime.run()] == [True, True]
+    sinks = [ask(runtime, word)[1] for word in ("salary", "none", "address")]
+    first, second, third = runtime.run()
+    assert first.ok and third.ok and (list(sinks[0]), list(sinks[2])) == (["SALARY"], ["ADDRESS"])
+    assert second.error.endswith("an item for each request, got []")
 
 
 def test_close_leaves_a_stuck_call_behind_and_closes_its_class_only_after_it(engine_of, caplog):

@@ -62,6 +62,8 @@ def _description(name: str) -> Iterator[str]:
     except RunnerNotFound as error:
         raise UsageError(str(error)) from error
     yield f"{origin(registry, name)}, {'several requests' if runner.batches else 'one request'} at a time"
+    if runner.pure:
+        yield "pure: it has no effect but its outputs"
     if isinstance(runner, FunctionRunner) and (text := inspect.cleandoc(runner.__doc__ or "")):
         yield text
     for title, rows in _sections(runner).items():

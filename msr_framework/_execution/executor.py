@@ -67,9 +67,12 @@ class Executor:
     ) -> None:
         with self.live.lock:
             self.live.check_open()
-            if max_live is not None and len(self.live.jobs) >= max_live:
+            # Guesses give way to a real request, so they cannot be why it is turned away.
+            guesses = self.live.guesses.values()
+            spare = 0 if job.state.is_guess else sum(it.is_guess or it.gave_way for it in guesses)
+            if max_live is not None and len(self.live.jobs) - spare >= max_live:
                 raise Refused(f"the engine is full: max_live is {max_live}", retryable=True)
-            if max_pending is not None and self.pending(newcomer=job) > max_pending:
+            if max_pending is not None and self.pending(newcomer=job) - spare > max_pending:
                 raise Refused(f"the engine is full: max_pending is {max_pending}", retryable=True)
             job.claim_channels(bounded=not self.static_cohorts)
             self.live.add(job)
@@ -87,7 +90,7 @@ class Executor:
             lane.inbox.put(functools.partial(_review_all, own))
 
     def pending(self, newcomer: Job | None = None) -> int:
-        """Requests that wait for a first slot. One that a lane has yet to put in a free slot does not."""
+        """Requests that hold no slot. One that a lane has yet to put in a free slot does not."""
         entry = newcomer.route.stages[0] if newcomer else None
         return sum(
             max(0, len(ids) + (stage_id == entry) - len(self.schedulers[stage_id].free_slots))

@@ -48,6 +48,8 @@ class Intake:
                 connections.add_input(wire)
         for name, sources in plan.terminals.items():
             connections.add_terminal(name, self._terminals[name], sources, channels[name])
+            for stage_id in plan.writers(None)[name]:
+                job.tasks[stage_id].status.feeds += (self._terminals[name],)
         connections.deliver_fields(self._graph.fields)
         return job
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,6 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from .._errors import Refused
+from .._reports import Usage, usage_in
 from .._seats.receivers import Terminal
 from .._seats.request_state import RequestState
 from .._topology.routes import Plan
@@ -17,6 +19,8 @@ from .feed import Feed
 from .response import Response, Timings
 from .task import Task
 
+_log = logging.getLogger(__name__)
+
 #: One for all executors, since two of them could be handed the same channel.
 _claiming = threading.Lock()
 
@@ -24,7 +28,7 @@ _claiming = threading.Lock()
 class Job:
     def __init__(self, request_id: int, plan: Plan, on_end: Callable[[Job], None]) -> None:
         self.id = request_id
-        self.route = plan.route
+        self.plan, self.route = plan, plan.route
         self.state = RequestState(request_id)
         self.branches = Branches(plan, self.state)
         #: Filled before the request starts.
@@ -109,6 +113,8 @@ class Job:
             total=now - state.submitted,
             busy={s: task.status.busy + state.busy.get(s, 0.0) for s, task in self.tasks.items()},
         )
+        reports = {s: self._diagnostics[s] for s in self.route.stages if s in self._diagnostics}
+        skipped = self.branches.skipped
         return Response(
             request_id=self.id,
             ok=not state.failure.error,
@@ -116,8 +122,19 @@ class Job:
             failed_stage=state.failure.stage_id,
             refused=state.failure.refused,
             code=state.failure.code,
-            skipped=self.branches.skipped,
+            skipped=skipped,
             terminal_reasons={name: t.channel.reason or state.reason for name, t in self.terminals.items()},
-            stage_diagnostics={s: self._diagnostics[s] for s in self.route.stages if s in self._diagnostics},
+            stage_diagnostics=reports,
+            usage={s: usage for s, report in reports.items() if (usage := _usage(s, report)) is not None},
+            writers=dict(self.plan.writers(skipped)),
             timings=timings,
         )
+
+
+def _usage(stage_id: str, diagnostics: Any) -> Usage | None:
+    """A wrong count is no reason to take a finished answer from its caller."""
+    try:
+        return usage_in(diagnostics)
+    except TypeError as error:
+        _log.warning("stage '%s' reported tokens that are not counted: %s", stage_id, error)
+        return None

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from .._errors import Refused
 from .._seats.request_state import RequestState
+from .._seats.status import Phase
 from .job import Job
 
 _log = logging.getLogger(__name__)
@@ -23,8 +24,10 @@ class LiveRequests:
         self.closed = False
         #: Why a lane died, if one has.
         self.fault = ""
-        #: The requests that have had no slot yet, by their route's first stage.
+        #: The requests that hold no slot, by the next stage of their route.
         self.without_slot: dict[str, set[int]] = {stage_id: set() for stage_id in stage_ids}
+        self._waits_at: dict[int, str] = {}
+        self.guesses: dict[int, RequestState] = {}
 
     def check_open(self) -> None:
         if self.fault:
@@ -38,18 +41,37 @@ class LiveRequests:
     def add(self, job: Job) -> None:
         with self.lock:
             self.jobs[job.id] = job
-            self.without_slot[job.route.stages[0]].add(job.id)
+            self._set_wait(job.id, job.route.stages[0])
+            if job.state.is_guess:
+                self.guesses[job.id] = job.state
 
     def got_slot(self, request: RequestState) -> None:
         request.note_first_slot()
         with self.lock:
+            self._set_wait(request.id, None)
+
+    def left_stage(self, request: RequestState) -> None:
+        """A request that is between two stages waits as much as one that is before its first."""
+        with self.lock:
             if job := self.jobs.get(request.id):
-                self.without_slot[job.route.stages[0]].discard(job.id)
+                ahead = [
+                    task.status for task in job.tasks.values() if task.status.phase is not Phase.FINISHED
+                ]
+                waits = ahead and all(status.slot is None for status in ahead)
+                self._set_wait(job.id, ahead[0].stage_id if waits else None)
+
+    def _set_wait(self, request_id: int, stage_id: str | None) -> None:
+        if (earlier := self._waits_at.pop(request_id, None)) is not None:
+            self.without_slot[earlier].discard(request_id)
+        if stage_id is not None:
+            self._waits_at[request_id] = stage_id
+            self.without_slot[stage_id].add(request_id)
 
     def remove(self, job: Job) -> None:
         with self.lock:
             self.jobs.pop(job.id, None)
-            self.without_slot[job.route.stages[0]].discard(job.id)
+            self.guesses.pop(job.id, None)
+            self._set_wait(job.id, None)
 
     def fail_all(self, error: str, stage_id: str | None = None) -> None:
         for job in list(self.jobs.values()):

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from .._outcomes import FinishReason
+from .._reports import Usage
 
 
 @attrs.frozen(kw_only=True)
@@ -42,4 +43,12 @@ class Response:
     skipped: tuple[str, ...]
     terminal_reasons: Mapping[str, FinishReason]
     stage_diagnostics: Mapping[str, Mapping[str, Any]]
+    #: Of every stage that counts tokens.
+    usage: Mapping[str, Usage]
+    #: Terminal to the stages whose output led to it, nearest first. A stage that only decided is not one.
+    writers: Mapping[str, tuple[str, ...]]
     timings: Timings
+
+    def usage_of(self, terminal: str) -> Usage | None:
+        """That of the stage that wrote a terminal's output: the nearest that counts tokens, if any does."""
+        return next((self.usage[s] for s in self.writers.get(terminal, ()) if s in self.usage), None)

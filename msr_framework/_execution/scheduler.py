@@ -48,6 +48,7 @@ class Scheduler:
         self.stage = stage
         self.slots = ctx.max_batch
         self.lane = lane
+        self.stated_limits = ctx._stated
         self._side_calls = ctx._calls
         self._trace: TraceCall | None = None
         #: When the call that it is in on its lane began.
@@ -62,6 +63,8 @@ class Scheduler:
         self.free_slots = list(range(self.slots))
         self._queue: Heap[Task] = Heap()
         self._ready: list[Task] = []
+        #: Those that were guesses when they came here, and hold a slot or wait for one.
+        self._guesses: dict[int, SeatStatus] = {}
 
     def new_task(self, job: Job) -> Task:
         status = SeatStatus(job.state, self.id, Waker(self.lane.inbox.put))
@@ -136,11 +139,29 @@ class Scheduler:
                 task.drop_missing_inputs()
                 status.phase = Phase.QUEUED
                 self._queue.push(status.request.id, status.request.id, task)
+                if status.request.is_guess:
+                    self._guesses[status.request.id] = status
+                self._make_room()
+        elif phase is Phase.QUEUED:
+            # It may be a guess that has just been confirmed.
+            self._make_room()
         elif phase is Phase.PAUSED or (
             status.waker.changed and (phase is Phase.ASLEEP or phase is Phase.WAITING)
         ):
             status.phase = Phase.READY
             self._ready.append(task)
+
+    def _make_room(self) -> None:
+        """Drop the newest guesses, as many as keep real requests waiting here."""
+        if not self._guesses or len(self._queue.items) <= len(self.free_slots):
+            return
+        leaving = [status for status in self._guesses.values() if status.request.ending]
+        guesses = [s for s in self._guesses.values() if s.request.is_guess and not s.request.ending]
+        not_real = sum(status.phase is Phase.QUEUED for status in leaving + guesses)
+        if len(self._queue.items) > not_real:
+            lacking = len(self._queue.items) - len(self.free_slots) - len(leaving)
+            for status in guesses[::-1][: max(0, lacking)]:
+                status.request.give_way()
 
     def _prepare(self, task: Task) -> None:
         status = task.status
@@ -205,6 +226,8 @@ class Scheduler:
             if status.slot is not None:
                 heapq.heappush(self.free_slots, status.slot)
             status.slot = None
+            self._guesses.pop(status.request.id, None)
+            self._live.left_stage(status.request)
             task.finish(report)
 
     def _diagnostics(self, seat: Seat) -> dict[str, Any] | None:
@@ -264,15 +287,18 @@ class Scheduler:
             raise error
         if isinstance(error, FunctionError):
             call, error = error.name, error.raised
-        if isinstance(error, Refused) and error.code is not None and len(tasks) == 1:
+        if isinstance(error, Refused) and not error.retryable and len(tasks) == 1:
             refusal = self._refusal(str(error), error.code)
             tasks[0].status.request.refuse(refusal, self.id)
             tasks[0].status.fail(str(error), call)
             return str(refusal)
-        message = failure_message(self.id, describe(error), call)
-        _log.warning("%s", message, exc_info=error)
+        cause = describe(error)
+        _log.warning("%s", failure_message(self.id, cause, call), exc_info=error)
+        # An exception's text may quote one request's data. Only a static cohort's all have one caller.
         if fault := self.lane.placement.fault():
-            self.lane.die(f"{fault} (found when {message})")
+            self.lane.die(f"{fault} (found when {failure_message(self.id, type(error).__name__, call)})")
+        if len(tasks) > 1 and not self._static_cohorts:
+            cause = f"{type(error).__name__}, in a step shared with other requests; the log has its message"
         for task in tasks:
-            task.status.fail(describe(error), call)
-        return message
+            task.status.fail(cause, call)
+        return failure_message(self.id, cause, call)

@@ -132,10 +132,9 @@ class AsyncCaller:
         try:
             with part.stopwatch:
                 results = await function(part.inputs)
+            part.end(results)
         except BaseException as error:
             batch.failed(part, error)
-        else:
-            part.end(results)
 
     async def _idle(self) -> None:
         while self._tasks:

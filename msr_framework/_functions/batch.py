@@ -27,15 +27,12 @@ class Part:
         self.inputs = {name: [inputs[name] for _, inputs in members] for name in members[0][1]}
 
     def end(self, results: Any) -> None:
-        count = len(self.members)
-        if isinstance(results, list | tuple) and len(results) == count:
-            for (call, _), result in zip(self.members, results, strict=True):
-                call.results.append(result)
-                call.end()
-            return
-        wanted = f"a list with an item for each of {count} requests"
-        for call, _ in self.members:
-            call.end(TypeError(f"expected {wanted}, got {reprlib.repr(results)}"))
+        """Raises TypeError, having ended no call, unless there is a result for each."""
+        if not isinstance(results, list | tuple) or len(results) != len(self.members):
+            raise TypeError(f"expected a list with an item for each request, got {reprlib.repr(results)}")
+        for (call, _), result in zip(self.members, results, strict=True):
+            call.results.append(result)
+            call.end()
 
 
 class Batch:
@@ -55,4 +52,6 @@ class Batch:
             part.members[0][0].end(error)
         else:
             _log.info("a batch raised %s; calling again for each of its requests alone", describe(error))
+            for call, _ in part.members:
+                call.diagnostics.clear()
             self._groups += ([member] for member in part.members)

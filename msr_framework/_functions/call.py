@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from .._errors import RequestFailed, describe
+from .._reports import Diagnostics
 from .._seats.outputs import Outputs
 from .._seats.status import SeatStatus
 from .._stages.calls import Stopwatch
@@ -28,6 +29,7 @@ class Call:
         self.inputs: dict[str, Any] = {}
         self.streams: dict[str, Stream] = {}
         self.results: deque[Any] = deque()
+        self.diagnostics = Diagnostics()
         self.done = False
         self.error: BaseException | None = None
         #: Where a generator waits while there is no room for its next chunk.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import attrs
 
@@ -45,29 +45,41 @@ class FunctionRunner(Runner, Generic[P, R]):
         return str(self.__qualname__)
 
 
-@overload
-def stage(
-    function: Callable[P, R], /, *, name: str | None = None, batch: bool = False
-) -> FunctionRunner[P, R]: ...
+class _Options(TypedDict, total=False):
+    name: str | None
+    batch: bool
+    pure: bool
+    admit: Callable[..., object] | None
 
 
 @overload
+def stage(function: Callable[P, R], /, **options: Unpack[_Options]) -> FunctionRunner[P, R]: ...
+
+
+@overload
+def stage(**options: Unpack[_Options]) -> Callable[[Callable[P, R]], FunctionRunner[P, R]]: ...
+
+
 def stage(
-    *, name: str | None = None, batch: bool = False
-) -> Callable[[Callable[P, R]], FunctionRunner[P, R]]: ...
-
-
-def stage(function: Any = None, /, *, name: str | None = None, batch: bool = False) -> Any:
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    batch: bool = False,
+    pure: bool = False,
+    admit: Callable[..., object] | None = None,
+) -> Any:
     """Make a runner of a function or a class. Its signature gives the inputs, the ports and the config keys.
 
-    With `batch`, each input and the result is a list, with an item for each waiting request.
+    With `batch`, each input and the result is a list, with an item for each waiting request. `pure` is as
+    for a `Runner`. `admit` checks one request, at `submit` if it can, and raises `Refused` to refuse it.
     """
     if function is None:
-        return functools.partial(stage, name=name, batch=batch)
+        return functools.partial(stage, name=name, batch=batch, pure=pure, admit=admit)
     if not callable(function):
         raise TypeError(f'@msr.stage takes a function or a class, not {function!r}; a name is name="..."')
     own_name = getattr(function, "__name__", type(function).__name__)
-    signature = Signature(function, own_name, batch=batch)
+    signature = Signature(function, own_name, batch=batch, admit=admit)
     return FunctionRunner(
         own_name if name is None else name,
         build=functools.partial(BatchStage if batch else CallStage, function, signature),
@@ -75,5 +87,6 @@ def stage(function: Any = None, /, *, name: str | None = None, batch: bool = Fal
         ports={port: Port(kind) for port, kind in signature.ports.items()},
         config=signature.config,
         batches=True,
+        pure=pure,
         function=function,
     )

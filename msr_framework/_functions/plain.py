@@ -95,7 +95,6 @@ def _call_batch(function: Function, batch: Batch) -> None:
         try:
             with part.stopwatch:
                 results = function(part.inputs)
+            part.end(results)
         except BaseException as error:
             batch.failed(part, error)
-        else:
-            part.end(results)

@@ -11,6 +11,8 @@ from typing import Any
 
 import attrs
 
+from .._errors import choices
+from .._reports import Diagnostics
 from .._stages.context import StageContext
 from .annotations import ASYNC_STREAMS, SYNC_STREAMS, Hint, Undefined, evaluated
 
@@ -48,9 +50,13 @@ class Parameters:
 class Signature:
     """Raises TypeError, with the parameter and the fix, for what it cannot read."""
 
-    def __init__(self, target: Callable[..., Any], name: str, *, batch: bool) -> None:
-        self.name, self.batch = name, batch
+    def __init__(
+        self, target: Callable[..., Any], name: str, *, batch: bool, admit: Callable[..., object] | None
+    ) -> None:
+        self.name, self.batch, self.admit = name, batch, admit
         self.inputs: list[InputParameter] = []
+        #: The parameters that take the request's `Diagnostics`.
+        self.reports: list[str] = []
         self._keys: dict[str, Any] = {}
         function = self._function_of(target)
         # A decorator's wrapper often hides what kind of function it wraps.
@@ -69,6 +75,21 @@ class Signature:
         self.config = (
             attrs.make_class("Config", self._keys, frozen=True, kw_only=True) if self._keys else None
         )
+        #: The parameters of `admit`, each of which has the name of one of the function's.
+        self.admit_names = self._read_admit(admit) if admit else ()
+
+    def _read_admit(self, admit: Callable[..., object]) -> tuple[str, ...]:
+        if inspect.iscoroutinefunction(admit) or inspect.isgeneratorfunction(admit):
+            raise self._error("admit must be a plain function, not a coroutine or a generator")
+        legal = [p.name for p in self.inputs if not p.streaming] + [*self._keys, *self.parameters.context]
+        legal += ["self"] if self.setup else []
+        names = tuple(inspect.signature(admit).parameters)
+        for name in names:
+            if name not in legal:
+                raise self._error(
+                    f"admit takes '{name}', which is no whole input or config key; {choices(name, legal)}"
+                )
+        return names
 
     def _error(self, text: str) -> TypeError:
         return TypeError(f"@msr.stage cannot read {self.name}: {text}")
@@ -106,6 +127,8 @@ class Signature:
             hint = self._hint(parameter.annotation, names, f"'{name}'")
             if hint.type is StageContext:
                 context.append(name)
+            elif takes_inputs and (hint.item if self.batch else hint).type is Diagnostics:
+                self.reports.append(name)
             elif is_input:
                 self.inputs.append(self._input(parameter, hint))
             else:

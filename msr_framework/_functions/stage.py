@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import reprlib
 import threading
+import weakref
 from collections.abc import Callable, Mapping
+from inspect import Parameter
 from typing import Any
 
 from .._errors import FunctionError
@@ -18,7 +20,7 @@ from .._stages.interface import IStage
 from .batch import Batch
 from .call import AsyncStream, Call, SyncStream
 from .plain import Caller, PlainCaller
-from .signature import Signature
+from .signature import InputParameter, Signature
 
 _NESTED_KINDS = ("messages", "options", "tools", "tool_calls")
 
@@ -32,6 +34,7 @@ class FunctionStage(IStage):
         self._signature = signature
         self._stopwatch = functools.partial(Stopwatch, ctx._calls, signature.name)
         self._calls: set[Call] = set()
+        self._admitted: weakref.WeakSet[Seat] = weakref.WeakSet()
         self.caller = _caller(signature, ctx)
         setup = signature.setup
         try:
@@ -46,21 +49,38 @@ class FunctionStage(IStage):
         copies = {name: _copied(inputs[name]) for name in self._to_copy}
         return self._signature.parameters.call(self._target, self.ctx, inputs | copies)
 
+    def admit(self, seat: Seat) -> None:
+        checked = [p for p in self._signature.inputs if p.name in self._signature.admit_names]
+        if self._signature.admit and all(seat.inputs[p.name].ended for p in checked if p.name in seat.inputs):
+            values = {parameter.name: _value(parameter, seat) for parameter in checked}
+            if all(value is not Parameter.empty for value in values.values()):
+                self._check(values)
+                self._admitted.add(seat)
+
+    def _check(self, inputs: dict[str, Any]) -> None:
+        signature = self._signature
+        known = {"self": self._target, **dict.fromkeys(signature.parameters.context, self.ctx), **inputs}
+        values = {n: known[n] if n in known else getattr(self.ctx.config, n) for n in signature.admit_names}
+        if signature.admit:
+            signature.admit(
+                **values | {name: _copied(values[name]) for name in self._to_copy if name in values}
+            )
+
     def prepare(self, seat: Seat) -> None:
         stopwatch = self._stopwatch(seat.slot or 0, [seat._status.request])
         call = Call(seat._status, seat._outputs, stopwatch, self.most_ahead)
         for parameter in self._signature.inputs:
-            name, value = parameter.name, parameter.default
+            name = parameter.name
             if name in seat.inputs and parameter.streaming:
                 value = call.streams[name] = (AsyncStream if self._signature.is_async else SyncStream)(call)
-            elif name in seat.inputs and (given := seat.inputs[name].value) is not None:
-                value = given
-            elif not parameter.optional and parameter.takes_none:
-                value = None
-            elif not parameter.optional:
+            elif (value := _value(parameter, seat)) is Parameter.empty:
                 seat.state = {"not_called": f"its input '{name}' ended with no value"}
                 return
             call.inputs[name] = value
+        if self._signature.admit and seat not in self._admitted:
+            # What it reads came from another stage, too late for `submit`.
+            self._check(call.inputs)
+        call.inputs.update(dict.fromkeys(self._signature.reports, call.diagnostics))
         seat.state = call
         self._calls.add(call)
         self._start(seat, call)
@@ -71,7 +91,8 @@ class FunctionStage(IStage):
             call.abandon()
 
     def diagnostics(self, seat: Seat) -> Mapping[str, Any] | None:
-        return seat.state if isinstance(seat.state, dict) else None
+        # A copy, since a call that was abandoned may still write to it.
+        return seat.state.diagnostics.copy() or None if isinstance(seat.state, Call) else seat.state
 
     def close(self) -> None:
         while self._calls:  # only after a Ctrl-C that kept `finish` from them
@@ -169,6 +190,13 @@ class BatchStage(FunctionStage):
         with self._lock:
             calls, self._waiting = self._waiting, []
         return Batch(calls, functools.partial(self._stopwatch, 0))
+
+
+def _value(parameter: InputParameter, seat: Seat) -> Any:
+    """What the function gets for a whole input, or `Parameter.empty` if it cannot be called."""
+    if parameter.name in seat.inputs and (given := seat.inputs[parameter.name].value) is not None:
+        return given
+    return None if parameter.takes_none and not parameter.optional else parameter.default
 
 
 def _copied(value: Any) -> Any:

@@ -57,6 +57,10 @@ class Audio:
 
     samples: torch.Tensor = attrs.field(converter=_as_samples)
     sample_rate: int = attrs.field(converter=_as_rate)
+    #: The words that it says, where a voice knows them. Sound that is made from this one has none.
+    text: str | None = attrs.field(
+        default=None, kw_only=True, validator=attrs.validators.optional(attrs.validators.instance_of(str))
+    )
 
     @property
     def duration(self) -> float:

@@ -14,6 +14,7 @@ from .._execution.job import Job
 from .._execution.response import Response
 from .._execution.sinks import Sinks
 from .._kinds import kind_named
+from .._outcomes import FinishReason
 from .._plugins.registry import StageRegistry
 from .._seats.channels import StreamChannel
 from .._seats.seat import Pending
@@ -31,6 +32,7 @@ class Request(RequestSlot, Pending):
         super().__init__(job)
         self._outcome = job.outcome
         self._pid = os.getpid()
+        self._unconfirmed = job.state.is_guess
 
     @property
     def progress(self) -> dict[str, tuple[float, float]]:
@@ -48,6 +50,14 @@ class Request(RequestSlot, Pending):
     def cancel(self) -> None:
         """Safe from any thread, at any time."""
         self._job.state.cancel()
+
+    def confirm(self) -> bool:
+        """Make a guess a real request. False if it has already given way, and so is cancelled."""
+        if self._unconfirmed and self._job.state.end_guess():
+            self._unconfirmed = False
+            for task in list(self._job.tasks.values()):
+                task.status.waker.notify()
+        return not self._unconfirmed
 
     def __await__(self) -> Generator[Any, None, Response]:
         import asyncio
@@ -88,7 +98,7 @@ class Reply:
 class EngineStatus:
     """An engine at one moment, for health checks and metrics."""
 
-    #: Requests that have not ended, and those of them that wait for a first slot.
+    #: Requests that have not ended, and those of them that wait without a slot.
     live: int
     pending: int
     #: Stage id to its slots in use.
@@ -126,14 +136,24 @@ class Engine(LoadedTopology):
         engine._max_pending, engine._max_live = max_pending, max_live
         return engine
 
-    def submit(self, payload: Mapping[str, Any], sinks: Sinks, *, timeout: float | None = None) -> Request:
-        """Start a request, or raise `Refused`. After `timeout` seconds it fails, wherever it is."""
+    def submit(
+        self, payload: Mapping[str, Any], sinks: Sinks, *, timeout: float | None = None, guess: bool = False
+    ) -> Request:
+        """Start a request, or raise `Refused`. After `timeout` seconds it fails, wherever it is.
+
+        A `guess` is work that may not be wanted. It is refused unless all its stages are pure, and until
+        `Request.confirm` it is cancelled if it keeps a real request waiting.
+        """
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise Refused(f"a timeout is a number of seconds or None, not {timeout!r}")
         executor = self._executor
         executor.check_process()
         executor.live.check_open()
         job = executor.intake.new_job(payload, sinks)
+        if guess:
+            if impure := [stage for stage in job.route.stages if not executor.topology.is_pure(stage)]:
+                raise Refused(f"stage '{impure[0]}' is not pure, so it runs on no guess", code="not_pure")
+            job.state.mark_as_guess()
         executor.intake.admit(job)
         try:
             executor.accept(job, timeout=timeout, max_pending=self._max_pending, max_live=self._max_live)
@@ -164,6 +184,8 @@ class Engine(LoadedTopology):
             request.cancel()
         if not response.ok:
             raise RequestFailed(response.error)
+        if FinishReason.CANCELLED in response.terminal_reasons.values():
+            raise RequestFailed("the engine was closed before the request had ended")
         return Reply(
             {name: kind_named(kinds[name]).gather(list(ch)) for name, ch in channels.items()}, response
         )

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Self
 from .._execution.executor import Executor
 from .._execution.loading import load_executor
 from .._plugins.registry import StageRegistry
+from .._reports import Limits
 from .._stages.interface import IStage
 from .._stages.shared import SharedResources
 from .._topology.config import MultiStageConfig, TopologySource, open_topology
@@ -37,6 +38,11 @@ class LoadedTopology:
     def terminals(self) -> dict[str, str]:
         """What a sink may be attached to: name to kind."""
         return self._executor.topology.terminals
+
+    @property
+    def limits(self) -> dict[str, Limits]:
+        """Stage id to what it can hold, for the stages that state that."""
+        return {s.id: limits for s in self._executor.schedulers.values() for limits in s.stated_limits}
 
     def stage(self, stage_id: str) -> IStage | None:
         """The built stage, for a caller who knows its runner. None for an unknown id, and after `close`."""

@@ -37,6 +37,30 @@ class RequestState:
         self._failures: list[Failure] = []
         self._on_cancel: list[Callable[[], object]] = []
         self._over = False
+        #: Whether it was a guess, and gave way to other work.
+        self.gave_way = False
+        # Holds an item while it is a guess. Of a confirmation and a drop, the one that pops it wins.
+        self._guess: list[None] = []
+
+    @property
+    def is_guess(self) -> bool:
+        return bool(self._guess)
+
+    def mark_as_guess(self) -> None:
+        self._guess.append(None)
+
+    def end_guess(self) -> bool:
+        """Gives whether it still was one."""
+        try:
+            self._guess.pop()
+        except IndexError:
+            return False
+        return True
+
+    def give_way(self) -> None:
+        if self.end_guess():
+            self.gave_way = True
+            self.cancel()
 
     @property
     def reason(self) -> FinishReason:

@@ -64,6 +64,10 @@ class Seat:
         """Whether anyone still listens to a port."""
         return self._outputs.wants(port)
 
+    def leads_to(self, kind: str) -> bool:
+        """Whether its output may reach the caller as that kind. With `audio`, a text will be spoken."""
+        return kind in self._status.feeds
+
     def fail(self, why: str) -> Step:
         """Fail this request alone: `return seat.fail("why")`."""
         self._status.fail(str(why) or "no reason given")

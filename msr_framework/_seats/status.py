@@ -33,8 +33,8 @@ class SeatStatus:
     """The stage's `Scheduler` alone writes these fields, but for `failure`, which `fail` sets."""
 
     __slots__ = (
-        "busy", "failure", "in_call", "inputs_closed", "phase", "prepared", "request", "slot", "stage_id",
-        "waker",
+        "busy", "failure", "feeds", "in_call", "inputs_closed", "phase", "prepared", "request", "slot",
+        "stage_id", "waker",
     )  # fmt: skip
 
     def __init__(self, request: RequestState, stage_id: str, waker: Waker) -> None:
@@ -47,6 +47,8 @@ class SeatStatus:
         self.inputs_closed = False
         self.busy = 0.0
         self.failure = ""
+        #: The kinds of the request's terminals that its output may lead to.
+        self.feeds: tuple[str, ...] = ()
 
     def fail(self, why: str, call: str = "") -> None:
         if self.failure or (self.phase is Phase.FINISHED and not self.in_call):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from .._reports import Limits
 from .._seats.devices import Placement
 from .calls import SideCalls
 from .shared import SharedResources
@@ -32,6 +33,7 @@ class StageContext:
     _placement: Placement
     _calls: SideCalls
     _fetch: Callable[[Sequence[str], str | None], Path]
+    _stated: list[Limits] = attrs.field(factory=list, init=False)
 
     def fetch(self, *globs: str, artifact: str | None = None) -> Path:
         """The local path of the stage's artifact, or of an `Artifact` from its config.
@@ -40,3 +42,9 @@ class StageContext:
         that have its name and the ending of a `*.ending` glob.
         """
         return self._fetch(globs, artifact)
+
+    def state_limits(self, limits: Limits) -> None:
+        """Tell the engine's users what the stage can hold. Call it at load, and again if that changes."""
+        if not isinstance(limits, Limits):
+            raise TypeError(f"state_limits takes an msr.Limits, not {type(limits).__name__}")
+        self._stated[:] = [limits]

@@ -57,6 +57,8 @@ class Runner:
     ports: Mapping[str, Port] = attrs.field(kw_only=True, factory=dict, converter=_frozen_ports)
     config: type | None = attrs.field(kw_only=True, default=None)
     batches: bool = attrs.field(kw_only=True, default=False)
+    #: Running it has no effect but its outputs, and costs only this machine's time.
+    pure: bool = attrs.field(kw_only=True, default=False, validator=validators.instance_of(bool))
     #: Optional inputs of which the stage needs at least one to be on a route.
     one_of: tuple[str, ...] = attrs.field(kw_only=True, default=())
     #: Makes the `ctx.fetch` calls of `build`, and loads nothing. Without it, `msr pull` builds the stage.

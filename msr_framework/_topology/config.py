@@ -67,6 +67,8 @@ class StageConfig:
     lane: str | None = None
     artifact: str | None = None
     max_batch: int = 1
+    #: None leaves it to the runner.
+    pure: bool | None = None
     when: ConditionConfig | None = None
     unless: ConditionConfig | None = None
     inputs: Mapping[str, InputConfig] = attrs.field(factory=dict, converter=_frozen)

@@ -84,8 +84,8 @@ class _Merged:
             self._remove(key.split("."), base)
         for stage_id, stage in tables(raw.get("stages")).items():
             if self._is_another_runner(stage_id, stage.get("runner"), file.parent):
-                self._remove(["stages", stage_id, "artifact"], base)
-                self._remove(["stages", stage_id, "config"], base)
+                for key in ("artifact", "config", "pure"):
+                    self._remove(["stages", stage_id, key], base)
         self._merge(self.raw, raw, [], base)
         return problems
 

@@ -65,6 +65,11 @@ def apply_overrides(
         if isinstance(value, _MaybePath):
             value = str(value)
             origins[key] = Origin(None, Path.cwd(), value)
+        match key.split("."):
+            case ["stages", name, "runner"] if f"stages.{name}.pure" not in overrides:
+                # The file vouched for the runner that it named, not for this one.
+                if (stage := tables(raw.get("stages")).get(name, {})).get("runner") != value:
+                    stage.pop("pure", None)
         problems += _assign(raw, key, value)
 
     # A misspelt name would otherwise make a new table, and change nothing that runs.

@@ -80,6 +80,33 @@ class Plan:
     wires: tuple[Wire, ...]
     terminals: Mapping[str, tuple[str, ...]]
     may_skip: frozenset[str]
+    #: Each terminal's `writers`, where no stage is skipped and where every source may yet win.
+    _writers: dict[tuple[str, ...] | None, Mapping[str, tuple[str, ...]]] = attrs.field(
+        factory=dict, init=False, eq=False, repr=False
+    )
+
+    def writers(self, skipped: tuple[str, ...] | None) -> Mapping[str, tuple[str, ...]]:
+        """For each terminal, the stages whose output leads to it, nearest first. A condition is no output.
+
+        Of several sources, the first that was not `skipped` counts; before that is known (None), all do.
+        """
+        if (found := self._writers.get(skipped)) is None:
+            found = {name: self._upstream(sources, skipped) for name, sources in self.terminals.items()}
+            if not skipped:
+                self._writers[skipped] = found
+        return found
+
+    def _upstream(self, terminal: tuple[str, ...], skipped: tuple[str, ...] | None) -> tuple[str, ...]:
+        found: list[str] = []
+        to_follow = [terminal]
+        for sources in to_follow:
+            running = [stage for stage in map(producer_of, sources) if stage not in (skipped or ())]
+            for stage in running if skipped is None else running[:1]:
+                if stage != REQUEST and stage not in found:
+                    found.append(stage)
+                    inputs = (w for w in self.wires if w.consumer == stage and not isinstance(w, Condition))
+                    to_follow += (wire.sources for wire in inputs)
+        return tuple(found)
 
 
 class Graph:

@@ -44,6 +44,10 @@ class CheckedTopology:
     def slots(self, stage_id: str) -> int:
         return self.config.stages[stage_id].max_batch if self.runners[stage_id].batches else 1
 
+    def is_pure(self, stage_id: str) -> bool:
+        stated = self.config.stages[stage_id].pure
+        return self.runners[stage_id].pure if stated is None else stated
+
 
 def check_wiring(
     config: MultiStageConfig,

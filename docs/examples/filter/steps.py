@@ -8,7 +8,7 @@ import msr_framework as msr
 SENTENCE_END = re.compile(r"(?<=[.!?]\s)|(?<=\n)")
 
 
-@msr.stage
+@msr.stage(pure=True)
 def reword(text: Iterator[str], *, replace: dict[str, str]) -> Iterator[str]:
     for sentence in sentences(text):
         for old, new in replace.items():

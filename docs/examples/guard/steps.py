@@ -5,7 +5,7 @@ import re
 import msr_framework as msr
 
 
-@msr.stage
+@msr.stage(pure=True)
 def is_safe(
     typed: str = "",
     spoken: str = "",
@@ -18,7 +18,7 @@ def is_safe(
     return set(re.findall(r"\w+", " ".join(said).casefold())).isdisjoint(map(str.casefold, banned))
 
 
-@msr.stage
+@msr.stage(pure=True)
 def fixed(text: str) -> str:
     return text
 

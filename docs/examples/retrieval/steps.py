@@ -6,7 +6,7 @@ import sqlite3
 import msr_framework as msr
 
 
-@msr.stage
+@msr.stage(pure=True)
 class Notes:
     def __init__(self, ctx: msr.StageContext, *, passages: int = 3) -> None:
         self.passages = passages

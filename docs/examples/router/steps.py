@@ -8,7 +8,7 @@ import msr_framework as msr
 NEEDS_THOUGHT = re.compile(r"\b(why|explain|compare|write|code)\b|\d", re.IGNORECASE)
 
 
-@msr.stage
+@msr.stage(pure=True)
 def difficulty(prompt: str = "", talk: msr.Messages = (), *, most_words: int = 12) -> Literal["easy", "hard"]:
     question = prompt or (talk[-1].get("content") if talk else "") or ""
     if not isinstance(question, str):

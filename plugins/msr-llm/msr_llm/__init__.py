@@ -44,6 +44,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "llm.backbone",
             build=_build,
+            pure=True,
             on_pull=_pull_files,
             inputs=inputs,
             ports=ports,

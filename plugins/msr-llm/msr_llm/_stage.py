@@ -45,6 +45,9 @@ class Backbone(msr.IStage):
         self._backend = choice.open()
         self._rows = Rows(self._backend, ctx.max_batch, self._questions.eos)
         self._arrivals = itertools.count()
+        ctx.state_limits(
+            msr.Limits(context_tokens=model.max_seq, cache_tokens=shared or ctx.max_batch * model.max_seq)
+        )
 
     def admit(self, seat: msr.Seat) -> None:
         awaited = {name for name, source in seat.inputs.items() if not source.ended}
@@ -78,17 +81,15 @@ class Backbone(msr.IStage):
             if self._draft is not None:
                 self._draft.release(seat.state)
 
-    def diagnostics(self, seat: msr.Seat) -> dict[str, Any]:
+    def diagnostics(self, seat: msr.Seat) -> msr.Usage | None:
         reply: Reply | None = seat.state
         if reply is None:
-            empty = {"prompt_tokens": 0, "completion_tokens": 0, "stop_reason": "empty_input"}
-            return empty if seat.prepared else {}
+            return msr.Usage(stop_reason="empty_input") if seat.prepared else None
         # A reply that was cancelled has no stop reason of its own.
-        return {
-            "prompt_tokens": len(reply.prompt),
-            "completion_tokens": reply.reader.count,
-            "stop_reason": reply.reader.stop_reason,
-        }
+        reader = reply.reader
+        return msr.Usage(
+            prompt_tokens=len(reply.prompt), completion_tokens=reader.count, stop_reason=reader.stop_reason
+        )
 
     def close(self) -> None:
         self._backend.close()

@@ -22,6 +22,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "piper.voice",
             build=_build,
+            pure=True,
             inputs={"text": msr.Input("text", streaming=True), "speech": msr.Input("options", optional=True)},
             ports={"audio": msr.Port("audio")},
             config=PiperOptions,

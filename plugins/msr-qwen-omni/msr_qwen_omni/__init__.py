@@ -35,6 +35,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "qwen_omni.audio_encoder",
             build=_lazily("_encoders", "AudioEncoder"),
+            pure=True,
             on_pull=_pulling("thinker.audio_tower."),
             inputs={"audio": msr.Input("audio")},
             ports={"embeds": msr.Port("embeds")},
@@ -43,6 +44,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "qwen_omni.vision_encoder",
             build=_lazily("_encoders", "VisionEncoder"),
+            pure=True,
             on_pull=_pulling("thinker.visual."),
             inputs={"image": msr.Input("image")},
             ports={"features": msr.Port(_IMAGE)},
@@ -51,6 +53,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "qwen_omni.thinker",
             build=_lazily("_thinker", "Thinker"),
+            pure=True,
             on_pull=_pulling("thinker.model.", "thinker.lm_head."),
             inputs={
                 "messages": msr.Input("messages", optional=True),
@@ -66,6 +69,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "qwen_omni.talker",
             build=_lazily("_talker", "Talker"),
+            pure=True,
             on_pull=_pulling("talker."),
             inputs={
                 "context": msr.Input(_CONTEXT, streaming=True),
@@ -79,6 +83,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "qwen_omni.vocoder",
             build=_lazily("_vocoder", "Vocoder"),
+            pure=True,
             on_pull=_pulling("code2wav."),
             inputs={"codes": msr.Input("codec", streaming=True)},
             ports={"audio": msr.Port("audio")},

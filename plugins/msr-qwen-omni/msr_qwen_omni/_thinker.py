@@ -48,6 +48,7 @@ class Thinker(msr.IStage):
         limit = self._model.thinker_config.text_config.max_position_embeddings
         if self._config.max_seq > limit:
             raise ValueError(f"max_seq is {self._config.max_seq}, but this model's limit is {limit}")
+        ctx.state_limits(msr.Limits(context_tokens=self._config.max_seq))
         self._writer = PromptWriter(checkpoint, self._config)
         self._eos = {self._model.im_end_token_id}
         stack, self._embedding, self._head = checkpoint.load(self._read, "thinker.model.", "thinker.lm_head.")
@@ -101,16 +102,15 @@ class Thinker(msr.IStage):
             for seat in seats
         ]
 
-    def diagnostics(self, seat: msr.Seat) -> dict[str, Any]:
+    def diagnostics(self, seat: msr.Seat) -> msr.Usage | None:
         thought: _Thought | None = seat.state
         if thought is None:
-            empty = {"prompt_tokens": 0, "completion_tokens": 0, "stop_reason": "empty_input"}
-            return empty if seat.prepared else {}
-        return {
-            "prompt_tokens": len(thought.prompt.tokens),
-            "completion_tokens": thought.reply.count,
-            "stop_reason": thought.reply.stop_reason,
-        }
+            return msr.Usage(stop_reason="empty_input") if seat.prepared else None
+        return msr.Usage(
+            prompt_tokens=len(thought.prompt.tokens),
+            completion_tokens=thought.reply.count,
+            stop_reason=thought.reply.stop_reason,
+        )
 
     def _read(self, weights: Weights) -> tuple[Stack, Tensor, Tensor]:
         config = self._model.thinker_config.text_config

@@ -38,6 +38,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "smolvlm.encoder",
             build=_build,
+            pure=True,
             inputs=inputs,
             ports=ports,
             config=_Config,

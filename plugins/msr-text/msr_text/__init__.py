@@ -13,6 +13,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "text.sentences",
             build=Sentences,
+            pure=True,
             inputs={"text": msr.Input("text", streaming=True)},
             ports={"text": msr.Port("text")},
             batches=True,

@@ -44,6 +44,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "wan.text_encoder",
             build=_build_encoder,
+            pure=True,
             on_pull=_pulling("tokenizer", "text_encoder"),
             inputs={"prompt": msr.Input("text"), "sampling": sampling},
             ports={"positive": msr.Port("embeds"), "negative": msr.Port("embeds")},
@@ -53,6 +54,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "wan.denoiser",
             build=_build_denoiser,
+            pure=True,
             on_pull=_pulling("scheduler", "transformer"),
             inputs={"positive": msr.Input("embeds"), "negative": msr.Input("embeds"), "sampling": sampling},
             ports={"latents": msr.Port("hidden")},
@@ -62,6 +64,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "wan.decoder",
             build=_build_decoder,
+            pure=True,
             on_pull=_pulling("vae"),
             inputs={"latents": msr.Input("hidden")},
             ports={"video": msr.Port("video")},

@@ -57,6 +57,7 @@ def msr_runners() -> list[msr.Runner]:
         msr.Runner(
             "whisper.transcriber",
             build=_build,
+            pure=True,
             on_pull=_pull,
             inputs=inputs,
             ports=ports,

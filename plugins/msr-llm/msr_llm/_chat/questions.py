@@ -10,9 +10,9 @@ import attrs
 
 from msr_llm._chat.formats import GENERAL, ID_LENGTH, CallFormat, own_format
 from msr_llm._chat.general import as_plain_messages
-from msr_llm._chat.grammar import Grammars
 from msr_llm._chat.images import image_texts
 from msr_llm._chat.reader import Rules
+from msr_llm._chat.rules import Rulebook
 from msr_llm._chat.tools import Tool, callable_tools, read_tools
 from msr_llm._config import Config, Options
 from msr_llm._load import Found
@@ -39,15 +39,9 @@ class Questions:
         self.tokenizer = template.tokenizer
         self.eos = frozenset(t for t in model.eos | {template.eos} if t is not None and 0 <= t < model.vocab)
         template._check_variables(config.template)
-        self._grammars = Grammars(self.tokenizer, model.vocab, self.eos)
+        self._rulebook = Rulebook(self.tokenizer, model.vocab, self.eos)
         # `admit` tokenises on the caller's thread, which spares the lane from doing it again.
         self._tokenize = functools.lru_cache(4 * slots)(template._tokenize)
-        self._special = {
-            number: token.content
-            for number, token in self.tokenizer.get_added_tokens_decoder().items()
-            if token.special
-        }
-        self._thinking = {n: text for n, text in self._special.items() if text in (THINK, END_THINK)}
 
     def check(self, given: Mapping[str, Any], awaited: Collection[str]) -> None:
         """Refuses what is already known to be wrong. The `awaited` inputs are still to come from upstream."""
@@ -127,28 +121,16 @@ class Questions:
             raise ValueError(
                 f"the tokenizer gives token {max(prompt)}, but the model has only {self._model.vocab}"
             )
-        constraint = None
-        if allowed or schema is not None:
-            # As with OpenAI, to name a tool is to ask for exactly one call.
-            parallel = options.parallel_tool_calls and options.tool_choice in ("auto", "required")
-            constraint = self._grammars.constraint(schema, allowed, form or GENERAL, parallel)
         ending = turns[-1]["content"] if continues else text[-32:]
-        may_think = END_THINK in self._template._source and END_THINK not in ending
-        written = "".join(filter(None, attrs.astuple(form))) if form else ""
-        rules = Rules(
-            options=attrs.evolve(options, json_schema=None) if must_call else options,
-            eos=self.eos,
-            markers=self._thinking
-            | ({n: it for n, it in self._special.items() if it in written} if form else {}),
+        rules = self._rulebook.rules(
+            options,
+            allowed,
+            form,
+            must_call=must_call,
             context=prompt[-4:] if continues else [],
             in_thought=THINK in ending and END_THINK not in ending,
-            think_token=self.tokenizer.token_to_id(THINK) if may_think else None,
-            # Reasoning in the text would spoil its JSON.
-            separate_reasoning=self._config.reasoning == "separate" or schema is not None,
-            form=form,
-            call_starts=tuple(form.opening + it["function"]["name"] + form.between for it in allowed if form),
-            constraint=constraint,
-            from_the_start=from_the_start,
+            may_think=END_THINK in self._template._source and END_THINK not in ending,
+            separate_reasoning=self._config.reasoning == "separate",
         )
         return Question(prompt, images, rules)
 

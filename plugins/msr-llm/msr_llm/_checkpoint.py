@@ -70,10 +70,13 @@ class Checkpoint:
             Safetensors(self.folder) if self.scheme is None else GroupedSafetensors(self.folder, self.scheme)
         )
 
+    def generation(self) -> dict[str, Any]:
+        file = self.folder / "generation_config.json"
+        return _read_json(file) if file.is_file() else {}
+
     def end_tokens(self, configured: int | list[int] | None) -> frozenset[int]:
         """Those of `generation_config.json`, or else those that the config has."""
-        generation = self.folder / "generation_config.json"
-        eos = _read_json(generation).get("eos_token_id") if generation.is_file() else None
+        eos = self.generation().get("eos_token_id")
         eos = configured if eos is None else eos
         return frozenset([eos] if isinstance(eos, int) else eos or ())
 
@@ -84,6 +87,9 @@ class GgufCheckpoint:
 
     def config(self) -> dict[str, Any]:
         return self._file.settings
+
+    def generation(self) -> dict[str, Any]:
+        return self._file.generation
 
     def end_tokens(self, configured: object) -> frozenset[int]:
         return self._file.end_tokens
@@ -111,5 +117,11 @@ def choose_max_seq(wanted: int | None, limit: int | None) -> int:
     return wanted or min(limit or DEFAULT_MAX_SEQ, DEFAULT_MAX_SEQ)
 
 
-def _read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is cut off or damaged: {error}") from error
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} is damaged: it is no JSON object")
+    return settings

@@ -4,9 +4,10 @@ A model type is run by the package that adds it, or else by our own back ends, o
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -39,6 +40,8 @@ class Found:
     eos: frozenset[int]
     image_token: int | None
     choose_backend: Callable[[], Choice]
+    #: Its `generation_config.json`, unchecked, or a GGUF file's sampling keys under that file's names.
+    generation: Mapping[str, Any]
 
 
 #: From a model's limit on positions, if it has one, to its `max_seq`.
@@ -68,7 +71,7 @@ def _find(ctx: msr.StageContext, fit: _Fit) -> Found:
         max_seq = fit(added.max_positions)
         eos = checkpoint.end_tokens(checkpoint.settings.get("eos_token_id"))
         choose = partial(choose_architecture, ctx, folder, added, max_seq)
-        return Found(folder, added.shape.vocab, max_seq, eos, None, choose)
+        return Found(folder, added.shape.vocab, max_seq, eos, None, choose, checkpoint.generation())
     try:
         _check_family(checkpoint)
         return _ported(ctx, folder, checkpoint, fit)
@@ -93,7 +96,7 @@ def _ported(ctx: msr.StageContext, path: Path, checkpoint: Checkpoint | GgufChec
     max_seq = fit(llama.max_positions)
     eos = checkpoint.end_tokens(config.get("eos_token_id"))
     choose = partial(choose_architecture, ctx, path, llama, max_seq)
-    return Found(path, llama.shape.vocab, max_seq, eos, llama.image_token, choose)
+    return Found(path, llama.shape.vocab, max_seq, eos, llama.image_token, choose, checkpoint.generation())
 
 
 def _through_transformers(ctx: msr.StageContext, checkpoint: Checkpoint, reason: str, fit: _Fit) -> Found:
@@ -121,4 +124,4 @@ def _through_transformers(ctx: msr.StageContext, checkpoint: Checkpoint, reason:
     eos = checkpoint.end_tokens(checkpoint.settings.get("eos_token_id", text.to_dict().get("eos_token_id")))
     _log.warning("this model runs through transformers, which is the slower path (%s)", reason)
     choose = partial(choose_transformers, ctx, checkpoint.folder, config, max_seq)
-    return Found(checkpoint.folder, text.vocab_size, max_seq, eos, None, choose)
+    return Found(checkpoint.folder, text.vocab_size, max_seq, eos, None, choose, checkpoint.generation())

@@ -146,6 +146,14 @@ def test_a_file_answers_as_the_folder_that_it_was_made_from(backbone, tiny, tmp_
     assert (ours.values, ours.diagnostics) == (folder.values, folder.diagnostics)
 
 
+def test_sampling_keys_are_given_under_the_names_of_generation_config(tiny, file, tmp_path):
+    own = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "penalty_repeat": 1.1}
+    write_gguf(tiny, tmp_path / "m.gguf", keys={f"general.sampling.{key}": own[key] for key in own})
+    expected = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.1}
+    assert GgufCheckpoint(tmp_path / "m.gguf").generation() == expected
+    assert GgufCheckpoint(file).generation() == {}
+
+
 def test_of_a_repository_only_the_named_file_is_downloaded(backbone, file, tmp_path):
     with mock_hub(tmp_path / "hub") as hub:
         hub.publish("owner/repo", {file.name: file.read_bytes(), "larger.gguf": b"other"})

@@ -14,7 +14,7 @@ from msr_llm._model._blocks import Blocks
 from msr_llm._transformers._config import library_versions
 
 # Raise this with any change to what `_describe` gives.
-_VERSION = 1
+_VERSION = 2
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -27,6 +27,7 @@ class GgufFile:
             path, [path], "header", (_VERSION, library_versions()), self._describe
         )
         self.settings: dict[str, Any] = notes["settings"]
+        self.generation: dict[str, Any] = notes["generation"]
         self.vocabulary: dict[str, Any] = notes["vocabulary"]
         self.end_tokens = frozenset[int](notes["end_tokens"])
         self._index: dict[str, list[Any]] = notes["index"]
@@ -62,7 +63,12 @@ class GgufFile:
     def _describe(self) -> tuple[dict[str, Any], bytes]:
         from msr_llm._formats._gguf_keys import Keys
         from msr_llm._formats._gguf_reader import read_header
-        from msr_llm._formats._gguf_settings import check_supported, read_settings, tensor_index
+        from msr_llm._formats._gguf_settings import (
+            check_supported,
+            read_generation,
+            read_settings,
+            tensor_index,
+        )
         from msr_llm._formats._gguf_tokenizer import read_tokenizer
 
         try:
@@ -74,7 +80,7 @@ class GgufFile:
         except ValueError as error:
             raise ValueError(f"cannot use {self.path}: {error}") from error
         notes = {"settings": settings, "index": index, "vocabulary": vocabulary, "end_tokens": end_tokens}
-        return notes, tokenizer.to_str().encode()
+        return notes | {"generation": read_generation(keys)}, tokenizer.to_str().encode()
 
 
 def open_gguf(path: Path) -> GgufFile:

@@ -27,6 +27,7 @@ _LAYER_NAMES = {
     **{f"attn_output.{part}": f"self_attn.o_proj.{part}" for part in ("weight", "bias")},
     **{f"ffn_{it}.weight": f"mlp.{it}_proj.weight" for it in ("gate", "up", "down")},
 }
+_SAMPLING_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 
 
 def check_supported(keys: Keys) -> None:
@@ -93,6 +94,17 @@ def read_settings(keys: Keys, tensors: Mapping[str, gguf.ReaderTensor]) -> dict[
         settings["rope_frequencies"] = (torch.tensor(settings["rope_frequencies"]) / divisors).tolist()
     settings["rope_gain"] *= own.get("rope.scaling.attn_factor", float, 1.0)
     return settings
+
+
+def read_generation(keys: Keys) -> dict[str, Any]:
+    """The file's sampling keys, as `generation_config.json` would have them."""
+    found: dict[str, Any] = {}
+    for key, value in keys.values.items():
+        if (name := key.removeprefix("general.sampling.")) != key:
+            # In fp32, 0.6 is 0.6000000238.
+            found[_SAMPLING_NAMES.get(name, name)] = round(value, 6) if isinstance(value, float) else value
+    # The format has no such key: llama.cpp always samples.
+    return found | {"do_sample": True} if found.keys() & {"temperature", "top_k", "top_p", "min_p"} else found
 
 
 def _rope(own: Keys) -> dict[str, Any]:

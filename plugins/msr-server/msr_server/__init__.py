@@ -13,11 +13,21 @@ from msr_server._extensions import Extensions as _Extensions
 from msr_server._health import find_faults
 from msr_server._json import read_json
 from msr_server._loading import load_engines
+from msr_server._shutdown import Shutdown
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-__all__ = ["Extension", "Launch", "Server", "create_app", "find_faults", "load_engines", "read_json"]
+__all__ = [
+    "Extension",
+    "Launch",
+    "Server",
+    "Shutdown",
+    "create_app",
+    "find_faults",
+    "load_engines",
+    "read_json",
+]
 
 
 def create_app(

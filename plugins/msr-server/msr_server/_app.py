@@ -24,6 +24,7 @@ from msr_server._origins import read_origins
 from msr_server._responses import answer_responses
 from msr_server._responses_schema import ResponsesBody
 from msr_server._schema import SpeechBody
+from msr_server._shutdown import Shutdown
 from msr_server._speech import answer_speech
 from msr_server._transcription import answer_transcription, read_form
 
@@ -60,7 +61,8 @@ def build_app(
         exception_handlers=dict.fromkeys(errors, _explain),
     )
     origins = read_origins(allow_origins, keyless=api_key is None)
-    app.add_middleware(Guard, keyless=api_key is None, loopback=loopback, origins=origins)
+    app.state.shutdown = shutdown = Shutdown()
+    app.add_middleware(Guard, keyless=api_key is None, loopback=loopback, origins=origins, shutdown=shutdown)
     metrics = Metrics(engines, replica)
     key_check = [] if api_key is None else [Depends(KeyCheck(api_key))]
     models = Models(engines, metrics, max_pending, aliases)
@@ -69,7 +71,7 @@ def build_app(
     for file in _PAGE.iterdir():
         app.add_route("/" if file.suffix == ".html" else f"/page/{file.name}", _page_file(file))
     # Last, so that none can take the place of the server's own.
-    for router in extensions.routers(models, options):
+    for router in extensions.routers(models, options, shutdown):
         app.include_router(router, dependencies=key_check)
     return app
 

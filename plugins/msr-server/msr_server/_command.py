@@ -186,32 +186,22 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _serve_here(launch: Launch, listener: socket.socket, extensions: Extensions) -> None:
-    import uvicorn
-
     from msr_server._app import build_app
+    from msr_server._listener import Listener
 
     max_pending = launch.app_arguments["max_pending"]
     engines = load_engines(launch.topologies, launch.overrides, max_pending=max_pending)
     try:
-        config = uvicorn.Config(
-            build_app(
-                engines,
-                api_key=launch.api_key,
-                loopback=ipaddress.ip_address(launch.host).is_loopback,
-                replica=None,
-                extensions=extensions,
-                **launch.app_arguments,
-            ),
-            log_config=None,
-            lifespan="off",
-            ws="websockets-sansio",
-            # Sound hardly shrinks, and trying would take a core from the models.
-            ws_per_message_deflate=False,
-            server_header=False,
-            timeout_graceful_shutdown=_limits.DRAIN_SECONDS,
+        app = build_app(
+            engines,
+            api_key=launch.api_key,
+            loopback=ipaddress.ip_address(launch.host).is_loopback,
+            replica=None,
+            extensions=extensions,
+            **launch.app_arguments,
         )
         launch.on_ready()
-        uvicorn.Server(config).run([listener])
+        Listener(app).run([listener])
     finally:
         for engine in engines.values():
             engine.close()

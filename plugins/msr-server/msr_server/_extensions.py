@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 import msr_framework as msr
+from msr_server._shutdown import Shutdown
 
 if TYPE_CHECKING:
     from fastapi import APIRouter
@@ -38,12 +39,16 @@ class Extension:
 class Server:
     """An application that is being built, as an extension sees it."""
 
-    def __init__(self, router: APIRouter, models: Models, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, router: APIRouter, models: Models, options: Mapping[str, Any], shutdown: Shutdown
+    ) -> None:
         #: Its routes need the key, and pass the checks of origin and size.
         self.router = router
         #: The values of all extensions' options, by argparse's names for them.
         self.options = options
         self.engines: Mapping[str, msr.Engine] = {name: model.engine for name, model in models.all.items()}
+        #: Tells a socket that the server is stopping, and lets it hold the grace period.
+        self.shutdown = shutdown
         self._models = models
 
     def offer(self, route: str, fits: Callable[[msr.Engine], bool], needs: str) -> None:
@@ -117,7 +122,7 @@ class Extensions:
             raise msr.LoadError(f"the options ask both {' and '.join(found)} to run the server")
         return next(iter(found.values()), None)
 
-    def routers(self, models: Models, options: Mapping[str, Any]) -> list[APIRouter]:
+    def routers(self, models: Models, options: Mapping[str, Any], shutdown: Shutdown) -> list[APIRouter]:
         from fastapi import APIRouter
         from starlette.routing import Mount, Route, WebSocketRoute
 
@@ -127,7 +132,8 @@ class Extensions:
         routers = []
         for name, extension in list(self._all.items()):
             with self._trying(name, "add_routes"):
-                extension.add_routes(Server(router := APIRouter(), models, {**self.defaults, **options}))
+                router = APIRouter()
+                extension.add_routes(Server(router, models, {**self.defaults, **options}, shutdown))
                 if any(type(route) in (Mount, Route, WebSocketRoute) for route in router.routes):
                     raise TypeError("a mount or a plain Starlette route would not check the key")
                 routers.append(router)

@@ -15,13 +15,17 @@ from msr_server import _limits
 from msr_server._errors import ApiError, quoted
 from msr_server._models import TRANSCRIPTIONS, TRANSLATIONS
 from msr_server._origins import ANY
+from msr_server._shutdown import Shutdown
 
 #: A page cannot set a socket's headers, so OpenAI's clients put the key in a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, *, keyless: bool, loopback: bool, origins: frozenset[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, *, keyless: bool, loopback: bool, origins: frozenset[str], shutdown: Shutdown
+    ) -> None:
+        self._shutdown = shutdown
         self._app, self._keyless, self._loopback, self._origins = app, keyless, loopback, origins
         self._for_allowed_pages = CORSMiddleware(
             self._guarded,
@@ -48,8 +52,12 @@ class Guard:
             self._check(scope)
         except ApiError as error:
             await error.response()(scope, receive, send)
-        else:
-            await self._app(scope, _LimitedBody(scope, receive) if scope["type"] == "http" else receive, send)
+            return
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        with self._shutdown.hold():
+            await self._app(scope, _LimitedBody(scope, receive), send)
 
     def _check(self, scope: Scope) -> None:
         headers = Headers(scope=scope)

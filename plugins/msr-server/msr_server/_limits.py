@@ -26,6 +26,8 @@ SPEECH_CHARACTERS = 20_000
 MAX_PENDING = 128
 #: How long a client may neither send the rest of its request nor read the answer.
 STALL_SECONDS = 120.0
+#: How long open requests may go on once the server is told to stop, and then take to say that they end.
 DRAIN_SECONDS = 30
+LAST_WORD_SECONDS = 2
 #: How long one call of a stage may take before `/health` fails.
 STUCK_SECONDS = 300

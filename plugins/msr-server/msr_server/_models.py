@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import msr_framework as msr
+from msr_server import _limits
 from msr_server._errors import ApiError, quoted
 from msr_server._loading import check_aliases
 from msr_server._metrics import Metrics, ModelMetrics
@@ -91,6 +92,11 @@ class Model:
             "fields": self.engine.fields,
             "terminals": dict(config.terminals),
             "stages": stages,
+            "limits": {
+                "body_bytes": _limits.BODY_BYTES,
+                "upload_bytes": _limits.UPLOAD_BYTES,
+                "context_tokens": self._context_tokens(),
+            },
         }
         return {
             "id": self.name,
@@ -99,6 +105,21 @@ class Model:
             "owned_by": "msr",
             "msr": topology,
         } | ({"voices": self.voices.listed} if "audio" in self.terminals else {})
+
+    def _context_tokens(self) -> int | None:
+        """That of the stage that writes the reply: the nearest to the terminal that states one."""
+        config, limits = self.engine.config, self.engine.limits
+        sources: list[str | tuple[str, ...] | None] = [config.terminals.get("text")]
+        while stages := {
+            stage
+            for source in sources
+            for port in ((source,) if isinstance(source, str) else source or ())
+            if (stage := port.partition(":")[0]) in config.stages
+        }:
+            if stated := [n for stage in stages & limits.keys() if (n := limits[stage].context_tokens)]:
+                return min(stated)
+            sources = [wire.source for stage in stages for wire in config.stages[stage].inputs.values()]
+        return None
 
 
 class Models:

@@ -1,9 +1,11 @@
 """Audio, image and video files."""
 
+import gc
 import io
 import itertools
 import struct
 import wave
+from pathlib import Path
 
 import av
 import numpy as np
@@ -238,3 +240,27 @@ def test_a_resampler_refuses_a_change_of_rate_within_a_stream():
     resampler.push(msr.Audio(torch.zeros(10), 8000))
     with pytest.raises(ValueError, match="from 8000 to 16000 Hz"):
         resampler.push(msr.Audio(torch.zeros(10), 16000))
+
+
+def test_resamplers_start_no_threads_and_are_freed_without_the_collector(tmp_path):
+    def graphs():
+        return sum(type(thing) is av.filter.Graph for thing in gc.get_objects())
+
+    def threads():
+        return set(Path("/proc/self/task").glob("*"))
+
+    sound = tone(24000, seconds=0.1)
+    data = saved(sound, tmp_path / "a.flac")
+    gc.collect()
+    gc.disable()
+    try:
+        graphs_before, threads_before = graphs(), threads()
+        resamplers = [msr.Resampler(16000) for _ in range(5)]
+        assert all(len(resampler.push(sound).samples) for resampler in resamplers)
+        assert graphs() == graphs_before + 5 and threads() <= threads_before
+        resamplers[0].flush()
+        del resamplers
+        msr.Audio.load(data).mono(8000)
+        assert graphs() == graphs_before
+    finally:
+        gc.enable()

@@ -141,16 +141,16 @@ class Resampler:
         return rest
 
     def _restart(self) -> None:
-        import av
+        from .converting import Converter
 
-        self._converter = av.AudioResampler("flt", "mono", self._rate)
+        self._converter = Converter("mono", self._rate)
         self._mixer = Mixer()
         self._source_rate, self._count = None, 0
 
     def _convert(self, frames: Iterable[av.AudioFrame | None]) -> Audio:
         import numpy as np
 
-        parts = [out.to_ndarray()[0] for frame in frames for out in self._converter.resample(frame)]
+        parts = [out.to_ndarray()[0] for frame in frames for out in self._converter.convert(frame)]
         return Audio(np.concatenate([np.zeros(0, np.float32), *parts]), self._rate)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from av.stream import Disposition
 
 from .._errors import MediaError
+from .converting import Converter
 
 _log = logging.getLogger(__name__)
 
@@ -209,6 +210,6 @@ def _uniform(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
     target = None
     for (layout, rate), run in itertools.groupby(frames, lambda frame: (frame.layout, frame.sample_rate)):
         target = target or (layout, rate)
-        resampler = av.AudioResampler("flt", *target)
+        converter = Converter(*target)
         for frame in itertools.chain(run, [None]):
-            yield from resampler.resample(frame)
+            yield from converter.convert(frame)

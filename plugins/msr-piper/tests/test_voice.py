@@ -190,7 +190,8 @@ def test_speak_gives_one_chunk_for_each_piece_of_the_splitter():
     with msr.Engine.load("speak", overrides={"terminals.pieces": "sentences:text"}) as engine:
         pieces, audio = msr.StreamChannel(), msr.AudioStreamChannel()
         assert engine.submit({"request:text": text}, msr.Sinks(pieces=pieces, audio=audio)).result().ok
-    assert len(list(pieces)) == len(list(audio)) == 5
+    said = [chunk.text for chunk in audio]
+    assert said == list(pieces) and len(said) == 5
 
 
 def test_a_voice_on_the_hub_may_be_named_by_its_file(tmp_path):

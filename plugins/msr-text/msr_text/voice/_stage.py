@@ -42,7 +42,8 @@ class Speaker:
 class _Speech:
     speaker: Speaker
     pieces: deque[str] = field(default_factory=deque)
-    # The piece in progress: what is left of it, and what has been synthesised.
+    # The piece in progress: its text, what is left of it, and what has been synthesised.
+    piece: str = ""
     runs: deque[list[str]] = field(default_factory=deque)
     sounds: "list[NDArray[np.float32]]" = field(default_factory=list)
     has_audio: bool = False
@@ -143,7 +144,7 @@ class VoiceStage(msr.IStage):
         except Exception as error:  # Whatever one request's text does to the model is that request's alone.
             return seat.fail(str(error))
         if samples is not None:
-            seat.emit("audio", msr.Audio(samples, seat.state.speaker.sample_rate))
+            seat.emit("audio", msr.Audio(samples, seat.state.speaker.sample_rate, text=seat.state.piece))
         # Pieces that came while these were spoken are still unread, and would not wake a blocked seat.
         return msr.Step.MORE if seat.state.has_work or not seat.inputs["text"].ended else msr.Step.DONE
 
@@ -153,7 +154,7 @@ class VoiceStage(msr.IStage):
 
         rate = speech.speaker.sample_rate
         if not speech.runs:
-            piece = speech.pieces.popleft()
+            piece = speech.piece = speech.pieces.popleft()
             _check_length(piece)
             speech.runs.extend(_runs(piece, speech.speaker))
             if not speech.runs:

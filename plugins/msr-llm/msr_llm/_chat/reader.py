@@ -46,6 +46,8 @@ class Reader:
 
     def __init__(self, tokenizer: Tokenizer, rules: Rules, limit: int) -> None:
         self.count = 0
+        #: How many of those were reasoning, with its tags.
+        self.reasoning_count = 0
         self.stop_reason: StopReason | None = None
         self._rules, self._limit, self._least = rules, limit, rules.options.min_tokens
         self._tokens = Detokenizer(tokenizer)
@@ -81,6 +83,7 @@ class Reader:
     def take(self, token: int) -> list[tuple[str, Any]]:
         """Counts a sampled token, and gives the chunks that may now be sent, each with its port."""
         rules, holding = self._rules, self._holding
+        had_thought, was_thinking = self._has_thought, self._read == self._read_thought
         self.count += 1
         if token in rules.eos:
             self._end("stop")
@@ -93,6 +96,8 @@ class Reader:
             self._read(rules.markers.get(token) or self._tokens.push(token))
             if holding is not None and holding.ended:
                 self._end("stop")
+        if was_thinking or self._has_thought != had_thought:
+            self.reasoning_count = self.count
         if self.count >= self._limit:
             self._end("length")
         chunks, self._chunks = self._chunks, []

@@ -24,5 +24,6 @@ VOLUME /models
 EXPOSE 8000
 # The first start downloads the models.
 HEALTHCHECK --start-period=15m CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
+# This does not start without MSR_API_KEY or --no-key.
 ENTRYPOINT ["msr", "serve", "--host", "0.0.0.0"]
 CMD ["voice-chat", "speak"]

@@ -175,7 +175,8 @@ def until(socket, kind):
 
 def scrape(metric):
     """The node and the value of the one replica that answers: Ray picks the less busy."""
-    text = fetch(f"http://{HEAD}:8000/metrics").read().decode()
+    asked = urllib.request.Request(f"http://{HEAD}:8000/metrics", headers={"Authorization": f"Bearer {KEY}"})
+    text = fetch(asked).read().decode()
     replica, value = re.search(rf'{metric},replica="(\w+)"}} (\S+)', text).groups()
     return replicas()[replica], float(value)
 

@@ -16,8 +16,8 @@ __all__ = ["app", "serve_replicas"]
 def app(args: Mapping[str, Any]) -> Application:
     """The `import_path` of a Serve config.
 
-    Its `args` are `topologies`, `overrides`, `max_pending`, `stuck_after`, `aliases`, `allow_origins`
-    and `options`.
+    Its `args` are `topologies`, `overrides`, `no_key`, `max_pending`, `request_memory`, `stuck_after`,
+    `aliases`, `allow_origins` and `options`. A replica needs MSR_API_KEY, unless `no_key` is true.
     """
     from msr_ray._deployment import Arguments, bind
 

@@ -7,12 +7,14 @@ import pydantic
 from ray import serve
 
 import msr_server
+from msr_ray._local import check_key
 from msr_ray._loopback import confine_replica
 
 
 class Arguments(pydantic.BaseModel, extra="forbid"):
     topologies: list[str] = pydantic.Field(min_length=1)
     overrides: dict[str, Any] = {}
+    no_key: bool = False
     max_pending: int | None = pydantic.Field(None, ge=0)
     stuck_after: float | None = pydantic.Field(None, ge=0)
     aliases: dict[str, str] = {}
@@ -26,6 +28,9 @@ class _Replica:
         if local_ray:
             confine_replica()
         self._options = {**arguments, "loopback": loopback}
+        # From the environment, since Ray logs and stores a deployment's arguments.
+        self._key = os.environ.get("MSR_API_KEY")
+        check_key(self._key, self._options.pop("no_key") or loopback)
         topologies, overrides = self._options.pop("topologies"), self._options.pop("overrides")
         queue = {"max_pending": arguments["max_pending"]} if "max_pending" in arguments else {}
         self._engines = msr_server.load_engines(topologies, overrides, **queue)
@@ -33,8 +38,7 @@ class _Replica:
     def __serve_build_asgi_app__(self) -> Any:
         return msr_server.create_app(
             self._engines,
-            # From the environment, since Ray logs and stores a deployment's arguments.
-            api_key=os.environ.get("MSR_API_KEY"),
+            api_key=self._key,
             replica=serve.get_replica_context().replica_id.unique_id,
             **self._options,
         )

@@ -25,7 +25,9 @@ class Replicas(msr_server.Extension):
                 raise msr.LoadError("--cpus-per-replica and --gpus-per-replica need --replicas")
             return None
         return lambda launch: serve_replicas(
-            {"topologies": launch.topologies, "overrides": launch.overrides, **launch.app_arguments},
+            # Beyond loopback, the command has come this far with no key only by --no-key.
+            {"topologies": launch.topologies, "overrides": launch.overrides, "no_key": launch.api_key is None}
+            | launch.app_arguments,
             host=launch.host,
             port=launch.port,
             api_key=launch.api_key,

@@ -29,6 +29,8 @@ def serve_replicas(
     """Serve until Ctrl-C or SIGTERM, then drain. `arguments` are those of `msr_ray.app`."""
     if api_key is not None:
         os.environ["MSR_API_KEY"] = api_key
+    loopback = ipaddress.ip_address(host).is_loopback
+    check_key(os.environ.get("MSR_API_KEY"), arguments.get("no_key") or loopback)
     with local_ray():
         import ray
         from ray import serve
@@ -41,7 +43,7 @@ def serve_replicas(
         application = bind(
             Arguments.model_validate(arguments),
             local_ray=True,
-            loopback=ipaddress.ip_address(host).is_loopback,
+            loopback=loopback,
             num_replicas=replicas,
             ray_actor_options={
                 "num_cpus": share("CPU", cpus, resources.get("CPU", 0), replicas),
@@ -57,6 +59,13 @@ def serve_replicas(
         finally:
             # This waits for the replicas' requests, while the proxy still carries their answers.
             serve.delete(_APPLICATION)
+
+
+def check_key(key: str | None, may_lack: object) -> None:
+    if key is None and not may_lack:
+        raise msr.LoadError(
+            "anyone who reaches the server could use it; set MSR_API_KEY, or allow that with no_key: true"
+        )
 
 
 def _deploy(application: Any, host: str, port: int) -> None:

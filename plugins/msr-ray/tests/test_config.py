@@ -59,3 +59,18 @@ def test_the_manuals_serve_config_is_valid_and_a_misspelt_argument_is_not():
     assert msr_ray.app(application.args)._bound_deployment.name == application.deployments[0].name
     with pytest.raises(ValueError, match="overides"):
         msr_ray.app({"topologies": ["chat"], "overides": {}})
+
+
+def test_replicas_that_others_can_reach_do_not_start_without_a_key(monkeypatch):
+    from msr_ray._deployment import _Replica
+
+    monkeypatch.delenv("MSR_API_KEY", raising=False)
+    monkeypatch.setattr("msr_server.load_engines", lambda *_: {})
+    monkeypatch.delattr("msr_ray._local.local_ray")
+    local = {"port": 0, "api_key": None, "replicas": 1, "cpus": None, "gpus": None, "on_ready": print}
+    with pytest.raises(msr.LoadError, match="no_key"):
+        msr_ray.serve_replicas({"topologies": ["chat"]}, host="0.0.0.0", **local)
+    arguments = {"topologies": ["chat"], "overrides": {}}
+    with pytest.raises(msr.LoadError, match="no_key"):
+        _Replica(arguments | {"no_key": False}, local_ray=False, loopback=False)
+    _Replica(arguments | {"no_key": True}, local_ray=False, loopback=False).check_health()

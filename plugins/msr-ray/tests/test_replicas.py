@@ -140,8 +140,10 @@ def test_a_disconnect_cancels_the_request_in_its_replica(served):
     with ask(served, 100_000, stream=True) as stream:
         next(words(stream))
 
+    scrape = urllib.request.Request(f"{served.url}/metrics", headers={"Authorization": "Bearer secret"})
+
     def cancelled_and_free():
-        with urllib.request.urlopen(f"{served.url}/metrics") as answer:
+        with urllib.request.urlopen(scrape) as answer:
             text = answer.read().decode()
         cancelled = re.search(r'msr_requests_total\{.*outcome="cancelled",replica="\w+"\} 1\.0', text)
         return cancelled and re.search(r"msr_slots_held\{.*\} 0\.0", text)

@@ -67,7 +67,7 @@ def build_app(
     key_check = [] if api_key is None else [Depends(KeyCheck(api_key))]
     models = Models(engines, metrics, max_pending, aliases)
     app.include_router(_openai_routes(models), dependencies=key_check)
-    app.include_router(_operator_routes(engines, metrics, stuck_after))
+    app.include_router(_operator_routes(engines, metrics, stuck_after, key_check))
     for file in _PAGE.iterdir():
         app.add_route("/" if file.suffix == ".html" else f"/page/{file.name}", _page_file(file))
     # Last, so that none can take the place of the server's own.
@@ -125,7 +125,9 @@ def _openai_routes(models: Models) -> APIRouter:
     return router
 
 
-def _operator_routes(engines: Mapping[str, msr.Engine], metrics: Metrics, stuck_after: float) -> APIRouter:
+def _operator_routes(
+    engines: Mapping[str, msr.Engine], metrics: Metrics, stuck_after: float, key_check: list[Any]
+) -> APIRouter:
     router = APIRouter()
 
     @router.api_route("/health", methods=["GET", "HEAD"])
@@ -134,7 +136,7 @@ def _operator_routes(engines: Mapping[str, msr.Engine], metrics: Metrics, stuck_
             return JSONResponse({"status": "failed", "errors": errors}, 503)
         return JSONResponse({"status": "ok"})
 
-    @router.get("/metrics")
+    @router.get("/metrics", dependencies=key_check)
     async def scrape() -> Response:
         return Response(generate_latest(metrics), media_type="text/plain; version=0.0.4; charset=utf-8")
 

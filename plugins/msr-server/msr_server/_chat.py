@@ -14,7 +14,6 @@ from msr_server._chat_schema import ChatBody
 from msr_server._conversation import audio_id, conversation_fields
 from msr_server._encoder import Encoder
 from msr_server._errors import ApiError
-from msr_server._metrics import token_report
 from msr_server._models import Model
 from msr_server._reply import check_continuation, check_length, reply_options, reply_terminals
 from msr_server._run import Run
@@ -38,6 +37,7 @@ def _options(model: Model, body: ChatBody) -> dict[str, Any]:
     if len(set(limits.values())) > 1:
         raise ApiError("'max_tokens' and 'max_completion_tokens' disagree", param="max_tokens")
     own = limits | {"response_format": body.response_format.json_schema_asked()}
+    own["reasoning_effort"] = body.reasoning_effort
     options = reply_options(model, body, [tool.function for tool in body.tools], body.choice(), own)
     return options | {"speech": _speech(model, body), "language": body.language}
 
@@ -154,7 +154,7 @@ class _Completion:
         return event({**self._head, "choices": [choice], **extra})
 
     def _ending(self, response: msr.Response) -> dict[str, str]:
-        reason = token_report(response).get("stop_reason")
+        reason = (response.usage_of("text") or msr.Usage()).stop_reason
         if reason == "loop":
             # Clients know only OpenAI's reasons, of which this one says that the reply was cut off.
             return {"finish_reason": "length", "stop_reason": "loop"}
@@ -171,8 +171,17 @@ def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def _usage(response: msr.Response) -> dict[str, int] | None:
-    if not (report := token_report(response)):
+def _usage(response: msr.Response) -> dict[str, Any] | None:
+    if (usage := response.usage_of("text")) is None:
         return None
-    read, written = report.get("prompt_tokens", 0), report["completion_tokens"]
-    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    read, written = usage.prompt_tokens, usage.completion_tokens
+    counts: dict[str, Any] = {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+    }
+    if usage.cached_tokens is not None:
+        counts["prompt_tokens_details"] = {"cached_tokens": usage.cached_tokens}
+    if usage.reasoning_tokens is not None:
+        counts["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+    return counts

@@ -11,6 +11,7 @@ from msr_server._errors import ApiError
 from msr_server._reply_schema import (
     MODES,
     Call,
+    Effort,
     Function,
     Mode,
     Part,
@@ -62,6 +63,7 @@ class _ToolCall(Body):
     type: Literal["function"] = "function"
     id: str
     function: Call
+    extra_content: dict[str, Any] | None = None
 
 
 def _as_parts(content: Any) -> Any:
@@ -81,8 +83,6 @@ class _Message(Body):
         "id",
         "annotations",
         "parsed",
-        "reasoning",
-        "reasoning_content",
         "thinking_blocks",
         "provider_specific_fields",
         "cache_control",
@@ -91,14 +91,21 @@ class _Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Items[_AnyPart] | None, BeforeValidator(_as_parts)] = None
     refusal: str = ""
+    reasoning_content: str = ""
+    # Other servers' name for it, under which some clients keep an object of their own.
+    reasoning: Any = None
     audio: _EarlierAudio | None = None
     tool_calls: Items[_ToolCall] = Field([])
     tool_call_id: str = ""
 
     def turn(self, where: str) -> Turn:
         self._check(where)
-        calls = [call.function.with_id(call.id) for call in self.tool_calls]
+        calls = [call.function.with_id(call.id, call.extra_content) for call in self.tool_calls]
         turn = Turn(self.role, where, calls=calls, call_id=self.tool_call_id or None)
+        if self.role == "assistant":
+            turn.reasoning = self.reasoning_content or (
+                self.reasoning if isinstance(self.reasoning, str) else ""
+            )
         for index, part in enumerate(self.content or ()):
             match part:
                 case _TextPart(text=text) | RefusalPart(refusal=text):
@@ -119,6 +126,7 @@ class _Message(Body):
         owners = {
             "audio": "assistant",
             "refusal": "assistant",
+            "reasoning_content": "assistant",
             "tool_calls": "assistant",
             "tool_call_id": "tool",
         }
@@ -183,7 +191,7 @@ class ChatBody(ReplyBody):
             "function_call": ("none", "auto"),
         }
     )
-    hints = (*ReplyBody.hints, "metadata", "prediction", "reasoning_effort", "verbosity")
+    hints = (*ReplyBody.hints, "metadata", "prediction", "verbosity")
 
     messages: Items[_Message] = Field(min_length=1, max_length=_limits.MESSAGES)
     tools: Items[Annotated[_Tool, by_type(_Tool)]] = Field([], max_length=_limits.TOOLS)
@@ -198,6 +206,7 @@ class ChatBody(ReplyBody):
     stream_options: _StreamOptions | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)
+    reasoning_effort: Effort = None
     # Not OpenAI's.
     language: str | None = None
 

@@ -69,8 +69,9 @@ def _parser() -> argparse.ArgumentParser:
         "--api-key",
         default=os.environ.get("MSR_API_KEY"),
         metavar="KEY",
-        help="required on every /v1 route (default: the variable MSR_API_KEY)",
+        help="required on every /v1 route and on /metrics (default: the variable MSR_API_KEY)",
     )
+    add("--no-key", action="store_true", help="serve beyond loopback with no key, to anyone who can connect")
     add(
         "--max-pending",
         type=_whole(0),
@@ -123,6 +124,8 @@ def _start(options: argparse.Namespace, extensions: Extensions) -> None:
     key = options.api_key
     if key is not None and not (key and all("!" <= character <= "~" for character in key)):
         raise _CannotStart("the API key must be visible ASCII characters, and not empty")
+    if key is not None and options.no_key:
+        raise _CannotStart("--no-key is given, and so is a key, by --api-key or MSR_API_KEY; choose one")
     added = {name: value for name, value in vars(options).items() if name in extensions.defaults}
     launcher = extensions.launcher(added)
     overrides = msr.parse_overrides(options.set)
@@ -135,8 +138,11 @@ def _start(options: argparse.Namespace, extensions: Extensions) -> None:
     # Before the weights load, so that a port in use is reported at once.
     with _listen(options.host, options.port) as listener:
         host, port = listener.getsockname()[:2]
-        if not ipaddress.ip_address(host).is_loopback and key is None:
-            print(f"msr serve: without --api-key, anyone who reaches {host} can use this", file=sys.stderr)
+        if key is None and not (options.no_key or ipaddress.ip_address(host).is_loopback):
+            raise _CannotStart(
+                f"anyone who reaches {host} could use the server; "
+                "set a key with MSR_API_KEY or --api-key, or allow that with --no-key"
+            )
 
         def announce() -> None:
             address = f"[{host}]" if ":" in host else host

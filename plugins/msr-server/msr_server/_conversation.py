@@ -44,6 +44,7 @@ class Turn:
     calls: list[dict[str, Any]] = attrs.Factory(list)
     #: The call that a tool's turn answers.
     call_id: str | None = None
+    reasoning: str = ""
 
     @property
     def text(self) -> str:
@@ -93,6 +94,8 @@ def _as_message(turn: Turn, *, mark_pictures: bool) -> dict[str, Any]:
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
             for part in turn.parts
         ]
+    if turn.reasoning:
+        message["reasoning_content"] = turn.reasoning
     if turn.calls:
         message |= {"content": turn.text or None, "tool_calls": turn.calls}
     if turn.call_id is not None:
@@ -102,8 +105,13 @@ def _as_message(turn: Turn, *, mark_pictures: bool) -> dict[str, Any]:
 
 def _check_roles(model: Model, turns: list[Turn]) -> None:
     for turn in turns:
-        if turn.role != "user" and (media := turn.recordings + turn.pictures):
-            raise ApiError("only the user's messages can hold audio or images", param=media[0].param)
+        if turn.recordings and turn.role != "user":
+            raise ApiError("only the user's messages can hold audio", param=turn.recordings[0].param)
+        if turn.pictures and turn.role not in ("user", "tool"):
+            text = "only the user's messages and tools' results can hold images"
+            raise ApiError(text, param=turn.pictures[0].param)
+        if turn.pictures and turn.role == "tool":
+            model.need_field("images", turn.pictures[0].param)
         if turn.calls or turn.role == "tool":
             model.need_field("tools", turn.param)
 

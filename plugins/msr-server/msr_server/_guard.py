@@ -77,7 +77,7 @@ class Guard:
 
 
 class KeyCheck:
-    """A dependency of every /v1 route, and of every route that a plugin adds."""
+    """A dependency of every /v1 route, of /metrics, and of every route that a plugin adds."""
 
     def __init__(self, key: str) -> None:
         if not key:

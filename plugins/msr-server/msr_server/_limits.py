@@ -12,6 +12,8 @@ JSON_BACKSLASHES = 10_000_000
 MESSAGES = 10_000
 TOOLS = 1_000
 STOPS = 256
+#: Each of a transcription's keywords is a field.
+FORM_FIELDS = 1_000
 #: All the text that one request gives a model: about a million tokens.
 CHARACTERS = 4_000_000
 #: The rate to which a large recording is brought, which is the one that speech models hear.

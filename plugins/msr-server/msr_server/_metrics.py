@@ -1,7 +1,6 @@
 """Prometheus metrics, in a registry of the application's own."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -20,7 +19,7 @@ class Metrics:
         self.requests = self._counter("requests", "Requests by how they ended.", "outcome")
         self.stages = self._counter("stage_requests", "Requests through a stage.", "stage", "outcome")
         self.busy = self._counter("stage_busy_seconds", "A stage's time, counted for each request.", "stage")
-        self.tokens = self._counter("tokens", "Tokens read and written.", "kind")
+        self.tokens = self._counter("tokens", "Tokens read and written.", "stage", "kind")
         self.queued = self._histogram("queue_seconds", "The wait for a first slot.")
         self.first = self._histogram("first_chunk_seconds", "The wait for a first chunk.", "terminal")
         self.total = self._histogram("request_seconds", "The length of a completed request.")
@@ -81,13 +80,6 @@ class ModelMetrics:
             own = "skipped" if stage in response.skipped else "failed_elsewhere" if blameless else outcome
             metrics.stages.labels(model, stage, own).inc()
             metrics.busy.labels(model, stage).inc(seconds)
-        for kind in ("prompt", "completion"):
-            if count := token_report(response).get(f"{kind}_tokens"):
-                metrics.tokens.labels(model, kind).inc(count)
-
-
-def token_report(response: msr.Response) -> Mapping[str, Any]:
-    """The diagnostics of the first stage that counts tokens, if any does."""
-    return next(
-        (report for report in response.stage_diagnostics.values() if "completion_tokens" in report), {}
-    )
+        for stage, usage in response.usage.items():
+            metrics.tokens.labels(model, stage, "prompt").inc(usage.prompt_tokens)
+            metrics.tokens.labels(model, stage, "completion").inc(usage.completion_tokens)

@@ -29,7 +29,6 @@ _NEUTRAL = {
     "tool_choice": "auto",
     "parallel_tool_calls": True,
     "continue_final_message": False,
-    "stop_loops": True,
     "template": {},
 }
 
@@ -52,6 +51,9 @@ def reply_options(
     sampling = {}
     for param, value in params.items():
         key = _KEYS.get(param, param)
+        # A model that takes no options cannot be told these, and its answer is right without them.
+        if "sampling" not in model.fields and (key == "reasoning_effort" or (key == "stop_loops" and value)):
+            continue
         if value is not None and (value != _NEUTRAL.get(key) or _has_default(model, key)):
             model.need_field("sampling", param)
             sampling[key] = value
@@ -66,7 +68,8 @@ def reply_terminals(model: Model, options: Mapping[str, Any]) -> list[str]:
 
 def check_length(turns: Sequence[Turn], options: Mapping[str, Any], param: str) -> None:
     """Before a stage tokenises it all, only to find that it does not fit."""
-    count = _characters([*options.values(), [[turn.parts, turn.calls, turn.call_id] for turn in turns]])
+    said = [[turn.parts, turn.reasoning, turn.calls, turn.call_id] for turn in turns]
+    count = _characters([*options.values(), said])
     if count > _limits.CHARACTERS:
         text = f"the prompt is too long: it has {count:,} characters, and the limit is {_limits.CHARACTERS:,}"
         raise ApiError(text, param=param, code="context_length_exceeded")

@@ -10,6 +10,11 @@ from msr_server._schema import Body, Items
 
 MODES = ("auto", "none", "required")
 Mode = Literal["auto", "none", "required"]
+#: Stages know none above `xhigh`.
+Effort = Annotated[
+    Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None,
+    BeforeValidator(lambda effort: "xhigh" if effort == "max" else effort),
+]
 
 
 class Part(Body):
@@ -37,9 +42,11 @@ class Call(Body):
     # Some clients keep nothing for a call that had no arguments.
     arguments: Annotated[str, BeforeValidator(lambda text: "{}" if text == "" else text)] = "{}"
 
-    def with_id(self, call_id: str) -> dict[str, Any]:
+    def with_id(self, call_id: str, extra_content: dict[str, Any] | None) -> dict[str, Any]:
+        """`extra_content` is what the model's maker needs back with a call, such as a signature."""
         function = {"name": self.name, "arguments": self.arguments}
-        return {"id": call_id, "type": "function", "function": function}
+        extra = {} if extra_content is None else {"extra_content": extra_content}
+        return {"id": call_id, "type": "function", "function": function, **extra}
 
 
 @attrs.frozen

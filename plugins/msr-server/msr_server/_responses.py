@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic_core import to_json
 
+import msr_framework as msr
 from msr_server._answer import EVENTS, JSON, Answer, Pieces, event
 from msr_server._conversation import conversation_fields
 from msr_server._errors import ApiError
-from msr_server._metrics import token_report
 from msr_server._models import Model
 from msr_server._reply import check_continuation, check_length, reply_options, reply_terminals
 from msr_server._responses_output import Event, Output
@@ -34,6 +34,7 @@ class _Response:
         own = {
             "max_output_tokens": body.max_output_tokens,
             "text.format": body.text.format.json_schema_asked(),
+            "reasoning_effort": body.reasoning.effort,
         }
         self._options = reply_options(model, body, body.tools, body.choice(), own)
         check_length(self._turns, self._options, "input")
@@ -81,11 +82,11 @@ class _Response:
         yield list(self._ending(run, calls))
 
     def _ending(self, run: Run, calls: list[dict[str, Any]]) -> Iterator[Event]:
-        report = token_report(run.response)
-        reason = report.get("stop_reason")
+        usage = run.response.usage_of("text")
+        reason = usage.stop_reason if usage else None
         status = "incomplete" if reason in ("length", "loop") else "completed"
         yield from self._output.finish(calls, status)
-        end: dict[str, Any] = {"usage": _usage(report) if report else None}
+        end: dict[str, Any] = {"usage": _usage(usage) if usage else None}
         if status == "incomplete":
             end["incomplete_details"] = {"reason": "max_output_tokens"}
         else:
@@ -134,12 +135,12 @@ def _settings(body: ResponsesBody) -> dict[str, Any]:
     }
 
 
-def _usage(report: Any) -> dict[str, Any]:
-    read, written = report.get("prompt_tokens", 0), report["completion_tokens"]
+def _usage(usage: msr.Usage) -> dict[str, Any]:
+    read, written = usage.prompt_tokens, usage.completion_tokens
     return {
         "input_tokens": read,
-        "input_tokens_details": {"cached_tokens": report.get("cached_tokens", 0), "cache_write_tokens": 0},
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens or 0, "cache_write_tokens": 0},
         "output_tokens": written,
-        "output_tokens_details": {"reasoning_tokens": report.get("reasoning_tokens", 0)},
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens or 0},
         "total_tokens": read + written,
     }

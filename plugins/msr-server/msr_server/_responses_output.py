@@ -58,7 +58,7 @@ class Output:
             yield from self._open(_SHAPES["text"])
         yield from self.close("completed" if calls else status)
         for call in calls:
-            yield from self._call(call["id"], call["function"]["name"], call["function"]["arguments"])
+            yield from self._call(call)
 
     def close(self, status: str) -> Iterator[Event]:
         if (shape := self._shape) is None:
@@ -76,9 +76,15 @@ class Output:
         yield self._event("output_item.added", item=item)
         yield self._of_part("content_part.added", part={**shape.part, "text": ""})
 
-    def _call(self, call_id: str, name: str, arguments: str) -> Iterator[Event]:
-        item_id = f"fc_{uuid.uuid4().hex}"
-        item = {"id": item_id, "type": "function_call", "call_id": call_id, "name": name}
+    def _call(self, call: Mapping[str, Any]) -> Iterator[Event]:
+        item_id, name, arguments = (
+            f"fc_{uuid.uuid4().hex}",
+            call["function"]["name"],
+            call["function"]["arguments"],
+        )
+        item = {"id": item_id, "type": "function_call", "call_id": call["id"], "name": name}
+        if "extra_content" in call:
+            item["extra_content"] = call["extra_content"]
         yield self._event("output_item.added", item={**item, "arguments": "", "status": "in_progress"})
         yield self._event("function_call_arguments.delta", item_id=item_id, delta=arguments)
         yield self._event("function_call_arguments.done", item_id=item_id, name=name, arguments=arguments)

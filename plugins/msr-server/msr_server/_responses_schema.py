@@ -12,6 +12,7 @@ from msr_server._errors import ApiError
 from msr_server._reply_schema import (
     MODES,
     Call,
+    Effort,
     Function,
     Mode,
     Part,
@@ -62,6 +63,7 @@ class _FunctionCall(Call):
 
     type: Literal["function_call"]
     call_id: str
+    extra_content: dict[str, Any] | None = None
 
 
 class _FunctionOutput(Body):
@@ -72,9 +74,22 @@ class _FunctionOutput(Body):
     output: _Parts
 
 
+class _Thought(Body):
+    type: Literal["reasoning_text", "text"] = "reasoning_text"
+    text: str
+
+
 class _Reasoning(Body):
-    hints = (*_ITEM_HINTS, "summary", "content", "encrypted_content")
+    # A summary is not what the model wrote, and only OpenAI can decrypt the other.
+    hints = (*_ITEM_HINTS, "summary", "encrypted_content")
+
     type: Literal["reasoning"]
+    content: Items[_Thought] = Field([])
+
+
+class _ReasoningOptions(Body):
+    hints = ("summary", "generate_summary", "context", "mode", "experimental")
+    effort: Effort = None
 
 
 class _Reference(Body):
@@ -136,7 +151,7 @@ def _few_keys(given: Any) -> Any:
 class ResponsesBody(ReplyBody):
     only_at = MappingProxyType({"background": (False,), "top_logprobs": (0,), "context_management": ([],)})
     # `max_tool_calls` limits only OpenAI's hosted tools.
-    hints = (*ReplyBody.hints, "reasoning", "truncation", "stream_options", "max_tool_calls")
+    hints = (*ReplyBody.hints, "truncation", "stream_options", "max_tool_calls")
 
     input: Annotated[Items[_Item], Field(max_length=_limits.MESSAGES), BeforeValidator(_as_items)]
     instructions: str | None = None
@@ -145,6 +160,7 @@ class ResponsesBody(ReplyBody):
         Mode | _Tool | _AllowedTools | None, by_type(_Tool, _AllowedTools, words=MODES)
     ] = None
     text: _Text = _Text()
+    reasoning: _ReasoningOptions = _ReasoningOptions()
     max_output_tokens: int | None = Field(None, ge=1)
     include: Items[str] = Field([])
     metadata: Annotated[dict[str, str], BeforeValidator(_few_keys)] = Field({})
@@ -170,13 +186,16 @@ class ResponsesBody(ReplyBody):
         for index, item in enumerate(self.input):
             where = f"input[{index}]"
             match item:
+                case _Reasoning() if thought := "".join(part.text for part in item.content):
+                    turn = _reply_so_far(turns, where, has_said_nothing=True)
+                    turn.reasoning += thought
+                case _Message(role="assistant"):
+                    turn = _reply_so_far(turns, where, has_said_nothing=True)
+                    turn.parts += _read_parts(item.content, f"{where}.content")
                 case _Message():
                     turns.append(Turn(item.role, where, _read_parts(item.content, f"{where}.content")))
                 case _FunctionCall():
-                    # A reply's text and its calls are items of their own, and were one turn.
-                    if not turns or turns[-1].role != "assistant":
-                        turns.append(Turn("assistant", where))
-                    turns[-1].calls.append(item.with_id(item.call_id))
+                    _reply_so_far(turns, where).calls.append(item.with_id(item.call_id, item.extra_content))
                 case _FunctionOutput():
                     parts = _read_parts(item.output, f"{where}.output")
                     turns.append(Turn("tool", where, parts, call_id=item.call_id))
@@ -194,6 +213,14 @@ class ResponsesBody(ReplyBody):
                 return ToolChoice(mode, [tool.name for tool in tools])
             case word:
                 return None if word is None else ToolChoice(word)
+
+
+def _reply_so_far(turns: list[Turn], where: str, *, has_said_nothing: bool = False) -> Turn:
+    """A reply's reasoning, its text and its calls are items of their own, and were one turn."""
+    last = turns[-1] if turns else None
+    if last is None or last.role != "assistant" or (has_said_nothing and (last.parts or last.calls)):
+        turns.append(Turn("assistant", where))
+    return turns[-1]
 
 
 def _read_parts(parts: list[_TextPart | _ImagePart | RefusalPart], where: str) -> list[str | Media]:

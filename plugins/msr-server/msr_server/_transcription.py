@@ -13,6 +13,7 @@ from starlette.datastructures import UploadFile
 from starlette.requests import Request
 
 import msr_framework as msr
+from msr_server import _limits
 from msr_server._answer import EVENTS, JSON, Answer, Pieces, event
 from msr_server._errors import ApiError
 from msr_server._models import Model
@@ -21,6 +22,7 @@ from msr_server._schema import Body
 from msr_server._uploads import read_audio
 
 _GRANULARITIES = "timestamp_granularities[]"
+_LISTS = (_GRANULARITIES, "keywords[]", "languages[]")
 _TEXT_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 
 
@@ -32,7 +34,9 @@ class TranscriptionForm(Body):
 
     model: str
     language: str = ""
+    languages: list[str] = pydantic.Field([], alias="languages[]")
     prompt: str = ""
+    keywords: list[str] = pydantic.Field([], alias="keywords[]")
     temperature: float = pydantic.Field(0, ge=0, le=1)
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     granularities: list[Literal["segment", "word"]] = pydantic.Field([], alias="timestamp_granularities[]")
@@ -54,7 +58,7 @@ async def read_form(request: Request) -> AsyncIterator[tuple[TranscriptionForm, 
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise _no_file()
     try:
-        form = await request.form(max_files=1, max_fields=100)
+        form = await request.form(max_files=1, max_fields=_limits.FORM_FIELDS)
     except FormParserError as error:  # Only the newer releases of Starlette answer this themselves.
         raise ApiError("the body is not valid multipart/form-data") from error
     try:
@@ -63,10 +67,11 @@ async def read_form(request: Request) -> AsyncIterator[tuple[TranscriptionForm, 
         if not isinstance(file, UploadFile):
             raise _no_file()
         # A list's field is repeated, and not every client puts brackets after its name.
-        names = [
-            name for name in (_GRANULARITIES, _GRANULARITIES.removesuffix("[]")) if values.pop(name, None)
-        ]
-        values[_GRANULARITIES] = [value for name in names for value in form.getlist(name)]
+        for listed in _LISTS:
+            names = [
+                name for name in (listed, listed.removesuffix("[]")) if values.pop(name, None) is not None
+            ]
+            values[listed] = [value for name in names for value in form.getlist(name) if value]
         yield TranscriptionForm.from_values(values), file.file
     finally:
         await form.close()
@@ -90,13 +95,11 @@ async def answer_transcription(
     if form.timestamps and "segments" not in model.terminals:
         text = f"the model '{model.name}' cannot give '{form.response_format}': it has no segments terminal"
         raise ApiError(text, param="response_format", code="unsupported_parameter")
-    for param, field in {
-        "language": "language",
-        "prompt": "transcription",
-        "temperature": "transcription",
-    }.items():
+    if form.language and form.languages:
+        raise ApiError("send 'language' or 'languages', and not both", param="languages")
+    for param in ("language", "languages", "prompt", "keywords", "temperature"):
         if getattr(form, param):
-            model.need_field(field, param)
+            model.need_field("language" if param == "language" else "transcription", param)
     if "word" in form.granularities:
         model.need_field("transcription", _GRANULARITIES)
     audio = await read_audio(file, "file")
@@ -106,7 +109,9 @@ async def answer_transcription(
 async def _transcribe(model: Model, form: TranscriptionForm, audio: msr.Audio, task: str | None) -> Pieces:
     asked = {
         "task": task,
+        "languages": form.languages,
         "prompt": form.prompt,
+        "keywords": form.keywords,
         "temperature": form.temperature,
         "timestamps": form.timestamps,
     }
@@ -121,16 +126,19 @@ async def _transcribe(model: Model, form: TranscriptionForm, audio: msr.Audio, t
             if form.stream:
                 yield event({"type": "transcript.text.delta", "delta": pieces[-1]})
     text = "".join(pieces)
-    details = {"msr": run.details()} if form.msr_details else {}
+    details: dict[str, Any] = {"msr": run.details()} if form.msr_details else {}
+    heard = _language(run.response)
+    if form.languages:
+        details["languages"] = [{"code": heard}] if heard else []
     body = {"text": text, "usage": {"type": "duration", "seconds": audio.duration}, **details}
     if form.stream:
         yield event({"type": "transcript.text.done", "text": text, **details})
     elif form.response_format == "json":
         yield to_json(body)
     elif form.response_format == "verbose_json":
-        language = "en" if task == "translate" else _language(run.response) or form.language or "unknown"
+        language = "en" if task == "translate" else heard or form.language or "unknown"
         about = {"task": task or "transcribe", "language": language, "duration": audio.duration}
-        yield to_json(about | body | _times(segments, form))
+        yield to_json(about | body | _times(segments, form), inf_nan_mode="null", fallback=_plain)
     elif form.response_format == "text":
         yield f"{text}\n".encode()
     else:
@@ -138,23 +146,28 @@ async def _transcribe(model: Model, form: TranscriptionForm, audio: msr.Audio, t
 
 
 def _language(response: msr.Response) -> str | None:
-    named = (report.get("language") for report in response.stage_diagnostics.values())
+    reports = response.stage_diagnostics
+    named = (reports[stage].get("language") for stage in response.writers["transcript"] if stage in reports)
     return next((language for language in named if isinstance(language, str)), None)
 
 
 def _times(segments: list[dict[str, Any]], form: TranscriptionForm) -> dict[str, Any]:
-    words = [_span(word, "word") for segment in segments for word in segment.get("words") or ()]
-    listed = [_in_full(index, segment, form.temperature) for index, segment in enumerate(segments)]
+    words = [_span(word) for segment in segments for word in segment.get("words") or ()]
+    listed = [_in_full(index, segment) for index, segment in enumerate(segments)]
     return {"segments": listed} | ({"words": words} if form.timestamps == "word" else {})
 
 
-def _in_full(index: int, segment: dict[str, Any], temperature: float) -> dict[str, Any]:
-    """Typed clients insist on the decoder's own figures. No stage gives them, so they are left neutral."""
+def _in_full(index: int, segment: dict[str, Any]) -> dict[str, Any]:
+    """Clients filter on a decoder's own figures, so one that the stage does not give is left out."""
     data = segment["text"].encode()
-    known = {"temperature": temperature, "compression_ratio": len(data) / len(zlib.compress(data))}
-    neutral = {"seek": 0, "tokens": [], "avg_logprob": 0.0, "no_speech_prob": 0.0}
-    return {"id": index, **_span(segment, "text"), **known, **neutral}
+    known = {"id": index, "seek": 0, "tokens": [], "compression_ratio": len(data) / len(zlib.compress(data))}
+    return known | _span(segment)
 
 
-def _span(timed: dict[str, Any], key: str) -> dict[str, Any]:
-    return {"start": float(timed["start"]), "end": float(timed["end"]), key: timed[key]}
+def _span(timed: dict[str, Any]) -> dict[str, Any]:
+    return {**timed, "start": float(timed["start"]), "end": float(timed["end"])}
+
+
+def _plain(value: Any) -> Any:
+    """A stage's own keys may hold NumPy's or torch's numbers."""
+    return value.tolist()

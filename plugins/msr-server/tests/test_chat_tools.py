@@ -74,7 +74,12 @@ def test_the_clients_stream_helper_assembles_calls_and_can_send_them_back(comple
     assert choice.message.tool_calls[0].function.parsed_arguments == Weather(city="Köln", days=None)
     for reply in (choice.message.to_dict(mode="json"), choice.message.model_dump(mode="json")):
         ask([*HELLO, reply, *RESULTS], tools=tools)
-        sent = {"role": "assistant", "content": "Let me look.", "tool_calls": CALLS}
+        sent = {
+            "role": "assistant",
+            "content": "Let me look.",
+            "reasoning_content": "Hm.",
+            "tool_calls": CALLS,
+        }
         assert actor.seen["messages"] == [*HELLO, sent, *RESULTS]
 
 
@@ -183,14 +188,21 @@ def test_the_last_reply_is_continued_on_request(ask, actor, vllm):
 
 def test_hints_and_neutral_values_leave_the_request_as_it_is(ask, actor):
     hints = {"user": "u", "store": True, "metadata": {"a": "b"}, "service_tier": "flex", "verbosity": "low"}
-    hints |= {"reasoning_effort": "high", "prediction": {"type": "content", "content": "a"}}
+    hints |= {"prediction": {"type": "content", "content": "a"}}
     hints |= {"stream_options": {"include_usage": True, "include_obfuscation": True}}
-    neutral = {"frequency_penalty": 0, "stop_loops": True, "chat_template_kwargs": {}, "n": 1}
+    neutral = {"frequency_penalty": 0, "chat_template_kwargs": {}, "n": 1}
     neutral |= {"continue_final_message": False, "add_generation_prompt": True}
     part = {"type": "text", "text": "hello", "cache_control": {"type": "ephemeral"}}
     ask([{"role": "user", "content": [part], "name": "guest"}], **hints, **neutral)
     assert actor.seen == {"messages": HELLO}
+    hints |= {"reasoning_effort": "high", "stop_loops": True}
     assert ask(model="plain", **hints, **neutral).choices[0].message.content == "hello"
+
+
+@pytest.mark.parametrize(("asked", "given"), [("none", "none"), ("max", "xhigh")])
+def test_the_effort_of_reasoning_and_a_wish_to_stop_loops_reach_the_topology(ask, actor, asked, given):
+    ask(reasoning_effort=asked, stop_loops=True)
+    assert actor.seen["sampling"] == {"reasoning_effort": given, "stop_loops": True}
 
 
 def test_a_neutral_value_replaces_the_topologys_own(serving, tmp_path):
@@ -270,3 +282,43 @@ def test_pictures_past_the_limits_are_refused(ask, actor, media, monkeypatch):
     assert "64 images, not 65" in refusal(ask, pictures(65)).message
     monkeypatch.setattr("msr_server._limits.PIXELS", 20)
     assert refusal(ask, pictures(4)).param == "messages[0].content[2].image_url"
+
+
+def test_a_tools_result_can_hold_a_picture_and_a_reply_cannot(ask, actor, media):
+    def conversation(first, second):
+        return [
+            {"role": "user", "content": [first]},
+            {"role": "assistant", "content": None, "tool_calls": CALLS[1:]},
+            RESULTS[1] | {"content": [{"type": "text", "text": "The map:"}, second]},
+        ]
+
+    ask(conversation(media.image_part(2, 1), media.image_part(5, 1)))
+    assert actor.seen["messages"] == conversation(*[{"type": "image"}] * 2)
+    assert [image.shape[1] for image in actor.seen["images"]] == [2, 5]
+    drawn = {"role": "assistant", "content": [media.image_part(2, 1)]}
+    assert refusal(ask, [drawn, *HELLO]).param == "messages[0].content[0].image_url"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_calls_extra_content_comes_out_and_goes_back_in(ask, completions, actor, stream):
+    signed = [CALLS[0] | {"extra_content": {"maker": {"signature": "c2ln"}}}]
+    actor.script = [("tool_calls", signed)]
+    if stream:
+        with completions.stream(model="agent", messages=HELLO, tools=TOOLS) as events:
+            reply = events.get_final_completion()
+    else:
+        reply = ask(tools=TOOLS)
+    ask([*HELLO, reply.choices[0].message.to_dict() | {"reasoning": "Which city?"}, RESULTS[0]])
+    sent = {"role": "assistant", "content": None, "reasoning_content": "Which city?", "tool_calls": signed}
+    assert actor.seen["messages"][1] == sent
+
+
+def test_a_tools_strict_reaches_the_topology_as_it_was_given(ask, actor):
+    tools = [tool("exact", strict=True), tool("loose", strict=False), tool("plain")]
+    ask(tools=tools)
+    assert actor.seen["tools"] == tools
+
+
+def test_a_refusal_without_a_code_is_a_400(ask, actor):
+    actor.script = [("refuse", None)]
+    assert "it was told to" in refusal(ask).message

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import openai
 import pytest
@@ -78,6 +79,7 @@ def test_a_folder_gives_its_name_to_its_model(toys, tmp_path):
         ("plain.toml --port 0 --set lanes.main.device=cuda:99", "cuda:99"),
         ("plain.toml --port 70000", "from 0 to 65535"),
         ("plain.toml --api-key=", "not empty"),
+        ("plain.toml --api-key=k --no-key", "choose one"),
         ("plain.toml --alias tts-1", "NAME=MODEL"),
         ("plain.toml --alias tts-1=speak", "is for 'speak', but the models are plain"),
         ("plain.toml say.toml --alias say=plain", "a model's own name"),
@@ -89,6 +91,17 @@ def test_a_folder_gives_its_name_to_its_model(toys, tmp_path):
 )
 def test_a_mistake_at_startup_gets_a_message_and_status_2(fails, arguments, cause):
     assert cause in fails(*arguments.split())
+
+
+def test_beyond_loopback_the_command_needs_a_key_or_leave_to_have_none(fails, monkeypatch):
+    served, listener = [], mock.MagicMock()
+    listener.__enter__().getsockname.return_value = ("0.0.0.0", 8000)
+    monkeypatch.setattr("msr_server._command._listen", lambda *_: listener)
+    monkeypatch.setattr("msr_server._command._serve_here", lambda launch, *_: served.append(launch.api_key))
+    assert "--no-key" in fails("plain.toml", "--host=0.0.0.0")
+    for option in ("--no-key", "--api-key=k"):
+        assert msr_server.msr_commands()["serve"](["plain.toml", "--host=0.0.0.0", option]) == 0
+    assert served == [None, "k"]
 
 
 def test_a_port_in_use_is_named(fails):

@@ -98,10 +98,10 @@ def test_a_full_queue_is_429_until_there_is_room(start, eventually):
 def test_the_queue_fills_behind_a_quick_first_stage_too(start, eventually, media):
     server = start("omni", max_pending=1)
     streams = [server.chat("forever", stream=True) for _ in range(4)]
-    # One may wait, and the stages have ten slots. Each of these leaves `ears` at once, and waits for `echo`.
-    for _ in range(7):
+    # Each finds `ears` free, leaves it at once, and waits for `echo`.
+    for count in (1, 2):
         streams.append(server.chat([media.audio_part(0.1)], stream=True))
-        eventually(lambda: server.engines["omni"].status().pending == 0)
+        eventually(lambda count=count: server.engines["omni"].status().pending == count)
     with pytest.raises(openai.RateLimitError):
         server.chat([media.audio_part(0.1)], stream=True)
     for stream in streams:
@@ -160,15 +160,16 @@ def test_metrics_count_outcomes_by_stage_and_time_the_first_chunks(start):
         assert server.metric("msr_first_chunk_seconds_count", terminal=terminal) == 1
 
 
-def test_with_a_key_every_v1_route_needs_it_and_the_rest_do_not(start):
+def test_with_a_key_every_v1_route_and_the_metrics_need_it(start):
     server = start("omni", api_key="secret")
     posts = [(path, {}) for path in (CHAT, "/v1/audio/speech", "/v1/audio/transcriptions")]
-    for path, body in [*posts, ("/v1/models", None), ("/v1/models/omni", None)]:
+    for path, body in [*posts, ("/v1/models", None), ("/v1/models/omni", None), ("/metrics", None)]:
         for wrong in ("", "Bearer", "Bearer secre", "Bearer secrets", "Basic secret", "Bearer sécret"):
             answer = server.fetch(path, body, {"Authorization": wrong} if wrong else {})
             assert (answer.status, json.loads(answer.body)["error"]["code"]) == (401, "invalid_api_key")
     assert server.chat("hello").choices[0].message.content == "hello"
-    assert [server.fetch(path).status for path in ("/", "/health", "/metrics")] == [200] * 3
+    assert [server.fetch(path).status for path in ("/", "/health")] == [200] * 2
+    assert server.fetch("/metrics", headers={"Authorization": "Bearer secret"}).status == 200
 
 
 def test_an_empty_key_is_an_error_and_not_an_open_door():

@@ -145,7 +145,7 @@ def test_the_clients_stream_helper_assembles_a_reply_that_can_be_sent_back(respo
     for items in (response.output, [item.model_dump(mode="json") for item in response.output]):
         responses.create(model="agent", input=[*HELLO, *items, *results], tools=TOOLS)
         assert actor.seen["messages"][1:] == [
-            {"role": "assistant", "content": "Let me look.", "tool_calls": CALLS},
+            {"role": "assistant", "content": "Let me look.", "reasoning_content": "Hm.", "tool_calls": CALLS},
             {"role": "tool", "content": "rain", "tool_call_id": "call_1"},
             {"role": "tool", "content": "noon", "tool_call_id": "call_2"},
         ]
@@ -223,7 +223,11 @@ def test_a_reply_that_was_cut_off_is_incomplete(events, actor, reason, own):
 
 
 def test_hints_leave_the_request_as_it_is(responses, actor):
-    hints = {"reasoning": {"effort": "low"}, "include": ["reasoning.encrypted_content"], "truncation": "auto"}
+    hints = {
+        "reasoning": {"summary": "auto"},
+        "include": ["reasoning.encrypted_content"],
+        "truncation": "auto",
+    }
     hints |= {"text": {"verbosity": "low"}, "user": "u", "prompt_cache_key": "k", "background": False}
     responses.create(model="agent", input="hello", previous_response_id=None, **hints)
     assert actor.seen == {"messages": HELLO}
@@ -290,3 +294,27 @@ def test_a_stream_that_fails_ends_with_an_error_and_a_failed_response(responses,
 def test_details_give_the_route(responses):
     response = responses.create(model="agent", input="hello", extra_body={"msr_details": True})
     assert response.msr["route"]["stages"] == ["actor"]
+
+
+def test_the_effort_of_reasoning_and_a_tools_strict_reach_the_topology(responses, actor):
+    responses.create(model="agent", input="hello", reasoning={"effort": "minimal"}, tools=TOOLS[:1])
+    assert actor.seen["sampling"] == {"reasoning_effort": "minimal"}
+    assert actor.seen["tools"] == [{"type": "function", "function": WEATHER}]
+
+
+def test_each_round_of_a_tool_loop_keeps_its_reasoning_its_extra_content_and_its_picture(
+    responses, actor, media
+):
+    items, sent = [*HELLO], [*HELLO]
+    picture = {"type": "input_image", "image_url": media.image_part(6, 1)["image_url"]["url"]}
+    for call in CALLS:
+        signed = [call | {"extra_content": {"signature": call["id"]}}]
+        actor.script = [("reasoning", thought := f"I need {call['id']}."), ("tool_calls", signed)]
+        items += responses.create(model="agent", input=items, tools=TOOLS).output
+        items.append({"type": "function_call_output", "call_id": call["id"], "output": [picture]})
+        sent.append(
+            {"role": "assistant", "content": None, "reasoning_content": thought, "tool_calls": signed}
+        )
+        sent.append({"role": "tool", "content": [{"type": "image"}], "tool_call_id": call["id"]})
+    responses.create(model="agent", input=items, tools=TOOLS)
+    assert (actor.seen["messages"], len(actor.seen["images"])) == (sent, 2)

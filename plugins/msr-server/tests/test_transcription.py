@@ -1,7 +1,11 @@
 """The formats and options of the transcription and translation routes, with the stock client."""
 
+import json
+
+import numpy as np
 import openai
 import pytest
+from odd_requests import form
 
 
 @pytest.fixture
@@ -29,6 +33,27 @@ def test_a_plain_request_asks_for_nothing(server, send):
 def test_prompt_and_temperature_reach_the_stage(server, send):
     send(prompt="Brücke, Einladung", temperature=0.2)
     assert asked(server) == {"prompt": "Brücke, Einladung", "temperature": 0.2}
+
+
+def test_keywords_possible_languages_and_a_long_prompt_reach_the_stage(server, send):
+    given = {
+        "keywords": [f"word {n}" for n in range(150)],
+        "languages": ["nl", "fy"],
+        "prompt": "Ja. " * 5000,
+    }
+    assert [language.code for language in send(**given).languages] == ["nl"]
+    assert asked(server) == given
+
+
+def test_a_segment_has_the_stages_own_figures_and_keys_and_no_invented_ones(server, send, media):
+    first = send(response_format="verbose_json").segments[0]
+    assert (first.avg_logprob, first.no_speech_prob, first.temperature) == (-0.25, 0.125, 0.2)
+    own = {"speaker": "B", "loudness": np.float32(0.5), "pitch": float("nan")}
+    server.engines["timed"].stage("ears").figures = own
+    asking = form({"model": "timed", "response_format": "verbose_json"}, media.wav(1))
+    [segment] = json.loads(server.fetch("/v1/audio/transcriptions", *asking).body)["segments"]
+    assert (segment["speaker"], segment["loudness"], segment["pitch"]) == ("B", 0.5, None)
+    assert not segment.keys() & {"avg_logprob", "no_speech_prob", "temperature"}
 
 
 def test_verbose_json_has_the_language_the_duration_and_the_segments(server, send):
@@ -84,6 +109,8 @@ def test_a_translation_comes_in_every_format(server, send):
         ({"timestamp_granularities": ["letter"], "response_format": "vtt"}, "timestamp_granularities[][0]"),
         ({"response_format": "srt", "stream": True}, "stream"),
         ({"response_format": "vtt", "extra_body": {"msr_details": True}}, "msr_details"),
+        ({"language": "nl", "languages": ["nl"]}, "languages"),
+        ({"model": "hear", "keywords": ["MSR"]}, "keywords"),
         ({"route": "translations", "model": "hear"}, "model"),
     ],
 )

@@ -26,6 +26,8 @@ class Ears(msr.IStage):
 class TimedEars(msr.IStage):
     """Hears two words in each whole second. `options` holds those of the latest request."""
 
+    figures = (("avg_logprob", -0.25), ("no_speech_prob", 0.125), ("temperature", 0.2))
+
     def step(self, seat):
         values = given(seat)
         self.options = values.get("transcription", {})
@@ -34,7 +36,7 @@ class TimedEars(msr.IStage):
                 {"start": at, "end": at + 0.5, "word": "Second"},
                 {"start": at + 0.5, "end": at + 1, "word": f"{at}."},
             ]
-            segment = {"start": at, "end": at + 1, "text": f"Second {at}."}
+            segment = {"start": at, "end": at + 1, "text": f"Second {at}.", **dict(self.figures)}
             seat.emit("text", " " * bool(at) + segment["text"])
             if timestamps := self.options.get("timestamps"):
                 seat.emit("segments", [segment | ({"words": words} if timestamps == "word" else {})])

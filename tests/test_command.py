@@ -140,3 +140,10 @@ def test_a_new_plugin_passes_its_own_tests_and_is_never_overwritten(command):
     assert "3 passed" in tests.stdout, tests.stdout
     status, _, err = command("new-plugin msr-my-stage")
     assert status == 2 and "exists" in err
+
+
+def test_a_crash_in_native_code_leaves_a_traceback(tmp_path):
+    (tmp_path / "steps.py").write_text("import ctypes\n\ndef crash():\n    ctypes.string_at(0)\n\ncrash()")
+    line = [sys.executable, "-m", "msr_framework", "plugins", "steps.py:crash"]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode and "Segmentation fault" in done.stderr and "line 4 in crash" in done.stderr

@@ -1,5 +1,6 @@
 """`msr run` for several files or a folder."""
 
+import hashlib
 import json
 import os
 import signal
@@ -185,3 +186,28 @@ def test_a_mistake_in_a_batch_gets_a_message_before_anything_loads(command, line
     Path("used/results.jsonl").write_text('{"line": 1, "ok": true}\n')
     status, _, err = command(f"run senses.toml {line}")
     assert status == 2 and message in err and "loaded" not in err
+
+
+def test_a_run_that_the_first_release_began_is_taken_up(command):
+    record("a.wav", "b.wav")
+    status = Path("a.wav").stat()
+    # That release's digest of these settings, and its way to make a file's stamp of it.
+    stamped = ["fdbc1c4f2c505556", [os.path.realpath("."), "a.wav", status.st_size, status.st_mtime_ns]]
+    stamp = hashlib.sha256(json.dumps(stamped).encode()).hexdigest()[:16]
+    old = {"file": "a.wav", "stamp": stamp, "ok": True, "error": "", "outputs": {}, "written": ["a.srt"]}
+    Path("out").mkdir()
+    Path("out/results.jsonl").write_text(json.dumps(old) + "\n")
+    Path("out/a.srt").write_text("kept")
+    assert command("run senses.toml --audio a.wav b.wav --out-dir out --out-subtitles srt")[0] == 0
+    assert (
+        results()[0] == old and Path("calls").read_text() == "2 " and Path("out/a.srt").read_text() == "kept"
+    )
+
+
+def test_a_result_that_is_made_again_is_moved_aside_with_its_media(command):
+    record("a.wav")
+    command(line := "run senses.toml --audio a.wav --out-dir out --out-subtitles srt")
+    record("b.wav", "a.wav")
+    command(line)
+    assert "00:00:01,000" in Path("out/earlier-1/a.srt").read_text()
+    assert "00:00:02,000" in Path("out/a.srt").read_text()

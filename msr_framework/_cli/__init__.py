@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import faulthandler
 import importlib.metadata
 import inspect
 import io
@@ -32,6 +34,9 @@ def main(arguments: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # As stderr does, for a pipe whose encoding lacks a character.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # A crash in native code would otherwise end the process without a word. The stream may have no file.
+    with contextlib.suppress(RuntimeError, ValueError, OSError):
+        faulthandler.enable(sys.stderr)
     try:
         return _dispatch(arguments)
     except (TopologyError, LoadError, Refused, MediaError, UsageError) as error:

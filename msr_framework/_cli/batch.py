@@ -21,8 +21,8 @@ from .._seats.channels import StreamChannel
 from .._topology.wiring import CheckedTopology
 from .console import UsageError, about, complain, console, write
 from .requests import MEDIA, TENSORS, check_outputs, default_outputs, drain, plain, result_of, unused
+from .results import Results
 
-RESULTS = "results.jsonl"
 #: No further request starts while those in flight hold this much decoded input.
 _MAX_INPUT_BYTES = 1 << 30
 
@@ -34,7 +34,8 @@ class Entry:
     #: The start of its line of results.
     result: dict[str, Any]
     #: Gives its payload, and the outputs that were named, if any were.
-    read: Callable[[], tuple[dict[str, Any], Any]]
+    #: None if the result is whole, and on record from an earlier run.
+    read: Callable[[], tuple[dict[str, Any], Any]] | None
     request: Request | None = None
     channels: dict[str, StreamChannel] = attrs.Factory(dict)
     asked: list[str] | None = None
@@ -47,10 +48,18 @@ class Batch:
 
     def __init__(self, checked: CheckedTopology, folder: Path, *, echo: bool) -> None:
         self.checked, self.folder, self._echo = checked, folder, echo
-        self.results = folder / RESULTS
+        self.results = Results(checked, folder)
+        #: The names that a media file may not get. In one case, since many disks ignore it.
+        self.taken: set[str] = set()
 
     def media_name(self, entry: Entry, terminal: str, suffix: str) -> str:
         raise NotImplementedError
+
+    def free_name(self, stem: str, suffix: str) -> str:
+        name, count = stem + suffix, 1
+        while name.casefold() in self.taken:
+            name = f"{stem}-{(count := count + 1)}{suffix}"
+        return name
 
     def output(self, entry: Entry, terminal: str, value: Any) -> Any:
         """What stands for the value in the results. Media go to a file, which is named in their place."""
@@ -65,18 +74,16 @@ class Batch:
     def recorded(self, entry: Entry, count: int) -> None:
         """`count` includes this one."""
 
-    def run_entries(
-        self, engine: Engine, entries: Iterable[Entry], total: int, mode: str, done: int = 0
-    ) -> int:
-        """Gives the number that failed. `done` of the `total` are left from an earlier run."""
+    def run_entries(self, engine: Engine | None, entries: Iterable[Entry], total: int) -> int:
+        """Gives the number that failed. It needs no engine if an earlier run has finished them all."""
         # Enough to keep every slot busy behind one slow request, and all that is ever in memory.
         window = 4 * max(4, *map(self.checked.slots, self.checked.graph.order))
         waiting: list[Entry] = []
-        failed, rest = 0, iter(entries)
+        done, failed, rest = 0, 0, iter(entries)
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
         bar = Progress(*columns, console=console(stderr=True), redirect_stdout=sys.stdout.isatty())
-        with self.results.open(mode, encoding="utf-8", errors="backslashreplace") as results, bar:
-            task = bar.add_task("", total=total, completed=done)
+        with self.results.path.open("a", encoding="utf-8", errors="backslashreplace") as results, bar:
+            task = bar.add_task("", total=total)
             while True:
                 ended = self._ended(waiting)
                 has_room = len(waiting) < window and sum(e.input_bytes for e in waiting) < _MAX_INPUT_BYTES
@@ -97,7 +104,11 @@ class Batch:
         watched = waiting[:1] if self.in_order else waiting
         return next((entry for entry in watched if entry.request is None or entry.request.done()), None)
 
-    def _start(self, engine: Engine, entry: Entry) -> Entry:
+    def _start(self, engine: Engine | None, entry: Entry) -> Entry:
+        if entry.read is None:
+            return entry
+        assert engine is not None
+        entry.result |= self.results.origin
         try:
             with about(entry.label):
                 payload, outputs = entry.read()
@@ -130,14 +141,12 @@ class Batch:
             if not result["error"].startswith(f"cannot read {entry.label}:"):
                 result["error"] = f"{entry.label}: {result['error']}"
             complain(result["error"])
-        results.write(json.dumps(result, default=plain, ensure_ascii=False) + "\n")
-        results.flush()
-        self.echo(result)
-        return bool(result["ok"])
-
-    def echo(self, result: Mapping[str, Any]) -> None:
+        if entry.read is not None:
+            results.write(json.dumps(result, default=plain, ensure_ascii=False) + "\n")
+            results.flush()
         if self._echo:
             write(json.dumps(result, default=plain) + "\n", sys.stdout)
+        return bool(result["ok"])
 
 
 def _bytes_of(payload: Mapping[str, Any]) -> int:

@@ -11,9 +11,9 @@ from .console import UsageError, note
 
 #: What is taken from a folder. A file that is named itself is tried whatever its suffix.
 _SUFFIXES = {
-    "audio": "3gp aac aif aifc aiff amr asf au avi caf flac m2ts m4a m4b m4v mka mkv mov mp2 mp3 mp4 mpeg "
-    "mpg mpga mts oga ogg ogv opus ts vob w64 wav wave weba webm wma wmv",
-    "image": "avif bmp gif jfif jpe jpeg jpg png tif tiff webp",
+    "audio": "3gp aac ac3 aif aifc aiff amr asf au avi caf eac3 flac flv m2ts m4a m4b m4v mka mkv mov mp2 "
+    "mp3 mp4 mpeg mpg mpga mts oga ogg ogv opus ts vob w64 wav wave weba webm wma wmv",
+    "image": "avif bmp gif heic heif hif jfif jpe jpeg jpg png tif tiff webp",
 }
 _SKIPPED_SHOWN = 3
 

@@ -1,4 +1,4 @@
-"""`msr run --requests`: a JSONL file in, one result line each out, in order."""
+"""`msr run --requests`: a JSONL file in, one result line each out, in order. A later run repeats none."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from .._topology.wiring import CheckedTopology
 from .batch import Batch, Entry
 from .console import UsageError, note
 from .requests import payload_of
+from .results import RESULTS, digest, fields_identity, media_of, what_is_computed
 
 _MAX_LINE_BYTES = 16 << 20
 
@@ -31,35 +32,66 @@ class LineBatch(Batch):
         echo: bool,
         piped: bool,
     ) -> None:
-        """With `piped`, `source` is a copy of standard input."""
-        super().__init__(checked, folder, echo=echo)
-        self._source, self._defaults, self._outputs = source, defaults, outputs
+        """`defaults` are fields as they were typed. With `piped`, `source` is a copy of standard input."""
+        self._source, self._outputs = source, outputs
+        self._defaults = payload_of(checked, defaults, Path())
         self._media_folder = Path() if piped else source.parent
+        settings = digest([what_is_computed(checked), fields_identity(checked, defaults, Path()), outputs])
         try:
             if source.exists() and not source.is_file():
                 raise UsageError(f"{source} is not a regular file")
-            self._count = sum(1 for _ in _lines(source))
-            if not self._count:
+            self._stamps = {n: digest([settings, self._identity(checked, it)]) for n, it in _lines(source)}
+            if not self._stamps:
                 raise UsageError(f"{'standard input' if piped else source} holds no requests")
-            folder.mkdir(parents=True, exist_ok=True)
-            if self.results.exists() and self.results.samefile(source):
+            if (folder / RESULTS).exists() and source.samefile(folder / RESULTS):
                 raise UsageError(f"the results would overwrite {source}; choose another --out-dir")
-            self.results.touch()
         except OSError as error:
             raise UsageError(f"{error.filename}: {error.strerror}") from error
+        super().__init__(checked, folder, echo=echo)
+        self._kept = self._still_valid()
+        self.to_do = len(self._stamps) - len(self._kept)
+        if self._kept:
+            note(f"{len(self._kept)} of {len(self._stamps)} were finished by an earlier run")
 
-    def run(self, engine: Engine) -> bool:
-        failed = self.run_entries(engine, self._entries(), self._count, "w")
-        note(f"{self._count - failed} ok, {failed} failed: {self.results}")
+    def run(self, engine: Engine | None) -> bool:
+        self.results.keep({self._kept[number]: {"line": number} for number in sorted(self._kept)})
+        failed = self.run_entries(engine, self._entries(), len(self._stamps))
+        if self._kept and self.to_do:
+            self.results.sort(lambda result: result["line"])
+        note(f"{len(self._stamps) - failed} ok, {failed} failed: {self.results.path}")
         return not failed
 
     def media_name(self, entry: Entry, terminal: str, suffix: str) -> str:
-        return f"{entry.result['line']:06d}-{terminal}{suffix}"
+        # A result whose line has moved keeps its files' names.
+        return self.free_name(f"{entry.result['line']:06d}-{terminal}", suffix)
+
+    def _identity(self, checked: CheckedTopology, line: bytes) -> object:
+        try:
+            # As text, since a digest sorts keys, and the order of a schema's or a tool's can matter.
+            return json.dumps(fields_identity(checked, _parse(line), self._media_folder))
+        except (UsageError, RecursionError):
+            return None
+
+    def _still_valid(self) -> dict[int, int]:
+        """Each line that needs no repeating, to where its result is. Equal lines have one each."""
+        numbers: dict[str, list[int]] = {}
+        for number, stamp in reversed(self._stamps.items()):
+            numbers.setdefault(stamp, []).append(number)
+        kept = {}
+        for at, result in self.results:
+            if (left := numbers.get(str(result.get("stamp")))) and self.results.holds(result):
+                kept[left.pop()] = at
+                self.taken.update(map(str.casefold, media_of(result)))
+        return kept
 
     def _entries(self) -> Iterator[Entry]:
+        earlier = (result for _, result in self.results)
         for number, line in _lines(self._source):
-            result = {"line": number}
-            yield Entry(f"line {number}", result, functools.partial(self._read, line, result))
+            if number in self._kept:
+                yield Entry(f"line {number}", next(earlier), None)
+            else:
+                result = {"line": number, "stamp": self._stamps.get(number)}
+                yield Entry(f"line {number}", result, functools.partial(self._read, line, result))
 
     def _read(self, line: bytes, result: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         fields = _parse(line)
@@ -94,8 +126,8 @@ def _parse(line: bytes) -> dict[str, Any]:
         raise UsageError("not UTF-8 text; save the file as UTF-8") from error
     except json.JSONDecodeError as error:
         raise UsageError(f"not valid JSON at column {error.colno}: {error.msg}") from error
-    except RecursionError as error:
-        raise UsageError("its JSON is nested too deeply") from error
+    except (RecursionError, ValueError) as error:
+        raise UsageError("its JSON is nested too deeply, or has too long a number") from error
     if not isinstance(fields, dict):
         raise UsageError('expected an object of fields, like {"prompt": "Hello"}')
     return fields

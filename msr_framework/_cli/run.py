@@ -98,13 +98,12 @@ def command(
             )
             ok = batch.run(stack.enter_context(_loaded(checked, trace)) if batch.to_do else None)
         elif requests is not None and out_dir is not None:
-            payload = payload_of(checked, fields, Path())
             check_outputs(checked, checked.graph.fields, outputs or ())
             if piped := requests == Path(DASH):
                 requests = stack.enter_context(scratch_file("requests.jsonl"))
                 requests.write_bytes(stdin.read("--requests"))
-            lines = LineBatch(checked, requests, out_dir, payload, outputs, echo=as_json, piped=piped)
-            ok = lines.run(stack.enter_context(_loaded(checked, trace)))
+            lines = LineBatch(checked, requests, out_dir, fields, outputs, echo=as_json, piped=piped)
+            ok = lines.run(stack.enter_context(_loaded(checked, trace)) if lines.to_do else None)
         else:
             payload = payload_of(checked, fields, Path())
             placed = media_files(checked, outputs, paths, as_json=as_json)

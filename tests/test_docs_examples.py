@@ -17,7 +17,7 @@ def test_a_pages_examples_run(page, tmp_path):
 
 def test_the_command_of_make_demo_answers_aloud(tmp_path):
     line = re.search(r"^demo:.*\n\t\$\(BIN\)/(.*)", pages.text_of("Makefile"), re.MULTILINE)[1]
-    reader.follow([pages.Example("Makefile", "sh", line, shown="Paris")], tmp_path)
+    assert "Paris" in reader.follow([pages.Example("Makefile", "sh", line)], tmp_path)[0]
     assert msr.Audio.load(tmp_path / "reply.wav").duration > 1
 
 
@@ -27,7 +27,9 @@ def test_the_command_of_make_demo_answers_aloud(tmp_path):
         (pages.Example("page", "python", "import msr_framework as msr\nmsr.Motor"), AttributeError),
         (pages.Example("page", "toml", "schema_version = 1\nstage = 1"), msr.TopologyError),
         (pages.Example("page", "sh", "false | true"), AssertionError),
-        (pages.Example("page", "sh", "echo one", shown="two"), AssertionError),
+        (pages.Example("page", "sh", "echo one", shown="two\n"), AssertionError),
+        (pages.Example("page", "sh", "echo one two", shown="one\n"), AssertionError),
+        (pages.Example("page", "sh", "echo one; echo two", shown="one\n"), AssertionError),
         (pages.Example("page", "ruby", "puts 1"), pytest.fail.Exception),
     ],
 )

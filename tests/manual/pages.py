@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PAGES = [
     str(path.relative_to(ROOT))
-    for pattern in ("README.md", "docs/*.md", "plugins/*/README.md")
+    for pattern in ("README.md", "CHANGELOG.md", "docs/*.md", "plugins/*/README.md")
     for path in sorted(ROOT.glob(pattern))
 ]
 
@@ -24,7 +24,7 @@ class Example:
     code: str
     #: The file to save it in, named by "Write `name`:" before the block or by "# name" as its first line.
     file: str = ""
-    #: What a `console` block shows under the command.
+    #: What a `console` block shows under the command: all of its standard output, or nothing of it.
     shown: str = ""
     #: The whole block that a command stands in.
     block: str = ""

@@ -52,8 +52,10 @@ def furnish(folder):
 class Reader:
     def __init__(self, folder, stack):
         self.folder, self.stack, self.address = folder, stack, None
+        self.printed = []
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        self.environment = os.environ | {"PATH": path, "PYTHONPATH": str(folder / "site")}
+        sites = filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")])
+        self.environment = os.environ | {"PATH": path, "PYTHONPATH": os.pathsep.join(sites)}
         # A page's Python blocks make one program. It runs in this process, which has imported torch already.
         self.program = types.ModuleType("manual_page")
         patch = stack.enter_context(pytest.MonkeyPatch.context())
@@ -62,7 +64,7 @@ class Reader:
 
     def follow(self, example):
         if example.language == "sh":
-            self.run_command(example)
+            self.printed.append(self.run_command(example))
         elif example.file or example.language == "toml":
             self.save(example)
         elif example.language == "python":
@@ -96,8 +98,7 @@ class Reader:
     def run_command(self, example):
         line = self.adapted(example.code)
         if line.startswith("msr serve "):
-            self.serve(line)
-            return
+            return self.serve(line)
         done = subprocess.run(
             ["bash", "-o", "pipefail", "-c", line],
             input="Hello.\n",
@@ -105,10 +106,10 @@ class Reader:
             capture_output=True,
             text=True,
         )
-        said = done.stdout + done.stderr
-        assert done.returncode == 0, f"{line}\n{said}"
-        for shown in example.shown.splitlines():
-            assert shown in said, f"{line} does not print {shown!r}:\n{said}"
+        assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
+        if example.shown:
+            assert done.stdout == example.shown, f"{line} prints:\n{done.stdout}"
+        return done.stdout
 
     def serve(self, line):
         """The server stays up for the rest of the page, on a free port."""
@@ -127,11 +128,13 @@ class Reader:
 
 
 def follow(examples, folder):
+    """Gives each command's standard output."""
     furnish(folder)
     with contextlib.ExitStack() as stack:
         reader = Reader(folder, stack)
         for example in examples:
             reader.follow(example)
+        return reader.printed
 
 
 def to_run(page):

@@ -4,12 +4,15 @@ import subprocess
 import sys
 import textwrap
 import threading
+import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from toys import DONE, PATIENCE, Gate, ask, chain, eventually, forever, speller, toy
+from toys import DONE, PATIENCE, Gate, ask, chain, config_of, eventually, forever, speller, toy
 
 import msr_framework as msr
+from msr_framework._execution import lane, scheduler
 
 
 def test_max_live_counts_requests_that_wait_behind_a_quick_first_stage(closing):
@@ -124,3 +127,65 @@ def test_a_stage_can_blame_its_input_after_admit(code, tmp_path):
         response = engine.submit({"request:text": "x"}, msr.Sinks(text=msr.StreamChannel())).result(10)
     assert (response.ok, response.refused, response.code, response.failed_stage) == (False, True, code, "a")
     assert response.error.endswith("too long")
+
+
+def test_max_pending_counts_requests_that_wait_behind_a_quick_first_stage_while_their_lane_is_busy(engine_of):
+    gate = Gate()
+    slow = toy("slow", step=lambda seat: gate.hold() or DONE)
+    engine = engine_of(speller(), slow, lanes=2, width=1, max_pending=2)
+    requests = [ask(engine, "a")[0]]
+    gate.reached()
+    for _ in range(2):
+        requests.append(ask(engine, "a")[0])
+        eventually(lambda: engine.status().pending == len(requests) - 1)
+    with pytest.raises(msr.Refused, match="max_pending is 2"):
+        ask(engine, "a")
+    gate.open()
+    assert all(request.result(PATIENCE).ok for request in requests) and engine.status().pending == 0
+
+
+def test_generate_raises_if_the_engine_closes_in_the_middle_of_the_answer(engine_of):
+    engine = engine_of(toy("half", step=lambda seat: seat.emit("text", "a") or forever(seat)))
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(engine.generate, text="a")
+        eventually(lambda: engine.status().slots_held["half"])
+        engine.close()
+        with pytest.raises(msr.RequestFailed, match="the engine was closed"):
+            reply.result(PATIENCE)
+
+
+def test_what_a_shared_step_raises_goes_to_the_log_and_to_none_of_its_requests(engine_of, caplog):
+    def step_cohort(seats):
+        if len(seats) == 2:
+            raise KeyError(seats[0].inputs["text"].value)
+        return [forever(seat) for seat in seats]
+
+    engine = engine_of(toy("shared", step_cohort=step_cohort))
+    requests = [ask(engine, text)[0] for text in ("a diagnosis", "hello")]
+    for request in requests:
+        error = request.result(PATIENCE).error
+        assert "failed in step_cohort: KeyError" in error and "diagnosis" not in error
+    assert "a diagnosis" in caplog.text
+
+
+def test_long_work_gives_most_of_its_lane_to_a_short_request_and_still_goes_on(closing, monkeypatch):
+    clock, turns = [0.0], []
+    for module in (scheduler, lane):
+        monkeypatch.setattr(module, "perf_counter", lambda: clock[0])
+
+    def stepper(name, seconds):
+        def step(seat):
+            clock[0] += seconds
+            turns.append(name)
+            if turns == ["L"] * 3:
+                requests.append(engine.submit({"request:text": "a"}, msr.Sinks(s=msr.StreamChannel())))
+            return DONE if turns.count("s") == 40 else msr.Step.MORE
+
+        return toy(name, step=step)
+
+    stages = {name: {"runner": name, "inputs": {"text": "request:text"}} for name in "Ls"}
+    registry, requests = msr.StageRegistry([stepper("L", 1), stepper("s", 0.25)]), []
+    engine = closing(msr.Engine.load(config_of(stages, {"L": "L:text", "s": "s:text"}), None, registry))
+    engine.generate(text="a", outputs=["L"])
+    assert requests[0].result(PATIENCE).ok
+    assert re.match("LLL(s{12,16}L){3}", "".join(turns))

@@ -91,11 +91,11 @@ class Executor:
 
     def pending(self, newcomer: Job | None = None) -> int:
         """Requests that hold no slot. One that a lane has yet to put in a free slot does not."""
-        entry = newcomer.route.stages[0] if newcomer else None
-        return sum(
-            max(0, len(ids) + (stage_id == entry) - len(self.schedulers[stage_id].free_slots))
-            for stage_id, ids in self.live.without_slot.items()
-        )
+        over = {s: len(ids) - len(self.schedulers[s].free_slots) for s, ids in self.live.without_slot.items()}
+        route = newcomer.route.stages if newcomer else ()
+        # A newcomer waits if its first stage is full, or if others already wait further along its way.
+        waits = bool(route) and (over[route[0]] >= 0 or any(over[stage_id] > 0 for stage_id in route))
+        return sum(count for count in over.values() if count > 0) + waits
 
     @contextlib.contextmanager
     def tracing(self, path: Path) -> Iterator[None]:

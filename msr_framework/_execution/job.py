@@ -115,6 +115,7 @@ class Job:
         )
         reports = {s: self._diagnostics[s] for s in self.route.stages if s in self._diagnostics}
         skipped = self.branches.skipped
+        usages = {s: _usage(s, report) for s, report in reports.items() if s not in skipped}
         return Response(
             request_id=self.id,
             ok=not state.failure.error,
@@ -125,7 +126,7 @@ class Job:
             skipped=skipped,
             terminal_reasons={name: t.channel.reason or state.reason for name, t in self.terminals.items()},
             stage_diagnostics=reports,
-            usage={s: usage for s, report in reports.items() if (usage := _usage(s, report)) is not None},
+            usage={stage_id: usage for stage_id, usage in usages.items() if usage is not None},
             writers=dict(self.plan.writers(skipped)),
             timings=timings,
         )

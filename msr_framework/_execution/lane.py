@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
+from time import perf_counter
 from typing import Protocol, TypeVar
 
-from .._errors import describe
 from .._seats.devices import Placement
 from .._seats.threads import StageThread
 from .._seats.waker import Message
@@ -23,6 +23,9 @@ class Scheduled(Protocol):
     """What a lane needs of a stage's scheduler."""
 
     def has_work(self) -> bool: ...
+
+    def rests_until(self) -> float:
+        """Before that time, by `perf_counter`, other stages go first. It is 0 if it does not rest."""
 
     def turn(self) -> None: ...
 
@@ -86,7 +89,7 @@ class Lane:
             except Exception as error:
                 # Stages' exceptions stop at their scheduler, so this is the runtime's or the device's.
                 _log.exception("lane '%s' died", self.name)
-                self.die(describe(error))
+                self.die(f"{type(error).__name__}; the log has its message")
 
     def _round(self, done: Callable[[], bool]) -> None:
         idle = True
@@ -94,9 +97,16 @@ class Lane:
             self.read_inbox()
             if scheduler.has_work():
                 idle = False
-                scheduler.turn()
+                if not ((until := scheduler.rests_until()) and self._gives_way(until)):
+                    scheduler.turn()
         if idle and not done() and not any(scheduler.has_work() for scheduler in self._schedulers):
             self.inbox.get()()
+
+    def _gives_way(self, until: float) -> bool:
+        """Or a short answer would wait for a window of a long recording between every two tokens."""
+        return until > perf_counter() and any(
+            other.has_work() and other.rests_until() < until for other in self._schedulers
+        )
 
     def read_inbox(self) -> None:
         # Only what is there now: a flood of submits must not keep seats from stepping.

@@ -31,6 +31,9 @@ from .task import Task
 
 _log = logging.getLogger(__name__)
 _MORE, _BLOCKED, _DONE = Step.MORE, Step.BLOCKED, Step.DONE
+#: A stage whose requests have each had this many seconds of it is doing long work. While other stages of
+#: its lane have work, it then rests so many times as long as its turn took.
+LONG_SECONDS, REST = 2.0, 4
 
 
 class Scheduler:
@@ -65,6 +68,7 @@ class Scheduler:
         self._ready: list[Task] = []
         #: Those that were guesses when they came here, and hold a slot or wait for one.
         self._guesses: dict[int, SeatStatus] = {}
+        self._rest_until = 0.0
 
     def new_task(self, job: Job) -> Task:
         status = SeatStatus(job.state, self.id, Waker(self.lane.inbox.put))
@@ -101,8 +105,12 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._ready or (self.free_slots and self._queue.items))
 
+    def rests_until(self) -> float:
+        return 0.0 if self.free_slots and self._queue.items else self._rest_until
+
     def turn(self) -> None:
         """Give free slots to the newcomers, then give every ready seat one step."""
+        start = perf_counter()
         while self.free_slots and self._queue.items:
             self._prepare(self._queue.pop())
         tasks, self._ready = self._ready, []
@@ -113,6 +121,14 @@ class Scheduler:
         elif cohort := [task for task in tasks if self._may_step(task)]:
             for task, answer in zip(cohort, self._step_cohort(cohort), strict=True):
                 self._settle(task, answer)
+        # The newest is last, and most often settles it.
+        ready, self._rest_until = self._ready, 0.0
+        if (
+            ready
+            and ready[-1].status.busy > LONG_SECONDS
+            and all(t.status.busy > LONG_SECONDS for t in ready)
+        ):
+            self._rest_until = (now := perf_counter()) + REST * (now - start)
 
     def close(self) -> None:
         try:

@@ -44,6 +44,15 @@ class LoadedTopology:
         """Stage id to what it can hold, for the stages that state that."""
         return {s.id: limits for s in self._executor.schedulers.values() for limits in s.stated_limits}
 
+    def limits_of(self, terminal: str) -> Limits:
+        """Those of a terminal's writer: the nearest stage that states any, or of branches the least."""
+        stated = self.limits
+        found = [stated[stage_id] for stage_id in self._executor.topology.graph.nearest(terminal, stated)]
+        return Limits(
+            context_tokens=min((it.context_tokens for it in found if it.context_tokens), default=None),
+            cache_tokens=min((it.cache_tokens for it in found), default=0),
+        )
+
     def stage(self, stage_id: str) -> IStage | None:
         """The built stage, for a caller who knows its runner. None for an unknown id, and after `close`."""
         scheduler = self._executor.schedulers.get(stage_id)

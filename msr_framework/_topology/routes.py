@@ -133,6 +133,15 @@ class Graph:
         available = _Availability(self, supplied)
         return [name for name, sources in self.terminals.items() if not available.lacks(sources)]
 
+    def nearest(self, terminal: str, among: Collection[str]) -> set[str]:
+        """Of those stages, the ones whose output can lead to a terminal without passing another."""
+        found = set(map(producer_of, self.terminals.get(terminal, ())))
+        for stage in reversed(self.order):
+            if stage in found and stage not in among:
+                inputs = (wire for wire in self.into[stage] if not isinstance(wire, Condition))
+                found.update(producer_of(source) for wire in inputs for source in wire.sources)
+        return found.intersection(among)
+
     def resolve(self, supplied: Collection[str], attached: Iterable[str]) -> Plan:
         available = _Availability(self, supplied)
         terminals = {}

@@ -204,7 +204,7 @@ def test_a_wav_with_a_latin_1_title_loads(tmp_path):
     )
 
 
-@pytest.mark.parametrize("suffix", [".mp3", ".webm"])
+@pytest.mark.parametrize("suffix", [".mp3", ".webm", ".wav"])
 def test_half_a_file_loads_with_a_warning(tmp_path, suffix, caplog):
     data = saved(tone(44100, seconds=4), tmp_path / f"a{suffix}")
     assert msr.Audio.load(data[: len(data) // 2]).duration < 2.5

@@ -58,6 +58,16 @@ def test_a_long_recording_whose_header_has_no_length_is_refused_without_being_de
         msr.Audio.load(file.getvalue(), max_seconds=8)
 
 
+def test_progress_learns_the_size_before_decoding_and_can_stop_it(monkeypatch):
+    file, sizes = wav(np.zeros((96_000, 2)), 48_000, 2), []
+    assert {msr.Audio.load(file, progress=sizes.append).samples.nbytes} == set(sizes) and len(sizes) > 2
+    monkeypatch.setattr("msr_framework._media.audio._SHRINK_PAST_BYTES", 1000)
+    assert msr.Audio.load(file, shrink_to=8000, progress=sizes.append).samples.nbytes == sizes[-1] == 64_000
+    monkeypatch.delattr("msr_framework._media.audio_decoding._blocks")
+    with pytest.raises(ZeroDivisionError):
+        msr.Audio.load(file, progress=lambda size: size / 0)
+
+
 def test_pixels_are_counted_from_the_header():
     Image.effect_noise((300, 200), 50).save(file := io.BytesIO(), "PNG")
     assert msr.count_pixels(file.getvalue()[:100]) == 60_000

@@ -52,11 +52,16 @@ VIDEOS = [
     ("mpeg", "mp2", "mpeg1video"),
     ("vob", "ac3", "mpeg2video"),
     ("mp4", "aac", "libx264"),
+    ("flv", "aac", "libx264"),
+    ("flv", "libmp3lame", "flv"),
+    ("flv", "aac", None),
+    ("ac3", "ac3", None),
+    ("eac3", "eac3", None),
 ]
 
 
 @pytest.mark.parametrize(("kind", "codec", "picture"), VIDEOS)
-def test_a_videos_sound_loads_whole(kind, codec, picture, caplog):
+def test_the_sound_of_a_video_or_a_broadcast_loads_whole(kind, codec, picture, caplog):
     audio = msr.Audio.load(muxed(kind, codec, sine(440, 2), picture=picture))
     assert (pitch(audio), audio.duration) == (440, pytest.approx(2, abs=0.1))
     assert not caplog.records
@@ -94,6 +99,9 @@ def test_broadcasts_joined_end_to_end_get_no_silence_for_the_jump_of_their_clock
 
 
 CUT = [("flac", "flac", {}), ("adts", "aac", {}), ("mp4", "aac", {"movflags": "frag_keyframe+empty_moov"})]
+CUT += [(kind, "pcm_s16le", {}) for kind in ("wav", "w64")] + [("wav", "pcm_f32le", {"rf64": "always"})]
+CUT += [(kind, "pcm_s16be", {}) for kind in ("au", "aiff", "caf")] + [("wav", "adpcm_ima_wav", {})]
+CUT += [("flv", "aac", {}), ("ac3", "ac3", {})]
 
 
 @pytest.mark.parametrize(("kind", "codec", "options"), CUT)
@@ -107,6 +115,14 @@ def test_a_file_that_was_cut_off_gives_what_decodes_and_a_warning(kind, codec, o
     assert len(part) / len(whole) == pytest.approx(share, abs=0.06)
     assert torch.equal(part[:-4096], whole[: len(part) - 4096])
     assert caplog.text.count("may be cut short") == 1
+
+
+@pytest.mark.parametrize("size", [0, 0x7FFF0000, 0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF], ids=hex)
+def test_a_wav_that_was_streamed_with_no_length_gives_no_warning(size, caplog):
+    head, data, rest = muxed("wav", "pcm_s16le", sine(440, 1)).partition(b"data")
+    unknown = size.to_bytes(4, "little")
+    assert msr.Audio.load(b"RIFF" + unknown + head[8:] + data + unknown + rest[4:]).duration == 1
+    assert not caplog.records
 
 
 def test_damage_in_the_middle_is_still_an_error():

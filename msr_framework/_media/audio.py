@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -68,14 +68,34 @@ class Audio:
         return self.samples.shape[-1] / self.sample_rate
 
     @classmethod
-    def load(cls, source: Source, *, max_seconds: float = MAX_SECONDS, shrink_to: int | None = None) -> Audio:
+    def load(
+        cls,
+        source: Source,
+        *,
+        max_seconds: float = MAX_SECONDS,
+        shrink_to: int | None = None,
+        progress: Callable[[int], None] | None = None,
+    ) -> Audio:
         """Decode a path, bytes or a seekable binary file, keeping its rate and channels.
 
         With `shrink_to`, a recording that would take over 128 MiB becomes mono, at no more than that rate.
+        `progress` is called often, first before anything is decoded, with the bytes that the samples should
+        take: by the header, or as far as they have been read if that is more. It may raise, to stop.
         """
         from .audio_decoding import decode
 
-        with reading(source, "audio") as file, contextlib.closing(decode(file, max_seconds)) as decoded:
+        longest = 0.0
+
+        def seen(seconds: float, rate: int, channels: int) -> None:
+            nonlocal longest
+            if progress is not None:
+                longest = max(longest, seconds)
+                size = 4 * longest * rate * channels
+                if shrink_to is not None and size > _SHRINK_PAST_BYTES:
+                    size = 4 * longest * min(shrink_to, rate)
+                progress(round(size))
+
+        with reading(source, "audio") as file, contextlib.closing(decode(file, max_seconds, seen)) as decoded:
             blocks = itertools.starmap(cls, decoded)
             return join_audio(list(blocks) if shrink_to is None else _shrunk(blocks, _as_rate(shrink_to)))
 
@@ -176,9 +196,12 @@ def audio_encoding(path: str | os.PathLike[str]) -> tuple[str, str, int | None]:
 
 
 def join_audio(chunks: Sequence[Audio]) -> Audio:
-    import torch
+    import numpy as np
 
     rates = sorted({chunk.sample_rate for chunk in chunks})
     if len(rates) > 1:
         raise ValueError(f"audio chunks of different sample rates cannot be joined: {rates}")
-    return Audio(torch.cat([chunk.samples for chunk in chunks], dim=-1), rates[0])
+    # In NumPy for the same reason as the mixer. It would keep the order in memory of interleaved channels.
+    parts = [chunk.samples.detach().numpy() for chunk in chunks]
+    joined = np.empty((*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)), np.float32)
+    return Audio(np.concatenate(parts, axis=-1, out=joined), rates[0])

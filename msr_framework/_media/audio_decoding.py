@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-from collections.abc import Generator, Iterator
+import os
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, BinaryIO, cast
 
 import av
@@ -26,9 +27,16 @@ _MAX_CHANNELS = 64
 _LOUDEST = 2.0**32
 _BLOCK_SAMPLES = 1 << 20
 #: Playlist formats are left out: they make FFmpeg open further files and URLs.
-_DEMUXERS = "wav,w64,flac,mp3,ogg,matroska,webm,mov,mp4,m4a,aac,aiff,caf,au,amr,asf,avi,mpegts,mpeg"
+_DEMUXERS = (
+    "wav,w64,flac,mp3,ogg,matroska,webm,mov,mp4,m4a,aac,ac3,eac3,aiff,caf,au,amr,asf,avi,flv,mpegts,mpeg"
+)
 #: Broadcasts, and the formats made like them. Their sound may begin in the middle of a frame, or drop out.
-_STREAMS = ("avi", "mpegts", "mpeg")
+_STREAMS = ("avi", "flv", "mpegts", "mpeg", "ac3", "eac3")
+_HEADER_BYTES = 1 << 13
+#: Some programs count the header twice.
+_MISCOUNTED_BYTES = 64
+#: A program that writes to a pipe cannot know the length, and puts about the largest that fits.
+_UNKNOWN_BYTES = 0x7F00_0000
 #: A video's sound that comes later than this is missing a stretch. Less is rounding in its timestamps.
 _GAP_SECONDS = 0.1
 #: In a broadcast, a longer step is the clock being reset, and players do not wait for it.
@@ -36,16 +44,19 @@ _CLOCK_RESET_SECONDS = 10
 #: Before 19, PyAV refuses a file whose tags are not UTF-8 unless it is told not to.
 _LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
+#: Told of each length that the sound is seen to have at least: seconds, at a rate and a number of channels.
+Seen = Callable[[float, int, int], None]
 
-def decode(file: BinaryIO, max_seconds: float) -> Generator[tuple[np.ndarray, int], None, None]:
+
+def decode(file: BinaryIO, max_seconds: float, seen: Seen) -> Generator[tuple[np.ndarray, int], None, None]:
     """Blocks of samples, `[n]` or `[channels, n]`, each with the rate. There is at least one."""
-    start = file.tell()
+    start, missing = file.tell(), _missing_bytes(file)
     try:
         with _open(file) as container:
-            _check_length(container, max_seconds)
+            _check_length(container, max_seconds, seen)
         file.seek(start)
         with _open(file) as container:
-            yield from _blocks(container, max_seconds)
+            yield from _blocks(container, max_seconds, missing, seen)
     except av.FFmpegError as error:
         raise MediaError(f"it is damaged, or not audio in a known format ({error.strerror})") from error
 
@@ -55,7 +66,30 @@ def _open(file: BinaryIO) -> av.container.InputContainer:
     return cast(av.container.InputContainer, opened)
 
 
-def _check_length(container: av.container.InputContainer, max_seconds: float) -> None:
+def _missing_bytes(file: BinaryIO) -> int:
+    """How much a WAV or the like lacks, by its header. FFmpeg goes by the file's size, and does not tell."""
+    start, head = file.tell(), file.read(_HEADER_BYTES)
+    size = file.seek(0, os.SEEK_END) - start
+    file.seek(start)
+    match head[:4]:
+        case b"RIFF" if head[8:12] == b"WAVE":
+            stated = int.from_bytes(head[4:8], "little")
+        case b"RF64" | b"BW64":
+            stated = int.from_bytes(head[20:28], "little")
+        case b"riff":
+            stated = int.from_bytes(head[16:24], "little")
+        case b"RIFX" | b"FORM":
+            stated = int.from_bytes(head[4:8])
+        case b".snd":
+            stated = int.from_bytes(head[4:8]) + int.from_bytes(head[8:12])
+        case b"caff" if (at := head.find(b"data\0")) > 0:
+            stated = at + int.from_bytes(head[at + 4 : at + 12])
+        case _:
+            return 0
+    return stated - size if size + _MISCOUNTED_BYTES < stated < _UNKNOWN_BYTES else 0
+
+
+def _check_length(container: av.container.InputContainer, max_seconds: float, seen: Seen) -> None:
     """Refuses what can be seen to be too long without decoding it, which for hours of sound is slow."""
     if not container.streams.audio:
         raise MediaError("it has no audio track")
@@ -67,6 +101,7 @@ def _check_length(container: av.container.InputContainer, max_seconds: float) ->
     # The header's length can be absent, or an estimate.
     declared = 0 if _clock_may_reset(container) else (container.duration or 0) / av.time_base
     _check_size((declared - 1) / 1.1, stream.rate * stream.channels, max_seconds)
+    seen(declared, stream.rate, stream.channels)
     if 0 < declared <= max_seconds or not stream.time_base:
         return
     # A second is allowed for an encoder's padding.
@@ -83,6 +118,7 @@ def _check_length(container: av.container.InputContainer, max_seconds: float) ->
     for packet in container.demux(stream):
         seconds += (packet.duration or 0) * tick
         _check_size(seconds, per_second, max_seconds)
+        seen(seconds, stream.rate, stream.channels)
 
 
 def _check_size(seconds: float, samples_per_second: int, max_seconds: float) -> None:
@@ -101,7 +137,9 @@ def _check_shape(rate: int, channels: int) -> None:
         raise MediaError(f"it has {channels} channels, and the limit is {_MAX_CHANNELS}")
 
 
-def _blocks(container: av.container.InputContainer, max_seconds: float) -> Iterator[tuple[np.ndarray, int]]:
+def _blocks(
+    container: av.container.InputContainer, max_seconds: float, missing_bytes: int, seen: Seen
+) -> Iterator[tuple[np.ndarray, int]]:
     track = _Track(container)
     frames = track.frames()
     if any(Disposition.attached_pic not in stream.disposition for stream in container.streams.video):
@@ -111,6 +149,7 @@ def _blocks(container: av.container.InputContainer, max_seconds: float) -> Itera
         rate, channels = frame.sample_rate, frame.layout.nb_channels
         count += frame.samples
         _check_size(count / rate, rate * channels, max_seconds)
+        seen(count / rate, rate, channels)
         parts.append(frame.to_ndarray()[0])
         if (count - given) * channels >= _BLOCK_SAMPLES:
             yield _block(parts, channels, given, rate), rate
@@ -120,7 +159,9 @@ def _blocks(container: av.container.InputContainer, max_seconds: float) -> Itera
     if parts:
         yield _block(parts, channels, given, rate), rate
     seconds, declared = count / rate, (container.duration or 0) / av.time_base
-    if seconds < 0.95 * declared - 0.25:
+    if missing_bytes and track.stream.bit_rate:
+        declared = seconds + 8 * missing_bytes / track.stream.bit_rate
+    if missing_bytes or seconds < 0.95 * declared - 0.25:
         _log.warning(
             "the audio may be cut short: its header says %.1f s, and it has %.1f s", declared, seconds
         )
@@ -148,7 +189,7 @@ class _Track:
 
     def frames(self) -> Iterator[av.AudioFrame]:
         name = self._container.format.name
-        good = skipped = 0
+        good = skipped = size = size_before = 0
         #: Those since the last packet that could be decoded.
         errors: list[av.FFmpegError] = []
         for packet in self._container.demux(self.stream):
@@ -166,6 +207,7 @@ class _Track:
                 if errors and name not in ("mp3", *_STREAMS):
                     raise errors[0]
                 good, skipped, errors = good + 1, skipped + len(errors), []
+                size_before, size = size, packet.size
         if errors and not good:
             raise errors[0]
         if name == "mp3":
@@ -174,7 +216,8 @@ class _Track:
             raise MediaError(f"it is damaged: {skipped} of its {good + skipped} packets cannot be decoded")
         if skipped and name != "mp3":
             _log.warning("%d of the audio's %d packets cannot be decoded", skipped, good + skipped)
-        self.broke_off = bool(errors)
+        # AC-3's decoder makes up for a part of a frame. Whole ones differ in size by 2 bytes at most.
+        self.broke_off = bool(errors) or (name in ("ac3", "eac3") and size < size_before - 2)
 
 
 def _clock_may_reset(container: av.container.InputContainer) -> bool:

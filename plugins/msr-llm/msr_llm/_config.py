@@ -1,10 +1,11 @@
 """The sampling options of a request, and the stage's config, which holds their defaults."""
 
 import difflib
+import logging
 import reprlib
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import attrs
 
@@ -12,6 +13,13 @@ import msr_framework as msr
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
+#: The variables through which chat templates are told whether to reason, and how much.
+THINKING_SWITCHES = ("enable_thinking", "thinking", "disable_reasoning", "thinking_mode", "thinking_budget")
+THINKING_LEVELS = ("reasoning_effort", "thinking_effort", "reasoning_strength")
+# More than any context holds.
+_NO_LIMIT = 2**31 - 1
+_log = logging.getLogger("msr_llm")
 
 
 def _number(kind: type, rule: str, holds: Callable[[Any], bool]) -> Callable[[Any, Any, Any], None]:
@@ -88,7 +96,7 @@ class Sampling:
     )
 
     def __attrs_post_init__(self) -> None:
-        if self.min_tokens > self.max_tokens:
+        if self.min_tokens > (self.max_tokens or _NO_LIMIT):
             raise ValueError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
 
     @property
@@ -124,8 +132,85 @@ def _option(default: Any, kind: Any, rule: str, text: str) -> Any:
     return attrs.field(default=default, validator=validate, metadata={"help": text})
 
 
+def _unset(key: str, default: str) -> Any:
+    """A key of `Sampling` whose default is not known until a checkpoint or a request is."""
+    field = attrs.fields_dict(Sampling)[key]
+    assert field.validator is not None
+    text = f"{field.metadata['help']} By default {default}."
+    return attrs.field(
+        default=None, validator=attrs.validators.optional(field.validator), metadata={"help": text}
+    )
+
+
+def _effort(_: object, __: object, value: object) -> None:
+    if value is not None and value not in EFFORTS:
+        raise ValueError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {reprlib.repr(value)}")
+
+
 @attrs.frozen(kw_only=True)
-class Options(Sampling):
+class ChatSampling(Sampling):
+    """The sampling keys of a chat model. A stage's config may leave `Sampling`'s own unset, as None.
+
+    `with_checkpoint` at load, and then `with_options` for a request, give each of those a value.
+    """
+
+    max_tokens: int | None = _unset("max_tokens", "it may fill the context")  # type: ignore[assignment]
+    temperature: float | None = _unset("temperature", "the checkpoint's, or 0")  # type: ignore[assignment]
+    top_p: float | None = _unset("top_p", "the checkpoint's, or 1")  # type: ignore[assignment]
+    top_k: int | None = _unset("top_k", "the checkpoint's, or 0")  # type: ignore[assignment]
+    repetition_penalty: float | None = _unset("repetition_penalty", "the checkpoint's, or 1")  # type: ignore[assignment]
+    reasoning_effort: str | None = attrs.field(
+        default=None,
+        validator=_effort,
+        metadata={"help": f"One of {', '.join(EFFORTS)}. By default none if spoken, or else the template's."},
+    )
+    template: Mapping[str, Any] = _option(
+        attrs.Factory(dict), Mapping, "a mapping", "Variables for the chat template, like enable_thinking."
+    )
+    stop_loops: bool | None = _option(
+        None, bool | None, "true or false", "End a reply that repeats itself. By default only a spoken one."
+    )
+
+    def with_checkpoint(self, generation: Mapping[str, Any]) -> Self:
+        """With the settings of a `generation_config.json` for the keys that are unset."""
+        asked = {key: generation.get(key) for key in ("temperature", "top_p", "top_k", "repetition_penalty")}
+        if not generation.get("do_sample"):
+            asked["temperature"] = None
+        elif asked["temperature"] is None:
+            asked["temperature"] = 1.0
+        if asked["top_k"] == -1:
+            asked["top_k"] = 0
+        if generation.get("do_sample") and generation.get("min_p"):
+            _log.warning("the checkpoint's min_p is not used: it is not one of the sampling keys")
+        config = self
+        for key, value in asked.items():
+            try:
+                config = attrs.evolve(config, **{key: value}) if getattr(self, key) is None else config
+            except ValueError as error:
+                _log.warning("a sampling setting of the checkpoint is not used: %s", error)
+        return config
+
+    def with_options(self, options: Mapping[str, Any] | None, *, spoken: bool = False) -> "ChatSampling":
+        """`spoken` is whether the reply will be, as `seat.leads_to("audio")` says."""
+        return ChatSampling(**self._settled(ChatSampling, options, spoken))
+
+    def _settled(
+        self, keys: "type[ChatSampling]", options: Mapping[str, Any] | None, spoken: bool
+    ) -> dict[str, Any]:
+        values = {key: value for key, value in self._merged(keys, options).items() if value is not None}
+        thinking, variables = {*THINKING_SWITCHES, *THINKING_LEVELS}, self.template
+        if (options or {}).get("reasoning_effort") is not None:
+            variables = {name: value for name, value in variables.items() if name not in thinking}
+        if isinstance(own := (options or {}).get("template", {}), Mapping | None):
+            values["template"] = variables = {**variables, **(own or {})}
+        defaults = attrs.asdict(Sampling()) | {"max_tokens": _NO_LIMIT, "stop_loops": spoken}
+        if spoken and thinking.isdisjoint(variables):
+            defaults["reasoning_effort"] = "none"
+        return defaults | values
+
+
+@attrs.frozen(kw_only=True)
+class Options(ChatSampling):
     """All the sampling keys of `llm.backbone`."""
 
     tool_choice: str = _option("auto", str | Mapping, "a string", "auto, none, required, or a tool's name.")
@@ -138,13 +223,9 @@ class Options(Sampling):
     continue_final_message: bool = _option(
         False, bool, "true or false", "Go on with the last assistant message, and start no new one."
     )
-    template: Mapping[str, Any] = _option(
-        attrs.Factory(dict), Mapping, "a mapping", "Variables for the chat template, like enable_thinking."
-    )
-    stop_loops: bool = _option(True, bool, "true or false", "End a reply that is plainly repeating itself.")
 
-    def with_options(self, options: Mapping[str, Any] | None) -> "Options":
-        return Options(**self._merged(Options, options))
+    def with_options(self, options: Mapping[str, Any] | None, *, spoken: bool = False) -> "Options":
+        return Options(**self._settled(Options, options, spoken))
 
 
 @attrs.frozen(kw_only=True)
@@ -166,7 +247,7 @@ class Config(Options):
         default=None, metadata={"help": "A small model with the same vocabulary, to speed up replies."}
     )
     reasoning: Literal["inline", "separate"] = attrs.field(
-        default="inline",
+        default="separate",
         metadata={"help": "Whether a <think> section is in the text, or on a port of its own."},
     )
     system_prompt: str | None = attrs.field(

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import weakref
 from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import Any, cast
@@ -12,7 +13,7 @@ import torch
 import msr_framework as msr
 from msr_llm._backend import Feed, Speculating
 from msr_llm._chat import images
-from msr_llm._chat.questions import Questions
+from msr_llm._chat.questions import Question, Questions
 from msr_llm._chat.reader import Reader
 from msr_llm._draft import MOST_GUESSES, Draft, open_draft
 from msr_llm._load import find_model
@@ -45,21 +46,25 @@ class Backbone(msr.IStage):
         self._backend = choice.open()
         self._rows = Rows(self._backend, ctx.max_batch, self._questions.eos)
         self._arrivals = itertools.count()
-        ctx.state_limits(
-            msr.Limits(context_tokens=model.max_seq, cache_tokens=shared or ctx.max_batch * model.max_seq)
-        )
+        #: Kept until `prepare`, so that the lane finds each one's grammar compiled.
+        self._checked = weakref.WeakKeyDictionary[msr.Seat, Question | None]()
+        kept = (shared if choice.own_kernels else None) or ctx.max_batch * model.max_seq
+        reuses = self._backend.reuse_multiple < model.max_seq
+        ctx.state_limits(msr.Limits(context_tokens=model.max_seq, cache_tokens=kept if reuses else 0))
 
     def admit(self, seat: msr.Seat) -> None:
         awaited = {name for name, source in seat.inputs.items() if not source.ended}
-        self._questions.check(_values(seat), awaited)
+        self._checked[seat] = self._questions.check(_values(seat), awaited, seat.leads_to("audio"))
 
     def prepare(self, seat: msr.Seat) -> None:
         try:
-            seat.state = self._start(_values(seat))
+            seat.state = self._start(_values(seat), seat.leads_to("audio"))
         except msr.Refused:
             raise
         except ValueError as error:
-            seat.fail(str(error))
+            raise msr.Refused(str(error)) from error
+        finally:
+            self._checked.pop(seat, None)
 
     def step_cohort(self, seats: Sequence[msr.Seat]) -> list[msr.Step]:
         plan = self._plan([seat for seat in seats if seat.state is not None])
@@ -88,7 +93,10 @@ class Backbone(msr.IStage):
         # A reply that was cancelled has no stop reason of its own.
         reader = reply.reader
         return msr.Usage(
-            prompt_tokens=len(reply.prompt), completion_tokens=reader.count, stop_reason=reader.stop_reason
+            prompt_tokens=len(reply.prompt),
+            completion_tokens=reader.count,
+            reasoning_tokens=reader.reasoning_count or None,
+            stop_reason=reader.stop_reason,
         )
 
     def close(self) -> None:
@@ -96,11 +104,11 @@ class Backbone(msr.IStage):
         if self._draft is not None:
             self._draft.close()
 
-    def _start(self, given: Mapping[str, Any]) -> Reply | None:
-        if (question := self._questions.ask(given)) is None:
+    def _start(self, given: Mapping[str, Any], spoken: bool) -> Reply | None:
+        if (question := self._questions.ask(given, spoken)) is None:
             return None
         prompt, options, tokenizer = question.prompt, question.rules.options, self._questions.tokenizer
-        limit = min(len(prompt) + options.max_tokens, self._max_seq)
+        limit = min(len(prompt) + (options.max_tokens or self._max_seq), self._max_seq)
         reader = Reader(tokenizer, question.rules, limit - len(prompt))
         reply = Reply(next(self._arrivals), options, prompt, reader, limit, keys=list(prompt))
         image_embeds, token = given.get("image_embeds"), self._image_token

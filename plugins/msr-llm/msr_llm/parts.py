@@ -4,12 +4,13 @@
 - A Llama-style decoder, described once: a `Stack` of `Layer`s of a `Shape`, with a `Rotary`. `read_layer` and
   `read_mlp` make them from `Linear`, `Norm` and `GatedMlp`, or from any other feed-forward callable.
 - A stage of your own: `open_decoder` runs a `Stack` as a `Decoder`, in torch or in Triton kernels, with a
-  cache and `Samplers`. `read_messages`, `ChatTemplate`, `Sampling`, `seed_of` and `Detokenizer` let it take
-  the same messages and options as the backbone, and stream text in the same way.
+  cache and `Samplers`, which follow a `Sampling` and its `seed_of`. `read_messages`, `ChatTemplate` and
+  `ChatSampling` let it take the same messages and options as the backbone, with the same defaults. `Readers`
+  sort a reply's tokens into text and reasoning as it does, and `Detokenizer` only makes text of them.
 - What those are made of: `Tensors`, `Sampler`, `KvCache` with its `Span`s, and `rotate`; and for bf16 on a
   GPU, `add_norm`, `rotate_and_store`, `TokenAttention`, and `attend_tiles` with `cut_tiles`.
 
-Each is imported on first use, so a config class can extend `Sampling` without importing torch.
+Each is imported on first use, so a config class can extend `ChatSampling` without importing torch.
 """
 
 from importlib import import_module
@@ -17,8 +18,11 @@ from typing import TYPE_CHECKING
 
 _HOMES = {
     "msr_framework.modeling": ("Tensors",),
+    "msr_llm._chat.general": ("read_messages",),
+    "msr_llm._chat.questions": ("Readers",),
+    "msr_llm._chat.reader": ("Reader",),
     "msr_llm._choose": ("open_decoder",),
-    "msr_llm._config": ("Sampling",),
+    "msr_llm._config": ("ChatSampling", "Sampling"),
     "msr_llm._cuda._attention": ("TokenAttention", "attend_tiles", "cut_tiles"),
     "msr_llm._cuda._norm": ("add_norm",),
     "msr_llm._cuda._rotary": ("rotate_and_store",),
@@ -36,7 +40,7 @@ _HOMES = {
     ),
     "msr_llm._model._stack": ("Rotary", "Stack", "read_layer", "read_mlp"),
     "msr_llm._model._weights": ("Weights",),
-    "msr_llm._prompt": ("ChatTemplate", "read_messages"),
+    "msr_llm._prompt": ("ChatTemplate",),
     "msr_llm._sampler": ("Sampler", "Samplers", "seed_of"),
     "msr_llm._torch._cache": ("KvCache", "Span"),
     "msr_llm._torch._decoder": ("Decoder",),
@@ -44,7 +48,11 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from msr_framework.modeling import Tensors as Tensors
+    from msr_llm._chat.general import read_messages as read_messages
+    from msr_llm._chat.questions import Readers as Readers
+    from msr_llm._chat.reader import Reader as Reader
     from msr_llm._choose import open_decoder as open_decoder
+    from msr_llm._config import ChatSampling as ChatSampling
     from msr_llm._config import Sampling as Sampling
     from msr_llm._cuda._attention import TokenAttention as TokenAttention
     from msr_llm._cuda._attention import attend_tiles as attend_tiles
@@ -68,7 +76,6 @@ if TYPE_CHECKING:
     from msr_llm._model._stack import read_mlp as read_mlp
     from msr_llm._model._weights import Weights as Weights
     from msr_llm._prompt import ChatTemplate as ChatTemplate
-    from msr_llm._prompt import read_messages as read_messages
     from msr_llm._sampler import Sampler as Sampler
     from msr_llm._sampler import Samplers as Samplers
     from msr_llm._sampler import seed_of as seed_of

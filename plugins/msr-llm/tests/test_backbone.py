@@ -134,7 +134,7 @@ def test_a_shared_start_is_read_once_and_long_prompts_hold_nobody_up(backbone, t
         ({"messages": [user("")] * 300}, "300 messages"),
         ({"prompt": "\udc80"}, "not valid Unicode"),
         ({"messages": [{"role": "tool", "content": "Hi"}]}, "role 'tool'"),
-        ({"messages": [user(None)]}, r"messages\[0\].content"),
+        ({"messages": [user(7)]}, r"messages\[0\].content"),
         ({"messages": [user([{"type": "image_url"}])]}, "'image_url'"),
         ({"messages": [user([{"type": "text"}])]}, r"content\[0\] must look like"),
         ({"messages": [{**user("Hi"), "tool_calls": [{}]}]}, "'tool_calls'"),

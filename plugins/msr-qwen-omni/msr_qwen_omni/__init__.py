@@ -62,7 +62,12 @@ def msr_runners() -> list[msr.Runner]:
                 "prompt": msr.Input("text", optional=True),
                 "sampling": msr.Input("options", optional=True),
             },
-            ports={"text": msr.Port("text"), "context": msr.Port(_CONTEXT), "embeds": msr.Port("embeds")},
+            ports={
+                "text": msr.Port("text"),
+                "reasoning": msr.Port("text"),
+                "context": msr.Port(_CONTEXT),
+                "embeds": msr.Port("embeds"),
+            },
             config=ThinkerConfig,
             batches=True,
         ),

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import attrs
 from attrs.validators import and_, ge, gt, le
 
-from msr_llm.parts import Sampling
+from msr_llm.parts import ChatSampling
 
 Precision = Literal["auto", "bf16", "fp32"]
 _PRECISION = {"help": "The weights' format; auto is bf16 on a GPU and fp32 on a CPU."}
@@ -28,7 +28,7 @@ class VisionConfig:
 
 
 @attrs.frozen(kw_only=True)
-class ThinkerConfig(Sampling):
+class ThinkerConfig(ChatSampling):
     precision: Precision = attrs.field(default="auto", metadata=_PRECISION)
     max_seq: int = _key(4096, "Tokens of prompt, audio, image and reply that a seat can hold.", ge(2))
     system_prompt: str | None = _key(None, "The system message of a request whose messages bring none.")

@@ -7,7 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from msr_llm.parts import ChatTemplate, read_messages
+from msr_llm.parts import ChatSampling, ChatTemplate, read_messages
 from msr_qwen_omni._checkpoint import Checkpoint, no_false_warning
 from msr_qwen_omni._config import ThinkerConfig
 
@@ -40,20 +40,20 @@ class PromptWriter:
 
     def __init__(self, checkpoint: Checkpoint, config: ThinkerConfig) -> None:
         self._config, self._model = config, checkpoint.config.thinker_config
+        self._header = [checkpoint.config.im_start_token_id, checkpoint.config.assistant_token_id]
         # The published checkpoint keeps its template where only transformers' processor looks.
         apart = (checkpoint.folder / "chat_template.json").is_file()
         template = checkpoint.json("chat_template.json")["chat_template"] if apart else None
         with no_false_warning():
-            self._template = ChatTemplate(checkpoint.folder, template=template)
-        self.tokenizer = self._template.tokenizer
+            self.template = ChatTemplate(checkpoint.folder, template=template)
 
-    def check(self, given: Mapping[str, Any]) -> None:
+    def check(self, given: Mapping[str, Any], sampling: ChatSampling, spoken: bool) -> None:
         """Refuses what is known to be wrong before the encoders have run."""
         if not any(name in given for name in _TURN_INPUTS) and given.get("messages", []) == []:
             raise ValueError("there is nothing to answer: give a prompt, messages, audio or an image")
-        self.write(given)
+        self.write(given, sampling, spoken)
 
-    def write(self, given: Mapping[str, Any]) -> Prompt:
+    def write(self, given: Mapping[str, Any], sampling: ChatSampling, spoken: bool) -> Prompt:
         """`messages`, then a user's turn of image, audio and prompt. No tokens if there is no question."""
         messages = read_messages(given.get("messages"), self._config.max_seq)
         image, audio, text = given.get("image"), given.get("audio"), given.get("prompt", "")
@@ -65,7 +65,10 @@ class PromptWriter:
         system = self._config.system_prompt
         if system is not None and all(message["role"] != "system" for message in messages):
             messages.insert(0, {"role": "system", "content": system})
-        tokens = self._template.encode(messages, self._config.max_seq, opening)
+        tokens = self.template.encode(messages, self._config.max_seq, opening, sampling=sampling)
+        if spoken and tokens[-3:-1] != self._header:
+            # The talker needs the turn's start as the prompt's end, and a model that has one does not reason.
+            tokens = self.template.encode(messages, self._config.max_seq, opening)
         prompt = Prompt(tokens)
         if image is not None:
             at, grid = tokens.index(self._model.image_token_id), (image.shape[0], image.shape[1])

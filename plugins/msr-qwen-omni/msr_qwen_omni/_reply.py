@@ -1,41 +1,38 @@
-"""The thinker's reply to one request: its text, and the tokens of it that are to be spoken."""
+"""The thinker's reply to one request: its text and reasoning, and the tokens that are to be spoken."""
 
 from collections.abc import Collection
-from typing import Literal
 
 from tokenizers import Tokenizer
 
-from msr_llm.parts import Detokenizer, Sampling
+from msr_llm.parts import Reader
 
 
 class Reply:
-    def __init__(self, tokenizer: Tokenizer, sampling: Sampling, eos: Collection[int], room: int) -> None:
-        self.count = 0
-        self.stop_reason: Literal["stop", "length", "empty_input"] | None = None
-        self._tokenizer, self._eos = tokenizer, eos
-        self._least, self._most = sampling.min_tokens, min(sampling.max_tokens, room)
-        self._text = Detokenizer(tokenizer, sampling.stop)
-        # A token that may turn out to begin a stop string waits, like its text.
+    def __init__(self, tokenizer: Tokenizer, reader: Reader, eos: Collection[int]) -> None:
+        self.reader, self._tokenizer, self._eos = reader, tokenizer, eos
+        # A token waits for as long as the reader holds its text back.
         self._waiting: list[int] = []
         self._unspoken = ""
 
-    def take(self, token: int) -> tuple[str, list[int]]:
-        """Counts a sampled token, and gives the text and the tokens that may now be sent."""
-        self.count += 1
-        if token in self._eos:
-            self.stop_reason = "stop"
-            return self._text.flush(), self._waiting
-        text = self._text.push(token, self.count >= self._least)
-        self._unspoken += text
-        if self._text.stopped:
-            self.stop_reason = "stop"
-            return text, self._tokenizer.encode(self._unspoken, add_special_tokens=False).ids
-        if self.count >= self._most:
-            # As in transformers, the token that was never fed back is not spoken.
-            self.stop_reason = "length"
-            return text + self._text.flush(), self._waiting
-        self._waiting.append(token)
-        if self._tokenizer.decode(self._waiting) != self._unspoken:
-            return text, []
-        spoken, self._waiting, self._unspoken = self._waiting, [], ""
-        return text, spoken
+    def take(self, token: int) -> tuple[list[tuple[str, str]], list[int]]:
+        """Counts a sampled token. Gives the chunks that may now be sent, with their ports, and the tokens."""
+        chunks = self.reader.take(token)
+        ended = self.reader.stop_reason
+        self._unspoken += "".join(text for port, text in chunks if port == "text")
+        # As in transformers, the token that was never fed back is not spoken.
+        if token not in self._eos and ended != "length":
+            self._waiting.append(token)
+        if any(port == "reasoning" for port, _ in chunks):
+            self._waiting = []
+        written = self._tokenizer.decode(self._waiting)
+        # The reader gives no character that is unfinished at the end.
+        whole = written.rstrip("\N{REPLACEMENT CHARACTER}") if ended else written
+        if self._unspoken in (written, whole) or (ended == "length" and self._unspoken.startswith(whole)):
+            spoken = self._waiting
+        elif self._unspoken and (ended or not written.startswith(self._unspoken)):
+            # The text is not all that the tokens say: it lacks a stop string, a loop or a tag.
+            spoken = self._tokenizer.encode(self._unspoken, add_special_tokens=False).ids
+        else:
+            return chunks, []
+        self._waiting, self._unspoken = [], ""
+        return chunks, spoken

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import msr_framework as msr
-from msr_llm.parts import Stack, open_decoder, seed_of
+from msr_llm.parts import Readers, Stack, open_decoder, seed_of
 from msr_qwen_omni._checkpoint import Checkpoint, Weights
 from msr_qwen_omni._config import ThinkerConfig
 from msr_qwen_omni._context import describe
@@ -17,6 +17,8 @@ from msr_qwen_omni._positions import Cursors, positions_of
 from msr_qwen_omni._prompt import Prompt, PromptWriter
 from msr_qwen_omni._reply import Reply
 from msr_qwen_omni._stack import read_stack
+
+_GENERATION = "generation_config.json"
 
 
 @attrs.define
@@ -42,8 +44,9 @@ class _Thought:
 class Thinker(msr.IStage):
     def __init__(self, ctx: msr.StageContext) -> None:
         super().__init__(ctx)
-        self._config: ThinkerConfig = ctx.config
         checkpoint = Checkpoint(ctx)
+        generation = checkpoint.json(_GENERATION) if (checkpoint.folder / _GENERATION).is_file() else {}
+        self._config: ThinkerConfig = ctx.config.with_checkpoint(generation)
         self._model = checkpoint.config
         limit = self._model.thinker_config.text_config.max_position_embeddings
         if self._config.max_seq > limit:
@@ -57,31 +60,35 @@ class Thinker(msr.IStage):
         self._decoder = open_decoder(stack, ctx.max_batch, self._config.max_seq, levels, tap)
         self._cursors = Cursors(ctx.max_batch, ctx.device)
         self._samplers = self._decoder.samplers(len(self._head))
+        self._readers = Readers(self._writer.template, len(self._head), self._eos)
 
     def preallocate(self) -> None:
         self._next_tokens = self._decoder.repeatable(self._forward)
 
     def admit(self, seat: msr.Seat) -> None:
-        given = _values(seat)
-        self._config.with_options(given.get("sampling"))
-        self._writer.check(given)
+        given, spoken = _values(seat), seat.leads_to("audio")
+        self._writer.check(given, self._config.with_options(given.get("sampling"), spoken=spoken), spoken)
 
-    def prepare(self, seat: msr.Seat) -> msr.Step | None:
-        given = _values(seat)
+    def prepare(self, seat: msr.Seat) -> None:
+        given, spoken = _values(seat), seat.leads_to("audio")
         try:
-            sampling, prompt = self._config.with_options(given.get("sampling")), self._writer.write(given)
+            sampling = self._config.with_options(given.get("sampling"), spoken=spoken)
+            prompt = self._writer.write(given, sampling, spoken or seat.wants("context"))
+        except msr.Refused:
+            raise
         except ValueError as error:
-            return seat.fail(str(error))
+            raise msr.Refused(str(error)) from error
         if not prompt.tokens or seat.slot is None:
-            return None
+            return
         sampling = attrs.evolve(sampling, seed=(seed := seed_of(sampling)))
         embeds = prompt.embed(self._embedding, self._decoder.levels)
         positions = positions_of(len(embeds), prompt.image_at, prompt.grid)
         self._samplers.begin(seat.slot, prompt.tokens, sampling, self._eos)
+        reader = self._readers(prompt.tokens, sampling, self._config.max_seq - len(embeds))
         seat.state = _Thought(
             slot=seat.slot,
             prompt=prompt,
-            reply=Reply(self._writer.tokenizer, sampling, self._eos, self._config.max_seq - len(embeds)),
+            reply=Reply(self._writer.template.tokenizer, reader, self._eos),
             seed=seed,
             embeds=embeds,
             positions=positions,
@@ -89,7 +96,6 @@ class Thinker(msr.IStage):
             token=prompt.tokens[-1],
             position=int(positions[-1, 0]),
         )
-        return None
 
     def step_cohort(self, seats: list[msr.Seat]) -> list[msr.Step]:
         live = [seat for seat in seats if seat.state is not None]
@@ -98,7 +104,7 @@ class Thinker(msr.IStage):
         if writers := [seat for seat in live if not seat.state.reading]:
             self._write(writers)
         return [
-            msr.Step.DONE if seat.state is None or seat.state.reply.stop_reason else msr.Step.MORE
+            msr.Step.DONE if seat.state is None or seat.state.reply.reader.stop_reason else msr.Step.MORE
             for seat in seats
         ]
 
@@ -106,10 +112,12 @@ class Thinker(msr.IStage):
         thought: _Thought | None = seat.state
         if thought is None:
             return msr.Usage(stop_reason="empty_input") if seat.prepared else None
+        reader = thought.reply.reader
         return msr.Usage(
             prompt_tokens=len(thought.prompt.tokens),
-            completion_tokens=thought.reply.count,
-            stop_reason=thought.reply.stop_reason,
+            completion_tokens=reader.count,
+            reasoning_tokens=reader.reasoning_count or None,
+            stop_reason=reader.stop_reason,
         )
 
     def _read(self, weights: Weights) -> tuple[Stack, Tensor, Tensor]:
@@ -137,11 +145,11 @@ class Thinker(msr.IStage):
         for seat, thought in zip(seats, thoughts, strict=True):
             token = tokens[thought.slot]
             thought.token, thought.place, thought.position = token, thought.place + 1, thought.position + 1
-            text, spoken = thought.reply.take(token)
+            chunks, spoken = thought.reply.take(token)
             if spoken and seat.wants("embeds"):
                 seat.emit("embeds", torch.stack([self._embedding[token] for token in spoken]))
-            if text:
-                seat.emit("text", text)
+            for port, text in chunks:
+                seat.emit(port, text)
 
     def _forward(self) -> Tensor:
         cursors = self._cursors

@@ -6,7 +6,7 @@ from typing import Any
 
 from msr_llm._chat.formats import GENERAL
 from msr_llm._chat.tools import Tool
-from msr_llm._messages import Turn
+from msr_llm._messages import Content, Message, Turn, joined, read_turns
 
 _ASSISTANT = "You are a helpful assistant."
 _OFFER = """Answer general questions yourself, in plain words.
@@ -19,9 +19,9 @@ Only if the user asks for what a tool does, reply with a call in this format:
 
 The first two questions below are made-up examples. Never mention them."""
 _RESULT = "<tool_response>{content}</tool_response>"
-# A model that may make no call would copy the tags, and its reply would end there.
-_PLAIN_CALL = "I will use {name} with {arguments}."
-_PLAIN_RESULT = "The result is: {content}"
+# With no call to make, a small model copies whatever stands for one in its own turns. So this is the user's.
+_PLAIN_CALL = "The result of {name} for {arguments} is:"
+_UNANSWERED = "(none)"
 # Told only in words, a small model calls a tool for every question, and calls it again after its result.
 _EXAMPLES = (
     ("user", "What is 6 times 7, and what is a prime number?"),
@@ -33,41 +33,92 @@ _EXAMPLES = (
 )
 
 
-def as_plain_messages(turns: Sequence[Turn], tools: Sequence[Tool], has_system_role: bool) -> list[Turn]:
+def read_messages(messages: Sequence[Any] | None, max_seq: int) -> list[Message]:
+    """OpenAI-style messages with each content as one string, and calls and results told in words.
+
+    Raises ValueError for what is not text.
+    """
+    return _in_words(read_turns(messages, max_seq, text_only=True))
+
+
+def as_plain_messages(turns: Sequence[Turn], tools: Sequence[Tool]) -> list[Turn]:
+    if not tools:
+        return _in_words(turns)
     plain: list[Turn] = []
-    for turn, earlier in zip(turns, [None, *turns], strict=False):
-        role, content = turn["role"], turn["content"]
-        if "tool_calls" in turn:
-            content = _joined(content, (GENERAL.write if tools else _in_words)(turn["tool_calls"]))
-        if role == "tool":
-            role, content = "user", (_RESULT if tools else _PLAIN_RESULT).format(**turn)
-        # Many templates insist that the user and the assistant take turns.
-        if role == "user" and earlier is not None and earlier["role"] == "tool":
-            content = _joined(plain.pop()["content"], content)
-        plain.append({"role": role, "content": content})
-    return _with_offer(plain, tools, has_system_role) if tools else plain
+    for turn in turns:
+        if turn["role"] == "tool":
+            turn = turn | {"content": _tagged(turn["content"])}
+        elif "tool_calls" in turn:
+            turn = _without_calls(turn) | {
+                "content": joined(turn["content"], GENERAL.write(turn["tool_calls"]))
+            }
+        plain.append(turn)
+    return _with_offer(_results_as_user(plain), tools)
 
 
-def _in_words(calls: Sequence[dict[str, Any]]) -> str:
-    return " ".join(
-        _PLAIN_CALL.format(name=it["name"], arguments=json.dumps(it["arguments"], ensure_ascii=False))
-        for it in (call["function"] for call in calls)
-    )
+def _tagged(content: Content) -> Content:
+    before, after = _RESULT.split("{content}")
+    return before + content + after if isinstance(content, str) else [before, *content, after]
 
 
-def _with_offer(turns: list[Turn], tools: Sequence[Tool], has_system_role: bool) -> list[Turn]:
+def _without_calls(turn: Turn) -> Turn:
+    return {key: value for key, value in turn.items() if key != "tool_calls"}
+
+
+def _in_words(turns: Sequence[Turn]) -> list[Turn]:
+    """Each call is told beside its result, and the assistant keeps only its own words."""
+
+    def told(call: Turn, result: Content) -> Turn:
+        name, arguments = (
+            call["function"]["name"],
+            json.dumps(call["function"]["arguments"], ensure_ascii=False),
+        )
+        head = _PLAIN_CALL.format(name=name, arguments=arguments)
+        return {"role": "tool", "content": f"{head} {result}" if isinstance(result, str) else [head, *result]}
+
+    answered = {turn["tool_call_id"] for turn in turns if turn["role"] == "tool"}
+    calls: dict[str, list[Turn]] = {}
+    plain: list[Turn] = []
+    for turn in turns:
+        if turn["role"] == "tool":
+            # Some servers give all calls one id.
+            own = calls[turn["tool_call_id"]]
+            plain.append(told(own.pop(0) if len(own) > 1 else own[0], turn["content"]))
+        elif "tool_calls" in turn:
+            calls |= {call["id"]: [] for call in turn["tool_calls"]}
+            plain += [_without_calls(turn)] * bool(turn["content"].strip())
+            for call in turn["tool_calls"]:
+                calls[call["id"]].append(call)
+                plain += [] if call["id"] in answered else [told(call, _UNANSWERED)]
+        else:
+            plain.append(turn)
+    return _results_as_user(plain)
+
+
+def _results_as_user(turns: Sequence[Turn]) -> list[Turn]:
+    """Results make one turn with each other, and with the user's words next to them."""
+    runs: list[list[Turn]] = []
+    for turn in turns:
+        if runs and (runs[-1][-1]["role"], turn["role"]) in (
+            ("tool", "tool"),
+            ("tool", "user"),
+            ("user", "tool"),
+        ):
+            runs[-1].append(turn)
+        else:
+            runs.append([turn])
+    return [
+        {"role": "user", "content": joined(*(it["content"] for it in run))}
+        if run[0]["role"] in ("user", "tool")
+        else run[0]
+        for run in runs
+    ]
+
+
+def _with_offer(turns: list[Turn], tools: Sequence[Tool]) -> list[Turn]:
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     offer = _OFFER.format(tools=listed)
     examples: list[Turn] = [{"role": role, "content": content} for role, content in _EXAMPLES]
     if turns[0]["role"] == "system":
-        return [{"role": "system", "content": _joined(turns[0]["content"], offer)}, *examples, *turns[1:]]
-    if has_system_role:
-        return [{"role": "system", "content": f"{_ASSISTANT} {offer}"}, *examples, *turns]
-    examples[0]["content"] = _joined(offer, examples[0]["content"])
-    return [*examples, *turns]
-
-
-def _joined(first: str, second: str | list[str | None]) -> str | list[str | None]:
-    if isinstance(second, str):
-        return "\n\n".join(filter(None, (first, second)))
-    return [first + "\n\n", *second]
+        return [{"role": "system", "content": joined(turns[0]["content"], offer)}, *examples, *turns[1:]]
+    return [{"role": "system", "content": f"{_ASSISTANT} {offer}"}, *examples, *turns]

@@ -201,7 +201,7 @@ def test_with_tools_and_a_schema_the_reply_is_one_or_the_other(load, family):
 @pytest.mark.parametrize("opened", [False, True])
 def test_reasoning_is_inline_unless_it_is_set_apart(load, opened):
     script, sampling = "<think>\n" * (not opened) + "Hm.</think>\n\nBlue.", {"template": {"thinks": opened}}
-    model = load()
+    model = load(reasoning="inline")
     assert (model.run(script, sampling), model.reasoning) == ("<think>\nHm.</think>\n\nBlue.", "")
     model = load(reasoning="separate")
     assert (model.run(script, sampling), model.reasoning) == ("Blue.", "Hm.")
@@ -209,7 +209,7 @@ def test_reasoning_is_inline_unless_it_is_set_apart(load, opened):
 
 
 def test_a_model_may_reason_before_json_or_a_call_but_cannot_end_there(load):
-    model = load()
+    model = load(reasoning="inline")
     assert model.run('<think>Hm.</think>{"n": 3}', {"json_schema": ADD}) == '{"n": 3}'
     assert model.reasoning == "Hm."
     thought = "<think><tool_call></think>"
@@ -258,7 +258,7 @@ LOOP = "Pack:\n\n1. A hat.\n\n" + "".join(f"{n}. {ITEM}\n\n" for n in range(2, 1
 
 
 def test_a_loop_is_ended_and_most_of_it_is_never_sent(load):
-    model = load()
+    model = load(stop_loops=True)
     assert model.run(LOOP) == LOOP[: LOOP.index("\n\n4.")]
     assert model.reason == "loop"
     assert (model.run(LOOP, {"stop_loops": False}), model.reason) == (LOOP, "stop")

@@ -65,7 +65,8 @@ def test_a_stage_needs_only_its_own_shard(name, shard, runners, examples, folder
     )
     assert len(list(tmp_path.glob("*.safetensors"))) == 1
     requests, config = examples[name]
-    assert all(testing.run(runners[name], requests[0], config=config, artifact=tmp_path).chunks.values())
+    ports = testing.run(runners[name], requests[0], config=config, artifact=tmp_path).chunks
+    assert all(chunks for port, chunks in ports.items() if port != "reasoning")
 
 
 @pytest.mark.parametrize(("frames", "first", "most"), [(1, 4, 24), (130, 4, 24), (30, 1, 3)])

@@ -20,7 +20,7 @@ def engine(load):
 def test_the_first_audio_leaves_before_the_thinker_is_done(engine):
     # The thinker pauses once six pieces of text lie unread, so it cannot reach its 50th token.
     text, audio = msr.StreamChannel(capacity=6), msr.AudioStreamChannel()
-    payload = {"request:prompt": "Hello", "request:sampling": {"max_tokens": 50}}
+    payload = {"request:prompt": "Hello", "request:sampling": {"max_tokens": 50, "stop_loops": False}}
     request = engine.submit(payload, msr.Sinks(text=text, audio=audio), timeout=60)
     assert len(next(iter(audio)).samples) == 4 * 1920 - 555
     assert text.reason is None

@@ -12,11 +12,14 @@ BENCHMARKS := llm_cpu llm_gguf llm_schema llm_draft llm_quality transcribe piper
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test lint large clients oldest bench dist
+.PHONY: install demo quick test lint large clients oldest bench dist
 install: .venv/.installed
 
 demo: install
 	$(BIN)/msr run voice-chat --audio docs/examples/question.ogg --out-audio reply.wav
+
+quick: .venv/.test
+	$(BIN)/python -m pytest -m "not slow" -n auto --dist loadfile
 
 test: .venv/.test
 	$(BIN)/python -m pytest

@@ -1,10 +1,10 @@
 """Nothing hangs or hides: `max_live`, `busy_for`, forks, and waking a seat."""
 
+import re
 import subprocess
 import sys
 import textwrap
 import threading
-import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -189,3 +189,15 @@ def test_long_work_gives_most_of_its_lane_to_a_short_request_and_still_goes_on(c
     engine.generate(text="a", outputs=["L"])
     assert requests[0].result(PATIENCE).ok
     assert re.match("LLL(s{12,16}L){3}", "".join(turns))
+
+
+def test_a_shared_step_can_refuse_one_of_its_requests(engine_of):
+    def step_cohort(seats):
+        if len(seats) < 2:
+            return [forever(seat) for seat in seats]
+        return [seats[0].refuse("too hard", code="invalid_value"), DONE]
+
+    engine = engine_of(toy("shared", step_cohort=step_cohort))
+    first, second = (request.result(PATIENCE) for request in [ask(engine, text)[0] for text in "ab"])
+    assert (first.refused, first.code, second.ok) == (True, "invalid_value", True)
+    assert first.error == "stage 'shared' refused the request: too hard"

@@ -101,7 +101,7 @@ class FileBatch(Batch):
             if not is_of_a_file(result):
                 raise self.results.foreign("a line", "a run over files")
             # The same file may be named from another folder this time.
-            name = names.get(result["stamp"], result["file"])
+            name: str = names.get(result["stamp"]) or result["file"]
             if name not in self._stamps or (result["stamp"] in names and self.results.holds(result)):
                 kept[name] = at
                 self.taken.update(map(str.casefold, media_of(result)))

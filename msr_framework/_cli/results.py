@@ -61,7 +61,8 @@ class Results:
 
     def keep(self, kept: Mapping[int, Result]) -> None:
         """Leave these, in this order and with these keys changed. Other finished ones are moved aside."""
-        if others := {at: {} for at, result in self if result.get("ok") and at not in kept}:
+        others: dict[int, Result] = {at: {} for at, result in self if result.get("ok") and at not in kept}
+        if others:
             names = (self.folder / f"earlier-{number}" for number in itertools.count(1))
             (aside := next(name for name in names if not os.path.lexists(name))).mkdir()
             self._copy(others, aside / RESULTS)

@@ -16,7 +16,7 @@ from .._errors import FunctionError, Refused, describe
 from .._kinds import kind_named
 from .._outcomes import FinishReason, Step
 from .._seats.seat import Seat
-from .._seats.status import Phase, SeatStatus, failure_message
+from .._seats.status import Phase, SeatStatus, failure_message, refusal_by
 from .._seats.waker import Waker
 from .._stages.calls import Stopwatch, TraceCall
 from .._stages.check import defines
@@ -85,15 +85,12 @@ class Scheduler:
                     status.fail("no reason given")
         except Exception as error:
             reason = str(error) if isinstance(error, ValueError) and str(error) else describe(error)
-            raise self._refusal(reason, error.code if isinstance(error, Refused) else None) from error
+            raise refusal_by(self.id, reason, error.code if isinstance(error, Refused) else None) from error
         finally:
             task.seat.state = None
             refusal = status.end_admission()
         if refusal:
-            raise self._refusal(refusal)
-
-    def _refusal(self, reason: str, code: str | None = None) -> Refused:
-        return Refused(f"stage '{self.id}' refused the request: {reason}", code=code)
+            raise refusal_by(self.id, refusal)
 
     def busy_since(self) -> float | None:
         """When its oldest open call began, on its lane or beside it."""
@@ -304,10 +301,8 @@ class Scheduler:
         if isinstance(error, FunctionError):
             call, error = error.name, error.raised
         if isinstance(error, Refused) and not error.retryable and len(tasks) == 1:
-            refusal = self._refusal(str(error), error.code)
-            tasks[0].status.request.refuse(refusal, self.id)
-            tasks[0].status.fail(str(error), call)
-            return str(refusal)
+            tasks[0].status.refuse(str(error) or "no reason given", error.code)
+            return str(refusal_by(self.id, str(error)))
         cause = describe(error)
         _log.warning("%s", failure_message(self.id, cause, call), exc_info=error)
         # An exception's text may quote one request's data. Only a static cohort's all have one caller.

@@ -73,6 +73,11 @@ class Seat:
         self._status.fail(str(why) or "no reason given")
         return Step.FAILED
 
+    def refuse(self, why: str, *, code: str | None = None) -> Step:
+        """As `fail`, but the input is at fault. For `step_cohort`, which cannot raise for one seat."""
+        self._status.refuse(str(why) or "no reason given", code)
+        return Step.FAILED
+
     def wait(self, future: Future[Any] | Pending | None = None) -> Step:
         """Sleep until `wake`, a change of an input or the request's end: `return seat.wait()`.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Final
 
+from .._errors import Refused
 from .request_state import RequestState
 from .waker import Waker
 
@@ -58,10 +59,21 @@ class SeatStatus:
         if self.phase is not Phase.ADMITTING:
             self.request.fail(failure_message(self.stage_id, why, call), self.stage_id)
 
+    def refuse(self, why: str, code: str | None) -> None:
+        if self.phase is Phase.ADMITTING:
+            raise Refused(why, code=code)
+        if not self.failure and (self.phase is not Phase.FINISHED or self.in_call):
+            self.failure = why
+            self.request.refuse(refusal_by(self.stage_id, why, code), self.stage_id)
+
     def end_admission(self) -> str:
         """Gives what the stage refused the request with, if it did."""
         refusal, self.failure, self.phase = self.failure, "", Phase.EARLY
         return refusal
+
+
+def refusal_by(stage_id: str, why: str, code: str | None = None) -> Refused:
+    return Refused(f"stage '{stage_id}' refused the request: {why}", code=code)
 
 
 def failure_message(stage_id: str, why: str, call: str) -> str:

@@ -16,6 +16,7 @@ class Arguments(pydantic.BaseModel, extra="forbid"):
     overrides: dict[str, Any] = {}
     no_key: bool = False
     max_pending: int | None = pydantic.Field(None, ge=0)
+    request_memory: int | None = pydantic.Field(None, ge=1)
     stuck_after: float | None = pydantic.Field(None, ge=0)
     aliases: dict[str, str] = {}
     allow_origins: list[str] = []
@@ -36,12 +37,16 @@ class _Replica:
         self._engines = msr_server.load_engines(topologies, overrides, **queue)
 
     def __serve_build_asgi_app__(self) -> Any:
-        return msr_server.create_app(
+        self._app = msr_server.create_app(
             self._engines,
             api_key=self._key,
             replica=serve.get_replica_context().replica_id.unique_id,
             **self._options,
         )
+        return self._app
+
+    async def drain(self) -> None:
+        await self._app.state.shutdown.drain()
 
     def check_health(self) -> None:
         limit = {"stuck_after": self._options["stuck_after"]} if "stuck_after" in self._options else {}

@@ -1,5 +1,6 @@
 """`msr serve --replicas`: replicas on a Ray that lives as long as the command."""
 
+import contextlib
 import ipaddress
 import logging
 import math
@@ -57,7 +58,11 @@ def serve_replicas(
             while True:
                 time.sleep(3600)
         finally:
-            # This waits for the replicas' requests, while the proxy still carries their answers.
+            # Ray would end a replica without a word to its clients. The proxy still carries their answers.
+            with contextlib.suppress(Exception):  # A replica that has died has nothing to drain.
+                serve.get_app_handle(_APPLICATION).broadcast("drain").results(
+                    timeout_s=40, return_exceptions=True
+                )
             serve.delete(_APPLICATION)
 
 

@@ -35,6 +35,7 @@ def create_app(
     *,
     api_key: str | None = None,
     max_pending: int = _limits.MAX_PENDING,
+    request_memory: int = _limits.REQUEST_MEMORY,
     stuck_after: float = _limits.STUCK_SECONDS,
     loopback: bool = True,
     replica: str | None = None,
@@ -46,7 +47,9 @@ def create_app(
 
     With `loopback` and no key, it answers only under a loopback host name. `replica` labels its metrics.
     `aliases` gives models further names, and `options` holds values for the options that plugins add.
+    `request_memory` is the MiB that all requests may hold in bodies, decoded media and unread answers.
     `/health` fails while a stage has been in one call for over `stuck_after` seconds, unless that is 0.
+    `app.state.shutdown` is its `Shutdown`.
     """
     from msr_server._app import build_app
 
@@ -54,6 +57,7 @@ def create_app(
         engines,
         api_key=api_key,
         max_pending=max_pending,
+        request_memory=request_memory,
         stuck_after=stuck_after,
         loopback=loopback,
         replica=replica,

@@ -11,9 +11,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, HTTPConnection
 
 import msr_framework as msr
+from msr_server._admission import Admission, Ticket
 from msr_server._chat import answer_chat
 from msr_server._chat_schema import ChatBody
-from msr_server._errors import ApiError, quoted
+from msr_server._errors import ApiError, our_fault, quoted
 from msr_server._extensions import Extensions
 from msr_server._guard import Guard, KeyCheck
 from msr_server._health import find_faults
@@ -44,6 +45,7 @@ def build_app(
     *,
     api_key: str | None,
     max_pending: int,
+    request_memory: int,
     stuck_after: float,
     loopback: bool,
     replica: str | None,
@@ -61,11 +63,19 @@ def build_app(
         exception_handlers=dict.fromkeys(errors, _explain),
     )
     origins = read_origins(allow_origins, keyless=api_key is None)
-    app.state.shutdown = shutdown = Shutdown()
-    app.add_middleware(Guard, keyless=api_key is None, loopback=loopback, origins=origins, shutdown=shutdown)
     metrics = Metrics(engines, replica)
-    key_check = [] if api_key is None else [Depends(KeyCheck(api_key))]
     models = Models(engines, metrics, max_pending, aliases)
+    metrics.watch(admission := Admission(request_memory, models.at_usual_work))
+    app.state.shutdown = shutdown = Shutdown()
+    app.add_middleware(
+        Guard,
+        keyless=api_key is None,
+        loopback=loopback,
+        origins=origins,
+        admission=admission,
+        shutdown=shutdown,
+    )
+    key_check = [] if api_key is None else [Depends(KeyCheck(api_key))]
     app.include_router(_openai_routes(models), dependencies=key_check)
     app.include_router(_operator_routes(engines, metrics, stuck_after, key_check))
     for file in _PAGE.iterdir():
@@ -80,14 +90,14 @@ def _openai_routes(models: Models) -> APIRouter:
     router = APIRouter()
 
     async def answer(
-        request: Request, route: str, kind: type[B], begin: Callable[[Model, B], Response]
+        request: Request, route: str, kind: type[B], begin: Callable[[Model, Ticket, B], Response]
     ) -> Response:
         # Not `request.body()`, which would keep the bytes for as long as the answer takes.
         data = b"".join([piece async for piece in request.stream()])
 
         def read() -> Response:
             body = kind.from_json(data)
-            return begin(models.serving(route, body.model), body)
+            return begin(models.serving(route, body.model), Ticket.of(request.scope), body)
 
         return await off_the_loop(len(data), read)
 
@@ -103,16 +113,17 @@ def _openai_routes(models: Models) -> APIRouter:
     async def speech(request: Request) -> Response:
         return await answer(request, SPEECH, SpeechBody, answer_speech)
 
+    async def hear(request: Request, route: str, task: str | None) -> Response:
+        form, file = await read_form(request, ticket := Ticket.of(request.scope))
+        return answer_transcription(models.serving(route, form.model), ticket, form, file, task)
+
     @router.post(TRANSCRIPTIONS)
     async def transcription(request: Request) -> Response:
-        async with read_form(request) as (form, file):
-            return await answer_transcription(models.serving(TRANSCRIPTIONS, form.model), form, file)
+        return await hear(request, TRANSCRIPTIONS, None)
 
     @router.post(TRANSLATIONS)
     async def translation(request: Request) -> Response:
-        async with read_form(request) as (form, file):
-            model = models.serving(TRANSLATIONS, form.model)
-            return await answer_transcription(model, form, file, "translate")
+        return await hear(request, TRANSLATIONS, "translate")
 
     @router.get("/v1/models")
     async def all_models() -> Response:
@@ -155,7 +166,7 @@ def _page_file(file: Path) -> Callable[[Request], Awaitable[Response]]:
 async def _explain(request: HTTPConnection, error: Exception) -> Response:
     match error:
         case ApiError():
-            return error.response()
+            return error.bare().response()
         case msr.Refused():
             status = 429 if error.retryable else 404 if error.code == "model_not_found" else 400
             headers = {"Retry-After": "1"} if error.retryable else None
@@ -165,4 +176,4 @@ async def _explain(request: HTTPConnection, error: Exception) -> Response:
             return ApiError(text, status=error.status_code, headers=error.headers).response()
         case ClientDisconnect():
             return ApiError("the client left before its request was whole").response()
-    return ApiError("the server failed; its log has the cause", status=500).response()
+    return our_fault().response()

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import to_json
 
 import msr_framework as msr
+from msr_server._admission import Ticket
 from msr_server._answer import EVENTS, JSON, Answer, Pieces, event
 from msr_server._chat_schema import ChatBody
 from msr_server._conversation import audio_id, conversation_fields
@@ -23,8 +24,8 @@ from msr_server._speech import voice_options
 _NEVER = 2**31 - 1
 
 
-def answer_chat(model: Model, body: ChatBody) -> Answer:
-    completion = _Completion(model, body)
+def answer_chat(model: Model, ticket: Ticket, body: ChatBody) -> Answer:
+    completion = _Completion(model, ticket, body)
     if body.stream:
         return Answer(completion.stream(), EVENTS, streamed=True)
     return Answer(completion.whole(), JSON, streamed=False)
@@ -56,7 +57,8 @@ def _speech(model: Model, body: ChatBody) -> dict[str, Any] | None:
 
 
 class _Completion:
-    def __init__(self, model: Model, body: ChatBody) -> None:
+    def __init__(self, model: Model, ticket: Ticket, body: ChatBody) -> None:
+        self._ticket = ticket
         self._model, self._body, self._options = model, body, _options(model, body)
         self._turns = body.turns()
         check_continuation(body, self._turns)
@@ -114,12 +116,14 @@ class _Completion:
         yield end + b"data: [DONE]\n\n"
 
     async def _start(self, stack: contextlib.AsyncExitStack) -> tuple[Run, Encoder | None]:
-        model, body = self._model, self._body
-        fields = await conversation_fields(model, self._turns, "messages", body.language)
+        model, ticket, body = self._model, self._ticket, self._body
+        fields = await conversation_fields(model, ticket, self._turns, "messages", body.language)
         terminals = reply_terminals(model, self._options) + (["audio"] if body.audio else [])
         if body.msr_details and "audio" in fields and "transcript" in model.terminals:
             terminals.append("transcript")
-        run = await stack.enter_async_context(Run(model, fields | self._options, terminals, "messages"))
+        run = await stack.enter_async_context(
+            Run(model, ticket, fields | self._options, terminals, "messages")
+        )
         if body.audio is None:
             return run, None
         return run, stack.enter_context(Encoder(body.audio.format, streamed=body.stream))

@@ -80,6 +80,13 @@ def _parser() -> argparse.ArgumentParser:
         help="requests that may wait for a model; more get 429 (default: %(default)s)",
     )
     add(
+        "--request-memory",
+        type=_whole(1),
+        default=_limits.REQUEST_MEMORY,
+        metavar="MIB",
+        help="for all requests' bodies, decoded media and unread answers (default: %(default)s)",
+    )
+    add(
         "--stuck-after",
         type=_whole(0),
         default=_limits.STUCK_SECONDS,
@@ -156,6 +163,7 @@ def _start(options: argparse.Namespace, extensions: Extensions) -> None:
             api_key=key,
             app_arguments={
                 "max_pending": options.max_pending,
+                "request_memory": options.request_memory,
                 "stuck_after": options.stuck_after,
                 "aliases": aliases,
                 "allow_origins": origins,

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from msr_server import _limits
+from msr_server._admission import Ticket
 from msr_server._errors import ApiError
 from msr_server._models import Model
 from msr_server._run import Run
@@ -56,7 +57,7 @@ class Turn:
 
 
 async def conversation_fields(
-    model: Model, turns: list[Turn], param: str, language: str | None = None
+    model: Model, ticket: Ticket, turns: list[Turn], param: str, language: str | None = None
 ) -> dict[str, Any]:
     """`param` is the body's name for the conversation."""
     last, pictures = turns[-1], [picture for turn in turns for picture in turn.pictures]
@@ -75,13 +76,16 @@ async def conversation_fields(
     if apart and last.text:
         model.need_field("prompt", f"{last.param}.content")
         fields["prompt"] = last.text
-    if images := await read_images([(picture.data, picture.param) for picture in pictures]):
+    media = ["audio"] * any(turn.recordings for turn in turns) + ["image", "images"] * bool(pictures)
+    model.reserve(ticket, media)
+    if pictures:
+        images = await read_images(ticket, [(picture.data, picture.param) for picture in pictures])
         fields |= {"images": images} if in_place else {"image": images[0]}
     if last.recordings:
-        fields["audio"] = await read_audio(last.recordings[0].data, last.recordings[0].param)
+        fields["audio"] = await read_audio(ticket, last.recordings[0].data, last.recordings[0].param)
     for turn in earlier:
         for recording in turn.recordings:
-            turn.parts.insert(0, await _transcribe(model, recording, language))
+            turn.parts.insert(0, await _transcribe(model, ticket, recording, language))
     if earlier:
         fields["messages"] = [_as_message(turn, mark_pictures=in_place) for turn in earlier]
     return fields
@@ -141,7 +145,10 @@ def _check_recordings(model: Model, turns: list[Turn], param: str) -> None:
             raise ApiError(text, param=turn.recordings[0].param)
 
 
-async def _transcribe(model: Model, recording: Media, language: str | None) -> str:
-    audio = await read_audio(recording.data, recording.param)
-    async with Run(model, {"audio": audio, "language": language}, ["transcript"]) as run:
-        return "".join([text async for chunks in run for _, text in chunks]).strip()
+async def _transcribe(model: Model, ticket: Ticket, recording: Media, language: str | None) -> str:
+    model.reserve(ticket, ["audio"])
+    audio = await read_audio(ticket, recording.data, recording.param)
+    async with Run(model, ticket, {"audio": audio, "language": language}, ["transcript"]) as run:
+        words = "".join([text async for chunks in run for _, text in chunks]).strip()
+    ticket.admission.media.add(ticket, -audio.samples.nbytes)
+    return words

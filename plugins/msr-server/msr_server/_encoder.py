@@ -47,6 +47,8 @@ class Encoder:
         self._stream: Any = self._container.add_stream(codec, rate=RATE)
         context: Any = self._stream.codec_context
         context.layout, context.bit_rate = "mono", bit_rate
+        # Its resampler would start a thread for each core, which would stay until a garbage collection.
+        context.thread_count = 1
         self._rate, self._position = 0, 0
         # A cancelled request leaves while its thread still encodes.
         self._lock = threading.Lock()

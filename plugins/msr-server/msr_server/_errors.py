@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from starlette.responses import JSONResponse
 
@@ -33,6 +33,24 @@ class ApiError(Exception):
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status, self.headers)
+
+    def bare(self) -> Self:
+        """Without its frames, which would keep a request's input until the next garbage collection."""
+        self.__cause__ = self.__context__ = None
+        return self.with_traceback(None)
+
+
+def no_room(message: str) -> ApiError:
+    return ApiError(message, status=429, code="rate_limit_exceeded", headers={"Retry-After": "1"})
+
+
+def shutting_down() -> ApiError:
+    return ApiError("the server is shutting down", status=503, code="server_shutting_down")
+
+
+def our_fault() -> ApiError:
+    """An exception's own text may hold anything, another request's data too."""
+    return ApiError("the server failed; its log has the cause", status=500)
 
 
 def quoted(text: object) -> str:

@@ -1,4 +1,4 @@
-"""What a request must pass before a route reads it: where it comes from, its key and its size."""
+"""What a request must pass before a route reads it: its origin, its key, its size and room for it."""
 
 import asyncio
 import hashlib
@@ -12,20 +12,30 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from msr_server import _limits
-from msr_server._errors import ApiError, quoted
+from msr_server._admission import Admission, Ticket
+from msr_server._errors import ApiError, quoted, shutting_down
 from msr_server._models import TRANSCRIPTIONS, TRANSLATIONS
 from msr_server._origins import ANY
 from msr_server._shutdown import Shutdown
 
 #: A page cannot set a socket's headers, so OpenAI's clients put the key in a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
+#: About what a JSON value takes once it is an object.
+_VALUE_BYTES = 200
 
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, *, keyless: bool, loopback: bool, origins: frozenset[str], shutdown: Shutdown
+        self,
+        app: ASGIApp,
+        *,
+        keyless: bool,
+        loopback: bool,
+        origins: frozenset[str],
+        admission: Admission,
+        shutdown: Shutdown,
     ) -> None:
-        self._shutdown = shutdown
+        self._admission, self._shutdown = admission, shutdown
         self._app, self._keyless, self._loopback, self._origins = app, keyless, loopback, origins
         self._for_allowed_pages = CORSMiddleware(
             self._guarded,
@@ -52,14 +62,39 @@ class Guard:
             self._check(scope)
         except ApiError as error:
             await error.response()(scope, receive, send)
-            return
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
-        with self._shutdown.hold():
-            await self._app(scope, _LimitedBody(scope, receive), send)
+        else:
+            await (self._counted if scope["type"] == "http" else self._app)(scope, receive, send)
+
+    async def _counted(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serves a request under a ticket, by which a full room or a shutdown can end it with an error."""
+        ticket, errors, begun = Ticket(self._admission, scope), list[ApiError](), False
+
+        def interrupt(error: ApiError) -> None:
+            if not errors:
+                errors.append(error)
+                time_left.reschedule(0)
+
+        async def send_on(message: Message) -> None:
+            nonlocal begun
+            begun = True
+            await send(message)
+
+        ticket.interrupt = interrupt
+        with self._shutdown.hold(lambda: ticket.interrupt(shutting_down())):
+            try:
+                async with asyncio.timeout(None) as time_left:
+                    await self._app(scope, _CountedBody(scope, receive, ticket), send_on)
+            except TimeoutError:
+                if not errors:
+                    raise
+            finally:
+                ticket.close()
+            if errors and not begun:
+                await errors[0].response()(scope, receive, send)
 
     def _check(self, scope: Scope) -> None:
+        if self._shutdown.begun.is_set():
+            raise shutting_down()
         headers = Headers(scope=scope)
         host, origin, length = headers.get("host", ""), headers.get("origin"), headers.get("content-length")
         # Without a key, any site that the user visits could post here, or rebind its name to this address.
@@ -110,24 +145,50 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-class _LimitedBody:
-    """Counts the body as it arrives, since a chunked one states no length."""
+class _CountedBody:
+    """Counts the body as it arrives: a chunked one states no length, and a stalled one may never come."""
 
-    def __init__(self, scope: Scope, receive: Receive) -> None:
-        self._receive, self._most, self._size, self._more = receive, _most_bytes(scope), 0, True
+    def __init__(self, scope: Scope, receive: Receive, ticket: Ticket) -> None:
+        self._receive, self._ticket, self._most = receive, ticket, _most_bytes(scope)
+        self._stated = int(Headers(scope=scope).get("content-length", 0))
+        self._on_disk = _is_upload(scope)
+        self._size, self._values, self._more = 0, 0, True
 
     async def __call__(self) -> Message:
+        if not self._more:
+            return await self._receive()
+        ticket = self._ticket
+        if stated := self._stated:
+            # Only a trial, so that a body with no hope is refused before it is sent.
+            self._stated = 0
+            self._count(stated)
+            self._count(-stated)
         try:
-            async with asyncio.timeout(_limits.STALL_SECONDS if self._more else None):
-                message = await self._receive()
+            with ticket.waiting_for_client():
+                async with asyncio.timeout(_limits.STALL_SECONDS):
+                    message = await self._receive()
         except TimeoutError:
             text = f"no more of the body arrived for {_limits.STALL_SECONDS:g} s"
             raise ApiError(text, status=408, headers={"Connection": "close"}) from None
-        self._more = message.get("more_body", False)
-        self._size += len(message.get("body", b""))
+        piece, self._more = message.get("body", b""), message.get("more_body", False)
+        self._size += len(piece)
         if self._size > self._most:
             raise _too_large(self._most)
+        self._count(len(piece), 0 if self._on_disk else sum(map(piece.count, b",[{")))
+        if self._size > _limits.BULKY_BODY_BYTES:
+            ticket.bulky = True
+            await ticket.admission.pace(len(piece))
+        ticket.moved(len(piece))
         return message
+
+    def _count(self, size: int, values: int = 0) -> None:
+        rooms = self._ticket.admission
+        if self._on_disk:
+            rooms.uploads.add(self._ticket, size)
+            return
+        self._values += (values := min(values, _limits.JSON_VALUES - self._values))
+        # Twice: as text beside what is parsed from it, and then as base64 beside the files in that.
+        rooms.bodies.add(self._ticket, 2 * size + _VALUE_BYTES * values)
 
 
 def _is_loopback(host: str) -> bool:
@@ -138,9 +199,12 @@ def _is_loopback(host: str) -> bool:
         return False
 
 
+def _is_upload(scope: Scope) -> bool:
+    return str(scope["path"]).endswith((TRANSCRIPTIONS, TRANSLATIONS))
+
+
 def _most_bytes(scope: Scope) -> int:
-    is_upload = scope["path"].endswith((TRANSCRIPTIONS, TRANSLATIONS))
-    return _limits.UPLOAD_BYTES if is_upload else _limits.BODY_BYTES
+    return _limits.UPLOAD_BYTES if _is_upload(scope) else _limits.BODY_BYTES
 
 
 def _too_large(most: int) -> ApiError:

@@ -21,8 +21,8 @@ _PIECE_BYTES = 256 << 10
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
-# Not the event loop's own threads, in which requests are submitted.
-_parsers = ThreadPoolExecutor(4, "msr-parse")
+# Large texts have a thread of their own, so that no other waits behind them.
+_parsers, _bulk_parser = ThreadPoolExecutor(2, "msr-parse"), ThreadPoolExecutor(1, "msr-parse-bulk")
 
 
 async def read_json(text: bytes | str, *, max_values: int = _limits.JSON_VALUES) -> Any:
@@ -36,7 +36,8 @@ async def read_json(text: bytes | str, *, max_values: int = _limits.JSON_VALUES)
 async def off_the_loop(size: int, work: Callable[[], T]) -> T:
     if size < _SMALL_BYTES:
         return work()
-    return await asyncio.get_running_loop().run_in_executor(_parsers, work)
+    threads = _bulk_parser if size > _limits.BULKY_BODY_BYTES else _parsers
+    return await asyncio.get_running_loop().run_in_executor(threads, work)
 
 
 def parse(text: bytes | str, max_values: int) -> Any:

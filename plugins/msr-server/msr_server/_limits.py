@@ -26,6 +26,23 @@ IMAGES = 64
 PIXELS = 500_000_000
 SPEECH_CHARACTERS = 20_000
 MAX_PENDING = 128
+#: What all requests may hold together: MiB of memory, and bytes of uploads on disk.
+REQUEST_MEMORY = 2048
+DISK_BYTES = 8 << 30
+#: A request that holds no more than this of a room always finds space there.
+FREE_BYTES = 64 << 10
+#: Past these sizes of its body or its decoded media, a request's work gives way to that of others.
+BULKY_BODY_BYTES = 1 << 20
+BULKY_MEDIA_BYTES = 8 << 20
+PACED_BYTES_PER_CORE = 16 << 20
+#: A client that takes longer than this to move a piece loses its room to a request that needs it.
+PIECE_BYTES = 64 << 10
+SLOW_SECONDS = 5.0
+#: A request's line and headers.
+HEAD_BYTES = 64 << 10
+HEAD_SECONDS = 20.0
+#: Connections on which it is the client's turn. One more takes the place of the one that is longest silent.
+WAITING_CONNECTIONS = 1_000
 #: How long a client may neither send the rest of its request nor read the answer.
 STALL_SECONDS = 120.0
 #: How long open requests may go on once the server is told to stop, and then take to say that they end.

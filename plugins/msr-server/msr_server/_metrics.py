@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 import msr_framework as msr
+from msr_server._admission import Admission
 
 _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _OUTCOMES = ("completed", "cancelled", "failed", "refused", "full")
@@ -23,6 +24,13 @@ class Metrics:
         self.queued = self._histogram("queue_seconds", "The wait for a first slot.")
         self.first = self._histogram("first_chunk_seconds", "The wait for a first chunk.", "terminal")
         self.total = self._histogram("request_seconds", "The length of a completed request.")
+
+    def watch(self, admission: Admission) -> None:
+        held = Gauge("msr_held_bytes", "What requests hold.", ["kind"], registry=self._registry)
+        held.labels("bodies").set_function(lambda: admission.bodies.used)
+        held.labels("uploads").set_function(lambda: admission.uploads.used)
+        held.labels("media").set_function(lambda: admission.media.used)
+        held.labels("answers").set_function(lambda: admission.answers.used)
 
     def of(self, model: str) -> "ModelMetrics":
         return ModelMetrics(self, model)

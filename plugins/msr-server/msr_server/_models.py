@@ -2,12 +2,13 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import msr_framework as msr
 from msr_server import _limits
-from msr_server._errors import ApiError, quoted
+from msr_server._admission import Ticket
+from msr_server._errors import ApiError, no_room, quoted
 from msr_server._loading import check_aliases
 from msr_server._metrics import Metrics, ModelMetrics
 from msr_server._voices import Voices
@@ -56,14 +57,40 @@ class Model:
         ]
         self.aliases: list[str] = []
         self.voices = Voices(engine)
-        #: Requests on their way to the engine, in `submit`.
-        self.submitting = 0
+        #: Requests that have a place in the queue, and are being decoded or submitted.
+        self.arriving: set[Ticket] = set()
+        #: How many of the engine's requests are bulky.
+        self.bulky = 0
         # Counted here and not by `max_live`, since an application may hand the server engines of its own.
         self._max_live = max_pending + sum(stage.max_batch for stage in engine.config.stages.values())
+        # Recordings and pictures are slow to serve, so part of the queue is kept for plain chats.
+        self._max_pending_media = max_pending - max_pending // 4 * bool(self.fields & {"messages", "prompt"})
         self._created = int(time.time())
 
-    def is_full(self) -> bool:
-        return self.engine.status().live + self.submitting >= self._max_live
+    def reserve(self, ticket: Ticket, media_fields: Collection[str] = ()) -> None:
+        """Takes a place in the queue, or raises a 429. It comes before any work on the request's media."""
+        if ticket in self.arriving:
+            return
+        status, arriving = self.engine.status(), len(self.arriving) + 1
+        if status.live + arriving > self._max_live:
+            raise self.full()
+        if media_fields:
+            stages, wanted = self.engine.config.stages, {f"request:{field}" for field in media_fields}
+            free = [
+                stage.max_batch - status.slots_held.get(name, 0)
+                for name, stage in stages.items()
+                if any(wanted.intersection(_ports(wire.source)) for wire in stage.inputs.values())
+            ]
+            # Behind others that wait, a free first stage only moves the wait along.
+            seated = 0 if status.pending else min(free, default=0)
+            if status.pending + arriving - seated > self._max_pending_media:
+                raise self.full()
+        self.arriving.add(ticket)
+        ticket.input.callback(self.arriving.discard, ticket)
+
+    def full(self) -> ApiError:
+        self.metrics.refused("full")
+        return no_room(f"the queue of the model '{self.name}' is full")
 
     def need_field(self, field: str, param: str) -> None:
         if field not in self.fields:
@@ -95,7 +122,9 @@ class Model:
             "limits": {
                 "body_bytes": _limits.BODY_BYTES,
                 "upload_bytes": _limits.UPLOAD_BYTES,
-                "context_tokens": self._context_tokens(),
+                "context_tokens": self.engine.limits_of("text").context_tokens
+                if "text" in self.terminals
+                else None,
             },
         }
         return {
@@ -105,21 +134,6 @@ class Model:
             "owned_by": "msr",
             "msr": topology,
         } | ({"voices": self.voices.listed} if "audio" in self.terminals else {})
-
-    def _context_tokens(self) -> int | None:
-        """That of the stage that writes the reply: the nearest to the terminal that states one."""
-        config, limits = self.engine.config, self.engine.limits
-        sources: list[str | tuple[str, ...] | None] = [config.terminals.get("text")]
-        while stages := {
-            stage
-            for source in sources
-            for port in ((source,) if isinstance(source, str) else source or ())
-            if (stage := port.partition(":")[0]) in config.stages
-        }:
-            if stated := [n for stage in stages & limits.keys() if (n := limits[stage].context_tokens)]:
-                return min(stated)
-            sources = [wire.source for stage in stages for wire in config.stages[stage].inputs.values()]
-        return None
 
 
 class Models:
@@ -141,6 +155,10 @@ class Models:
             route: f"the field {' or '.join(fields)} and the terminal {terminal}"
             for route, (fields, terminal) in _NEEDS.items()
         }
+
+    def at_usual_work(self) -> bool:
+        """Whether any engine has a request that is not bulky."""
+        return any(model.engine.status().live > model.bulky for model in self.all.values())
 
     def offer(self, route: str, fits: Callable[[Model], bool], needs: str) -> None:
         if route in self._needs:
@@ -175,6 +193,10 @@ class Models:
                 param="model",
             )
         return model
+
+
+def _ports(source: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (source,) if isinstance(source, str) else source or ()
 
 
 def _known(kinds: Mapping[str, str]) -> frozenset[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic_core import to_json
 
 import msr_framework as msr
+from msr_server._admission import Ticket
 from msr_server._answer import EVENTS, JSON, Answer, Pieces, event
 from msr_server._conversation import conversation_fields
 from msr_server._errors import ApiError
@@ -20,16 +21,16 @@ from msr_server._responses_schema import ResponsesBody
 from msr_server._run import Run
 
 
-def answer_responses(model: Model, body: ResponsesBody) -> Answer:
-    response = _Response(model, body)
+def answer_responses(model: Model, ticket: Ticket, body: ResponsesBody) -> Answer:
+    response = _Response(model, ticket, body)
     if body.stream:
-        return Answer(response.stream(), EVENTS, streamed=True)
+        return Answer(response.stream(), EVENTS, streamed=True, report=response.failure)
     return Answer(response.whole(), JSON, streamed=False)
 
 
 class _Response:
-    def __init__(self, model: Model, body: ResponsesBody) -> None:
-        self._model, self._body, self._turns = model, body, body.turns()
+    def __init__(self, model: Model, ticket: Ticket, body: ResponsesBody) -> None:
+        self._model, self._ticket, self._body, self._turns = model, ticket, body, body.turns()
         check_continuation(body, self._turns)
         own = {
             "max_output_tokens": body.max_output_tokens,
@@ -40,7 +41,6 @@ class _Response:
         check_length(self._turns, self._options, "input")
         self._output = Output()
         self._numbers = itertools.count()
-        self._begun = False
         self._head = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
@@ -55,20 +55,15 @@ class _Response:
         yield to_json(last[-1]["response"])
 
     async def stream(self) -> Pieces:
-        try:
-            async with contextlib.aclosing(self._events()) as batches:
-                async for events in batches:
-                    yield self._encode(events)
-        except ApiError as error:
-            if not self._begun:
-                raise
-            yield self._encode(self._failure(error))
+        async with contextlib.aclosing(self._events()) as batches:
+            async for events in batches:
+                yield self._encode(events)
 
     async def _events(self) -> AsyncGenerator[list[Event], None]:
-        fields = await conversation_fields(self._model, self._turns, "input") | self._options
+        model, ticket = self._model, self._ticket
+        fields = await conversation_fields(model, ticket, self._turns, "input") | self._options
         calls = []
-        async with Run(self._model, fields, reply_terminals(self._model, self._options), "input") as run:
-            self._begun = True
+        async with Run(model, ticket, fields, reply_terminals(model, self._options), "input") as run:
             begun = self._snapshot("in_progress", **({"msr": run.route()} if self._body.msr_details else {}))
             yield [{"type": f"response.{step}", "response": begun} for step in ("created", "in_progress")]
             async for chunks in run:
@@ -97,15 +92,16 @@ class _Response:
             end["msr"] = run.details()
         yield {"type": f"response.{status}", "response": self._snapshot(status, **end)}
 
-    def _failure(self, error: ApiError) -> list[Event]:
+    def failure(self, error: ApiError) -> bytes:
         # The specification has the cause at the top of the event, and the `openai` client raises for `error`.
         cause = {"code": error.code, "message": str(error), "param": error.param, **error.body()}
         summary = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
-        return [
+        events = [
             *self._output.close("incomplete"),
             {"type": "error", **cause},
             {"type": "response.failed", "response": self._snapshot("failed", error=summary)},
         ]
+        return self._encode(events)
 
     def _snapshot(self, status: str, **values: Any) -> dict[str, Any]:
         unset = {"error": None, "incomplete_details": None, "usage": None}

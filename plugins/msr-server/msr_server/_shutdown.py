@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msr_server import _limits
 
@@ -15,26 +15,36 @@ class Shutdown:
         self.begun = asyncio.Event()
         #: Set when the grace period has run out. What is still open has 2 s to tell its client why it ends.
         self.overdue = asyncio.Event()
-        self._holds = 0
-        self._free = asyncio.Event()
-        self._free.set()
+        self._holds: list[Callable[[], None] | None] = []
+        self._changed = asyncio.Event()
 
     @contextlib.contextmanager
-    def hold(self) -> Iterator[None]:
+    def hold(self, when_overdue: Callable[[], None] | None = None) -> Iterator[None]:
         """Keeps a stopping server waiting, within those times. Every HTTP request has such a hold."""
-        self._holds += 1
-        self._free.clear()
+        self._holds.append(when_overdue)
         try:
             yield
         finally:
-            self._holds -= 1
-            if not self._holds:
-                self._free.set()
+            self._holds.remove(when_overdue)
+            self._changed.set()
 
     async def drain(self) -> None:
         """Begin to stop, and return once nothing holds the server, or its time is up."""
-        for event, seconds in (self.begun, _limits.DRAIN_SECONDS), (self.overdue, _limits.LAST_WORD_SECONDS):
-            event.set()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._free.wait()
+        self.begun.set()
+        await self._wait(_limits.DRAIN_SECONDS, lambda: not self._holds or self.overdue.is_set())
+        self.end_grace()
+        await self._wait(_limits.LAST_WORD_SECONDS, lambda: not self._holds)
+
+    def end_grace(self) -> None:
+        if not self.overdue.is_set():
+            self.overdue.set()
+            self._changed.set()
+            for callback in filter(None, list(self._holds)):
+                callback()
+
+    async def _wait(self, seconds: float, done: Callable[[], bool]) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not done():
+                    self._changed.clear()
+                    await self._changed.wait()

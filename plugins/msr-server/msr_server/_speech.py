@@ -4,6 +4,7 @@ import base64
 import contextlib
 from typing import Any
 
+from msr_server._admission import Ticket
 from msr_server._answer import EVENTS, Answer, Pieces, event
 from msr_server._encoder import FORMATS, Encoder
 from msr_server._errors import ApiError
@@ -15,7 +16,7 @@ _STOCK_VOICES = {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"}
 _STOCK_VOICES |= {"marin", "nova", "onyx", "sage", "shimmer", "verse"}
 
 
-def answer_speech(model: Model, body: SpeechBody) -> Answer:
+def answer_speech(model: Model, ticket: Ticket, body: SpeechBody) -> Answer:
     options = voice_options(model, body.voice, "voice")
     if body.speed is not None and (body.speed != 1 or "speech" in model.fields):
         model.need_field("speech", "speed")
@@ -24,7 +25,7 @@ def answer_speech(model: Model, body: SpeechBody) -> Answer:
         options["instructions"] = body.instructions
     if body.stream_format == "sse" and not body.stream:
         raise ApiError("stream_format 'sse' is a stream, so 'stream' cannot be false", param="stream")
-    run = Run(model, {"text": body.input, "speech": options or None}, ["audio"])
+    run = Run(model, ticket, {"text": body.input, "speech": options or None}, ["audio"])
     if body.stream_format == "sse":
         return Answer(_events(run, body), EVENTS, streamed=True)
     if body.msr_details:

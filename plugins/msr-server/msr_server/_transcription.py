@@ -1,8 +1,6 @@
 """/v1/audio/transcriptions and /v1/audio/translations."""
 
-import contextlib
 import zlib
-from collections.abc import AsyncIterator
 from types import MappingProxyType
 from typing import Any, BinaryIO, Literal
 
@@ -10,10 +8,12 @@ import pydantic
 from pydantic_core import to_json
 from python_multipart.exceptions import FormParserError
 from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 import msr_framework as msr
 from msr_server import _limits
+from msr_server._admission import Ticket
 from msr_server._answer import EVENTS, JSON, Answer, Pieces, event
 from msr_server._errors import ApiError
 from msr_server._models import Model
@@ -52,29 +52,44 @@ class TranscriptionForm(Body):
         return "word" if for_cues or "word" in self.granularities else "segment"
 
 
-@contextlib.asynccontextmanager
-async def read_form(request: Request) -> AsyncIterator[tuple[TranscriptionForm, BinaryIO]]:
-    """A large file waits on disk, until the context ends."""
+class _FormParser(MultiPartParser):
+    """Starlette's keeps a MiB of the file, and a MiB of each other field, in memory that nobody counts."""
+
+    spool_max_size = _limits.FREE_BYTES
+
+    def __init__(self, request: Request, ticket: Ticket) -> None:
+        super().__init__(request.headers, request.stream(), max_files=1, max_fields=_limits.FORM_FIELDS)
+        self._ticket, self._text_bytes = ticket, 0
+
+    def on_part_data(self, data: bytes, start: int, end: int) -> None:
+        if self._current_part.file is None:
+            self._text_bytes += end - start
+            if self._text_bytes > _limits.CHARACTERS:
+                raise MultiPartException(f"its fields hold more than {_limits.CHARACTERS:,} bytes")
+            self._ticket.admission.bodies.add(self._ticket, end - start)
+        super().on_part_data(data, start, end)
+
+
+async def read_form(request: Request, ticket: Ticket) -> tuple[TranscriptionForm, BinaryIO]:
+    """The file waits on disk, for as long as the ticket has its input."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise _no_file()
     try:
-        form = await request.form(max_files=1, max_fields=_limits.FORM_FIELDS)
-    except FormParserError as error:  # Only the newer releases of Starlette answer this themselves.
-        raise ApiError("the body is not valid multipart/form-data") from error
-    try:
-        values: dict[str, Any] = dict(form)
-        file = values.pop("file", None)
-        if not isinstance(file, UploadFile):
-            raise _no_file()
-        # A list's field is repeated, and not every client puts brackets after its name.
-        for listed in _LISTS:
-            names = [
-                name for name in (listed, listed.removesuffix("[]")) if values.pop(name, None) is not None
-            ]
-            values[listed] = [value for name in names for value in form.getlist(name) if value]
-        yield TranscriptionForm.from_values(values), file.file
-    finally:
-        await form.close()
+        form = await _FormParser(request, ticket).parse()
+    except (MultiPartException, FormParserError) as error:
+        raise ApiError(f"the multipart/form-data body cannot be read: {str(error)[:200]}") from error
+    for _, value in form.multi_items():
+        if isinstance(value, UploadFile):
+            ticket.input.callback(value.file.close)
+    values: dict[str, Any] = dict(form)
+    file = values.pop("file", None)
+    if not isinstance(file, UploadFile):
+        raise _no_file()
+    # A list's field is repeated, and not every client puts brackets after its name.
+    for listed in _LISTS:
+        names = [name for name in (listed, listed.removesuffix("[]")) if values.pop(name, None) is not None]
+        values[listed] = [value for name in names for value in form.getlist(name) if value]
+    return TranscriptionForm.from_values(values), file.file
 
 
 def _no_file() -> ApiError:
@@ -82,8 +97,8 @@ def _no_file() -> ApiError:
     return ApiError(text, param="file", code="missing_required_parameter")
 
 
-async def answer_transcription(
-    model: Model, form: TranscriptionForm, file: BinaryIO, task: str | None = None
+def answer_transcription(
+    model: Model, ticket: Ticket, form: TranscriptionForm, file: BinaryIO, task: str | None
 ) -> Answer:
     media_type = EVENTS if form.stream else _TEXT_TYPES.get(form.response_format, JSON)
     if form.msr_details and media_type not in (JSON, EVENTS):
@@ -102,11 +117,14 @@ async def answer_transcription(
             model.need_field("language" if param == "language" else "transcription", param)
     if "word" in form.granularities:
         model.need_field("transcription", _GRANULARITIES)
-    audio = await read_audio(file, "file")
-    return Answer(_transcribe(model, form, audio, task), media_type, streamed=form.stream)
+    return Answer(_transcribe(model, ticket, form, file, task), media_type, streamed=form.stream)
 
 
-async def _transcribe(model: Model, form: TranscriptionForm, audio: msr.Audio, task: str | None) -> Pieces:
+async def _transcribe(
+    model: Model, ticket: Ticket, form: TranscriptionForm, file: BinaryIO, task: str | None
+) -> Pieces:
+    model.reserve(ticket, ["audio"])
+    audio = await read_audio(ticket, file, "file")
     asked = {
         "task": task,
         "languages": form.languages,
@@ -119,7 +137,8 @@ async def _transcribe(model: Model, form: TranscriptionForm, audio: msr.Audio, t
     fields = {"audio": audio, "language": form.language or None, "transcription": options or None}
     pieces: list[str] = []
     segments: list[dict[str, Any]] = []
-    async with Run(model, fields, ["transcript", "segments"] if form.timestamps else ["transcript"]) as run:
+    terminals = ["transcript", "segments"] if form.timestamps else ["transcript"]
+    async with Run(model, ticket, fields, terminals) as run:
         async for chunks in run:
             pieces.append("".join(chunk for terminal, chunk in chunks if terminal == "transcript"))
             segments += [one for terminal, chunk in chunks if terminal == "segments" for one in chunk]

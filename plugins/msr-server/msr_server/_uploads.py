@@ -1,42 +1,72 @@
 """Media that a request carries. Only its own bytes are read: never a URL, never a path."""
 
-import asyncio
 import base64
 import contextlib
 import io
+import itertools
 import string
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import msr_framework as msr
 from msr_server import _limits
+from msr_server._admission import CORES, Ticket
 from msr_server._errors import ApiError
+
+T = TypeVar("T")
+#: Is told, before and while media are decoded, how many bytes they will take. It may pause, or raise.
+Progress = Callable[[int], None]
 
 _PIECE_CHARACTERS = 1 << 20
 _WHITESPACE = string.whitespace.encode()
+#: A bulky file is decoded in slices. While others wait for answers, it rests for three times as long as each.
+_SLICE_SECONDS = 0.005
+_REST_RATIO = 3
 
-# Threads of their own, so that long recordings neither delay other requests nor all decode at once.
-_decoders = ThreadPoolExecutor(4, "msr-decode")
+# The first measure all media and decode the small. Most of the second wait for their turn.
+_decoders, _bulk_decoders = ThreadPoolExecutor(4, "msr-decode"), ThreadPoolExecutor(32, "msr-decode-bulk")
 
 
-async def read_audio(data: BinaryIO | str, param: str) -> msr.Audio:
+async def read_audio(ticket: Ticket, data: BinaryIO | str, param: str) -> msr.Audio:
     """From a file, or its base64."""
+    file = (
+        await ticket.work(_decoders, lambda: io.BytesIO(_from_base64(data, param)))
+        if isinstance(data, str)
+        else data
+    )
 
-    def work() -> msr.Audio:
+    def decode(progress: Progress) -> msr.Audio:
+        file.seek(0)
         with _blaming(param):
-            file = _from_base64(data, param) if isinstance(data, str) else data
-            return msr.Audio.load(file, max_seconds=_limits.AUDIO_SECONDS, shrink_to=_limits.AUDIO_RATE)
+            audio = msr.Audio.load(
+                file, max_seconds=_limits.AUDIO_SECONDS, shrink_to=_limits.AUDIO_RATE, progress=progress
+            )
+        # A header that overstates may have promised a recording that is shrunk.
+        progress(audio.samples.nbytes)
+        return audio
 
-    return await asyncio.get_running_loop().run_in_executor(_decoders, work)
+    return await _Decoding(ticket).run(decode)
 
 
-async def read_images(urls: list[tuple[str, str]]) -> list[Any]:
+async def read_images(ticket: Ticket, urls: list[tuple[str, str]]) -> list[Any]:
     """From data URLs, each with its parameter."""
-    return await asyncio.get_running_loop().run_in_executor(_decoders, _images, urls) if urls else []
+    files, pixels = await ticket.work(_decoders, lambda: _measure(urls))
+
+    def decode(progress: Progress) -> list[Any]:
+        images = []
+        for file, param in files:
+            progress(3 * pixels)
+            with _blaming(param):
+                images.append(msr.load_image(file))
+        return images
+
+    return await _Decoding(ticket).run(decode)
 
 
-def _images(urls: list[tuple[str, str]]) -> list[Any]:
+def _measure(urls: list[tuple[str, str]]) -> tuple[list[tuple[bytes, str]], int]:
     files, pixels = [], 0
     for url, param in urls:
         files.append((file := _from_data_url(url, param), param))
@@ -46,11 +76,89 @@ def _images(urls: list[tuple[str, str]]) -> list[Any]:
         if pixels > _limits.PIXELS:
             text = f"a conversation's images can hold {_limits.PIXELS:,} pixels in all; send smaller ones"
             raise ApiError(text, param=param)
-    images = []
-    for file, param in files:
-        with _blaming(param):
-            images.append(msr.load_image(file))
-    return images
+    return files, pixels
+
+
+class _Bulky(Exception):
+    pass
+
+
+class _Decoding:
+    """Takes room for media before they are decoded, and moves bulky ones out of the way of the rest."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._ticket, self._size = ticket, 0
+        self._turn_began: float | None = None
+
+    async def run(self, decode: Callable[[Progress], T]) -> T:
+        with contextlib.suppress(_Bulky):
+            return await self._ticket.work(_decoders, lambda: decode(self._if_small))
+        self._ticket.bulky = True
+        return await self._ticket.work(_bulk_decoders, lambda: self._in_turns(decode))
+
+    def _count(self, size: int) -> None:
+        if self._ticket.answered:
+            raise ApiError("nobody waits for the request any more")
+        if size > self._size:
+            self._ticket.admission.media.add(self._ticket, size - self._size)
+            self._size = size
+
+    def _if_small(self, size: int) -> None:
+        self._count(size)
+        if size > _limits.BULKY_MEDIA_BYTES:
+            raise _Bulky
+
+    def _in_turns(self, decode: Callable[[Progress], T]) -> T:
+        try:
+            return decode(self._in_turn)
+        finally:
+            self._end_turn()
+
+    def _in_turn(self, size: int) -> None:
+        self._count(size)
+        if self._turn_began is None or time.monotonic() - self._turn_began > _SLICE_SECONDS:
+            with _turns.changed:
+                self._end_turn()
+                _turns.take(self._size)
+            _turns.rest(lambda: not self._ticket.answered and self._ticket.admission.others_at_work())
+            self._turn_began = time.monotonic()
+            self._count(size)
+
+    def _end_turn(self) -> None:
+        if self._turn_began is not None:
+            _turns.give(time.monotonic() - self._turn_began)
+            self._turn_began = None
+
+
+class _Turns:
+    """Lets a few threads decode at once, those with the least to do first."""
+
+    def __init__(self, count: int) -> None:
+        self.changed = threading.Condition()
+        self._free, self._rest_until = count, 0.0
+        self._waiting: list[tuple[int, int]] = []
+        self._numbers = itertools.count()
+
+    def take(self, size: int) -> None:
+        with self.changed:
+            self._waiting.append(rank := (size, next(self._numbers)))
+            self.changed.wait_for(lambda: self._free and min(self._waiting) == rank)
+            self._waiting.remove(rank)
+            self._free -= 1
+            self.changed.notify_all()
+
+    def give(self, worked: float) -> None:
+        with self.changed:
+            self._free += 1
+            self._rest_until = time.monotonic() + _REST_RATIO * worked
+            self.changed.notify_all()
+
+    def rest(self, wanted: Callable[[], bool]) -> None:
+        while (left := self._rest_until - time.monotonic()) > 0 and wanted():
+            time.sleep(min(left, 0.05))
+
+
+_turns = _Turns(min(4, max(1, CORES // 4)))
 
 
 @contextlib.contextmanager

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import openai
 import pytest
-import uvicorn
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 import msr_framework as msr
 import msr_server
+from msr_server._listener import Listener
 
 TOYS = Path(__file__).with_name("toys")
 
@@ -66,16 +66,17 @@ class Server:
 @contextlib.contextmanager
 def running(engines, **options):
     app = msr_server.create_app(engines, **options)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=2))
+    server = Listener(app)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         handle = Server(engines, listener.getsockname()[1], options.get("api_key"))
+        handle.listener = server
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
             yield handle
         finally:
             handle.client.close()
-            server.should_exit = True
+            server.should_exit = server.force_exit = True
             thread.join()
             for engine in engines.values():
                 engine.close()

@@ -117,6 +117,26 @@ def test_a_sockets_key_comes_in_a_header_or_a_subprotocol(start, install):
     assert greeting(odd, subprotocols=["openai-insecure-api-key.a%2Fb%3D"]) == "hello"
 
 
+def test_a_socket_that_holds_a_stopping_server_gets_its_grace_and_a_last_word(start, install, monkeypatch):
+    class Lingers(msr_server.Extension):
+        def add_routes(self, server):
+            @server.router.websocket("/v1/linger")
+            async def linger(socket: WebSocket):
+                with server.shutdown.hold():
+                    await socket.accept()
+                    for moment in ("begun", "overdue"):
+                        await getattr(server.shutdown, moment).wait()
+                        await socket.send_text(moment)
+                    await socket.close()
+
+    install(Lingers=Lingers)
+    monkeypatch.setattr("msr_server._limits.DRAIN_SECONDS", 0.1)
+    server = start("plain")
+    with connect(f"ws://127.0.0.1:{server.port}/v1/linger", proxy=None) as socket:
+        server.listener.should_exit = True
+        assert list(socket) == ["begun", "overdue"]
+
+
 def test_openais_names_mean_the_one_model_that_fits_the_route(start, media):
     server = start("plain", "say", "hear")
     assert server.chat("hello", "gpt-4o-mini").choices[0].message.content == "hello"
@@ -188,6 +208,7 @@ def test_an_extension_can_run_the_server_with_all_that_the_command_was_given(toy
     assert [launch.app_arguments for launch in launches] == [
         {
             "max_pending": 3,
+            "request_memory": 2048,
             "stuck_after": 7,
             "aliases": {"a": "plain"},
             "allow_origins": [PAGE],

@@ -13,7 +13,7 @@ import pytest
 from odd_requests import form, wav
 
 import msr_framework as msr
-from msr_server import _json, _limits
+from msr_server import _errors, _json, _limits
 
 CHAT, RESPONSES, HEAR = "/v1/chat/completions", "/v1/responses", "/v1/audio/transcriptions"
 HELLO = {"role": "user", "content": "hello"}
@@ -74,7 +74,7 @@ def test_the_server_answers_others_while_it_reads_a_request(server, media, monke
     def wait(*_, **__):
         begun.set()
         go_on.wait(60)
-        raise msr.Refused("let go")
+        raise _errors.ApiError("let go")
 
     monkeypatch.setattr(slow, wait)
     with ThreadPoolExecutor() as pool:

@@ -98,10 +98,9 @@ def test_a_full_queue_is_429_until_there_is_room(start, eventually):
 def test_the_queue_fills_behind_a_quick_first_stage_too(start, eventually, media):
     server = start("omni", max_pending=1)
     streams = [server.chat("forever", stream=True) for _ in range(4)]
-    # Each finds `ears` free, leaves it at once, and waits for `echo`.
-    for count in (1, 2):
-        streams.append(server.chat([media.audio_part(0.1)], stream=True))
-        eventually(lambda count=count: server.engines["omni"].status().pending == count)
+    # It leaves `ears` at once, and waits for `echo`.
+    streams.append(server.chat([media.audio_part(0.1)], stream=True))
+    eventually(lambda: server.engines["omni"].status().pending == 1)
     with pytest.raises(openai.RateLimitError):
         server.chat([media.audio_part(0.1)], stream=True)
     for stream in streams:

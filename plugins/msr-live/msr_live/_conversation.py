@@ -33,8 +33,8 @@ class Conversation(EventReader):
         super().__init__(self._state.outbox)
         self._replies = Replies(self._state)
         self._turns: Turns | None = None
-        self._watch = Watch(self._state, self._close)
-        self._watch.start()
+        self._watch = Watch(self._state)
+        self._watch.start(self._check_time)
 
     @property
     def settings(self) -> Settings:
@@ -196,6 +196,13 @@ class Conversation(EventReader):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _check_time(self) -> None:
+        self._replies.drop_stale_guess()
+        if self._turns:
+            self._turns.drop_stale_guess()
+        if event := self._watch.why_close():
+            self._close(event)
+
     def _close(self, event: Closed) -> None:
         with self._state.lock:
             if not self.closed:
@@ -203,12 +210,15 @@ class Conversation(EventReader):
                 if self._turns:
                     self._turns.close()
                 self._replies.close()
+                if event.error:
+                    self._replies.drop_unread_sound()
                 self._state.outbox.put(event)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[State]:
         with self._state.lock:
-            self._watch.check_unread()
+            if event := self._state.outbox.overflow():
+                self._close(event)
             if self.closed:
                 raise msr.Refused("this conversation is closed", code="closed")
             yield self._state

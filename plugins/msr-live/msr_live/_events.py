@@ -87,6 +87,14 @@ class ReplyText(Event):
 
 
 @attrs.frozen
+class ReplyReasoning(Event):
+    """What the model thinks before it answers. It is not spoken."""
+
+    reply_id: str
+    text: str
+
+
+@attrs.frozen
 class ReplyAudio(Event):
     """At the voice's own sample rate."""
 
@@ -106,6 +114,8 @@ class ToolCalled(Event):
 class Usage:
     prompt_tokens: int
     completion_tokens: int
+    #: Those of the prompt that came from a cache.
+    cached_tokens: int = 0
 
 
 @attrs.frozen

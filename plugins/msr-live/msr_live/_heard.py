@@ -1,14 +1,12 @@
 """Which words of a reply lie in the first seconds of its sound."""
 
-import functools
 import re
-from pathlib import Path
 
 import attrs
 
 import msr_framework as msr
 
-# Only for a reply whose sound is unfinished, from a voice whose pieces are unknown.
+# Only for a reply whose sound is unfinished, from a voice that gives no text with its chunks.
 _CHARACTERS_PER_SECOND = 15
 # Players count in whole milliseconds or blocks, and a voice ends on silence.
 _SLACK_SECONDS = 0.05
@@ -17,41 +15,57 @@ _LAST_WORD = re.compile(r"[^\s\u0e00-\u0eff\u3000-\u9fff\uff00-\uffef]*\Z")
 
 
 @attrs.define
+class _Piece:
+    text: str
+    #: Seconds into the reply's sound, without the pauses around the words.
+    start: float
+    end: float
+
+
+@attrs.define
 class Sound:
     """What is kept of a spoken reply."""
 
     #: All that was written, heard or not.
     text: str = ""
-    #: The seconds of each chunk.
-    chunks: list[float] = attrs.field(factory=list)
-    #: Whether the chunks cover all of the text.
+    seconds: float = 0.0
+    pieces: list[_Piece] = attrs.field(factory=list)
+    #: Whether the sound covers all of the text.
     whole: bool = False
     played: float = 0.0
     #: Whether it was cut short, so that no more of it will be played.
     stopped: bool = False
 
-    @property
-    def seconds(self) -> float:
-        return sum(self.chunks)
+    def add(self, audio: msr.Audio) -> None:
+        """A chunk with no text goes on with the piece before it."""
+        sounding = (audio.samples.detach().numpy() != 0).reshape(-1, audio.samples.shape[-1] or 1).any(0)
+        start, self.seconds = self.seconds, self.seconds + audio.duration
+        end = self.seconds - sounding[::-1].argmax() / audio.sample_rate
+        if audio.text:
+            self.pieces.append(_Piece(audio.text, start + sounding.argmax() / audio.sample_rate, end))
+        elif self.pieces and sounding.any():
+            self.pieces[-1].end = end
 
     def reaches_the_end(self, seconds: float) -> bool:
         return self.whole and seconds >= self.seconds - _SLACK_SECONDS
 
-
-def heard(sound: Sound, seconds: float, engine: msr.Engine) -> str:
-    if sound.reaches_the_end(seconds):
-        return sound.text
-    if seconds <= 0:
-        return ""
-    if not _speaks_sentences(engine):
-        length = sound.seconds if sound.whole else len(sound.text) / _CHARACTERS_PER_SECOND
-        return _first_words(sound.text, seconds / length) if length else ""
-    words = ""
-    for piece, length in zip(_pieces(sound.text), sound.chunks, strict=False):
-        if seconds < length - _SLACK_SECONDS:
-            return (words + _first_words(piece, max(seconds, 0) / length)).rstrip()
-        words, seconds = words + piece, seconds - length
-    return words.rstrip()
+    def heard(self, seconds: float) -> str:
+        if self.reaches_the_end(seconds):
+            return self.text
+        if seconds <= 0:
+            return ""
+        if not self.pieces:
+            length = self.seconds if self.whole else len(self.text) / _CHARACTERS_PER_SECOND
+            return _first_words(self.text, seconds / length) if length else ""
+        words = ""
+        for piece in self.pieces:
+            if seconds <= piece.start:
+                break
+            if seconds < piece.end - _SLACK_SECONDS:
+                words += _first_words(piece.text, (seconds - piece.start) / (piece.end - piece.start))
+                break
+            words += piece.text
+        return words.rstrip()
 
 
 def _first_words(text: str, share: float) -> str:
@@ -60,19 +74,3 @@ def _first_words(text: str, share: float) -> str:
         # Searched from near the end, since a word is short and the text may be long.
         cut = next(_LAST_WORD.finditer(text, max(cut - 200, 0), cut)).start()
     return text[:cut].rstrip()
-
-
-def _speaks_sentences(engine: msr.Engine) -> bool:
-    return any(stage.runner == "text.sentences" for stage in engine.config.stages.values())
-
-
-@functools.cache
-def _runners() -> msr.StageRegistry:
-    return msr.StageRegistry.discover()
-
-
-def _pieces(text: str) -> list[str]:
-    """The pieces have no terminal in `voice-chat`, and they depend on the text alone."""
-    with msr.Engine.load(Path(__file__).with_name("pieces.toml"), runners=_runners()) as cutter:
-        cutter.submit({"request:text": text}, msr.Sinks(pieces=(pieces := msr.StreamChannel())))
-        return list(pieces)

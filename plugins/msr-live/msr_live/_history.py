@@ -2,7 +2,7 @@
 
 import itertools
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msr_framework as msr
 from msr_live._events import MessageAdded, MessageDeleted
@@ -15,20 +15,28 @@ MAX_MESSAGES = 2000
 MAX_SIZE = 4_000_000
 
 
-def oldest_turns(messages: Sequence[Message], wanted: float) -> list[Message]:
+def oldest_turns(
+    messages: Sequence[Message], wanted: float, size_of: Callable[[Message], float] = size
+) -> list[Message]:
     """The fewest whole turns that have the `wanted` size. System messages and the last turn always stay."""
     found: list[Message] = []
     turn: list[Message] = []
     for message in messages:
         if message.role == "user":
             found += turn
-            wanted -= sum(map(size, turn))
+            wanted -= sum(map(size_of, turn))
             turn = []
             if wanted <= 0:
                 break
         if message.role != "system":
             turn.append(message)
     return found
+
+
+def call_rounds(messages: Iterable[Message]) -> Iterator[list[Message]]:
+    """The tool calls that were made together."""
+    runs = itertools.groupby(messages, lambda message: message.tool_call is not None)
+    return (list(run) for are_calls, run in runs if are_calls)
 
 
 class History:
@@ -62,7 +70,7 @@ class History:
     def has_all_results(self, call_id: str) -> bool:
         """Whether this call, and each that was made with it, has its result."""
         results = {message.tool_call_id for message in self.messages}
-        for _, run in itertools.groupby(self.messages, lambda message: message.tool_call is None):
+        for run in call_rounds(self.messages):
             if call_id in (calls := {message.tool_call.id for message in run if message.tool_call}):
                 return calls <= results
         return False

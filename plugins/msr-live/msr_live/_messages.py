@@ -2,6 +2,7 @@
 
 import reprlib
 import secrets
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import attrs
@@ -40,6 +41,11 @@ def check_text(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
     _check(field.name, value, 0, MAX_CHARACTERS)
 
 
+def _check_extra(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
+    if not isinstance(value, Mapping | None):
+        raise invalid(f"{field.name} must be a mapping or None, not {reprlib.repr(value)}")
+
+
 @attrs.frozen
 class ToolCall:
     """The model's wish to run a function. `arguments` is JSON."""
@@ -47,6 +53,10 @@ class ToolCall:
     id: str = attrs.field(validator=check_id)
     name: str = attrs.field(validator=check_id)
     arguments: str = attrs.field(validator=check_text)
+    #: What a remote model gave with the call and wants back with it, such as a signature of its thoughts.
+    extra_content: Mapping[str, Any] | None = attrs.field(
+        default=None, validator=_check_extra, kw_only=True, hash=False
+    )
 
 
 @attrs.frozen
@@ -57,6 +67,8 @@ class Message:
     text: str = attrs.field(default="", validator=check_text)
     id: str = attrs.field(factory=new_id, validator=check_id, kw_only=True)
     tool_call: ToolCall | None = attrs.field(default=None, kw_only=True)
+    #: For the first of the calls that were made together: the thoughts that led to them.
+    reasoning: str = attrs.field(default="", validator=check_text, kw_only=True)
     #: For the role `tool`: the `ToolCall.id` that this is the result of.
     tool_call_id: str | None = attrs.field(
         default=None, validator=attrs.validators.optional(check_id), kw_only=True
@@ -73,8 +85,16 @@ class Message:
             not isinstance(self.tool_call, ToolCall) or self.role != "assistant" or self.text
         ):
             raise invalid("tool_call must be a ToolCall, in an assistant message with no text")
+        if self.reasoning and self.tool_call is None:
+            raise invalid("only a message with a tool_call keeps its reasoning")
+
+
+def content(message: Message) -> str:
+    """All of it that the model reads."""
+    call = message.tool_call
+    return message.reasoning + call.name + call.arguments if call else message.text
 
 
 def size(message: Message) -> int:
     """Characters, with an allowance for what a chat template puts around a message."""
-    return 20 + len(message.text) + (len(message.tool_call.arguments) if message.tool_call else 0)
+    return 20 + len(content(message))

@@ -7,19 +7,44 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from msr_live._events import Closed, Event, MessageAdded, MessageTruncated, ReplyAudio, ReplyText, Transcribed
+import attrs
+
+from msr_live._events import (
+    Closed,
+    Event,
+    MessageAdded,
+    MessageTruncated,
+    ReplyAudio,
+    ReplyReasoning,
+    ReplyText,
+    Transcribed,
+)
 from msr_live._messages import size
 
-# Replies pause at the first. Only the application's own calls can pass it and reach the second.
-PAUSE_BYTES = 4 << 20
-MAX_BYTES = 64 << 20
+# A reply never waits for its reader, since it would hold its slots meanwhile. So all of it may wait here.
+# Each talk has the first to itself. What it holds beyond that counts against the second, which all share.
+OWN_BYTES = 4 << 20
+SHARED_BYTES = 512 << 20
+# The most for one talk.
+MAX_SOUND_BYTES = 128 << 20
+MAX_OTHER_BYTES = 64 << 20
+
+#: The open talks that hold more than their own bytes, and how much more.
+_borrowed: dict["Outbox", int] = {}
+
+
+@attrs.frozen
+class Verbatim(Event):
+    """A socket's answer to its client, which must keep its place among the talk's events."""
+
+    text: str
 
 
 def _bytes(event: Event) -> int:
     match event:
         case ReplyAudio():
             return 500 + event.audio.samples.nbytes
-        case ReplyText():
+        case ReplyText() | ReplyReasoning() | Verbatim():
             return 500 + len(event.text)
         case MessageAdded() | MessageTruncated() | Transcribed():
             return 500 + size(event.message)
@@ -32,14 +57,15 @@ class Outbox:
         self._changed = threading.Condition()
         self._tasks: set[asyncio.Future[None]] = set()
         self._full_since: float | None = None
-        self.bytes = 0
+        #: Of all its events, and of those that are sound.
+        self.bytes = self.sound_bytes = 0
         self.closed = False
-        #: When the last event was put, by `time.monotonic`.
-        self.last_put = time.monotonic()
+        #: When an event was last put or read, by `time.monotonic`.
+        self.last_used = time.monotonic()
 
     @property
     def stalled_seconds(self) -> float | None:
-        """How long it has been full with nothing read, or None if there is room."""
+        """How long it has held more than its own bytes with nothing read, or None if it holds less."""
         since = self._full_since
         return None if since is None else time.monotonic() - since
 
@@ -48,16 +74,24 @@ class Outbox:
             if self.closed:
                 return
             self._events.append(event)
-            self.closed, self.last_put = isinstance(event, Closed), time.monotonic()
-            self.bytes += _bytes(event)
-            if self.bytes >= PAUSE_BYTES and self._full_since is None:
-                self._full_since = self.last_put
+            self.closed = isinstance(event, Closed)
+            self._count(event, 1)
             self._changed.notify_all()
             while self._tasks:
                 woken = self._tasks.pop()
                 # The reader's loop may have closed.
                 with contextlib.suppress(RuntimeError):
                     woken.get_loop().call_soon_threadsafe(_resolve, woken)
+
+    def overflow(self) -> Closed | None:
+        """Why this talk must end for what it holds, if it must."""
+        if self.bytes - self.sound_bytes > MAX_OTHER_BYTES:
+            return Closed("not_read", f"{MAX_OTHER_BYTES >> 20} MB of events were left unread")
+        borrowed = _borrowed.copy()
+        if sum(borrowed.values()) > SHARED_BYTES and borrowed.get(self) == max(borrowed.values()):
+            why = f"{SHARED_BYTES >> 20} MB of events were unread in all talks, and this one had the most"
+            return Closed("not_read", why)
+        return None
 
     def unread_audio(self) -> dict[str, float]:
         """Seconds, by message."""
@@ -76,17 +110,16 @@ class Outbox:
             for event in self._events:
                 if isinstance(event, ReplyAudio) and event.message_id == message_id:
                     seconds += event.audio.duration
-                    self._release(event)
+                    self._count(event, -1)
                 else:
                     kept.append(event)
             self._events = kept
-            self._changed.notify_all()
             return seconds
 
     def wait_for_room(self, give_up: Callable[[], bool]) -> None:
-        """`give_up` is asked again at each event."""
-        with self._changed:
-            self._changed.wait_for(lambda: self.bytes < PAUSE_BYTES or self.closed or give_up())
+        """Only for the moment until the talk that holds the most is closed by its watch."""
+        while self in _borrowed and sum(_borrowed.copy().values()) > SHARED_BYTES and not give_up():
+            time.sleep(0.02)
 
     def take(self, timeout: float | None) -> Event | None:
         """None if the time is up, or all is read and no more will come."""
@@ -94,7 +127,7 @@ class Outbox:
             self._changed.wait_for(lambda: self._events or self.closed, timeout)
             if not self._events:
                 return None
-            self._release(event := self._events.popleft())
+            self._count(event := self._events.popleft(), -1)
             return event
 
     async def take_async(self) -> Event | None:
@@ -109,11 +142,17 @@ class Outbox:
                 with self._changed:
                     self._tasks.discard(woken)
 
-    def _release(self, event: Event) -> None:
-        self.bytes -= _bytes(event)
-        if self._full_since is not None:
-            self._full_since = time.monotonic() if self.bytes >= PAUSE_BYTES else None
-            self._changed.notify_all()
+    def _count(self, event: Event, sign: int) -> None:
+        self.last_used, change = time.monotonic(), sign * _bytes(event)
+        self.bytes += change
+        self.sound_bytes += change if isinstance(event, ReplyAudio) else 0
+        if self.bytes > OWN_BYTES and not self.closed:
+            _borrowed[self] = self.bytes - OWN_BYTES
+            if self._full_since is None or sign < 0:
+                self._full_since = self.last_used
+        else:
+            _borrowed.pop(self, None)
+            self._full_since = None
 
 
 def _resolve(woken: asyncio.Future[None]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import msr_framework as msr
+from msr_live._history import call_rounds
 from msr_live._messages import Message, ToolCall
 from msr_live._settings import Settings
 
@@ -25,12 +26,21 @@ def _chat(messages: Sequence[Message]) -> list[dict[str, Any]]:
 
     A call with no result yet is left out, and so is a message with no words.
     """
-    calls = {message.tool_call.id: message.tool_call for message in messages if message.tool_call}
+    calls = {
+        m.tool_call.id: (m.tool_call, run[0]) for run in call_rounds(messages) for m in run if m.tool_call
+    }
     chat: list[dict[str, Any]] = []
+    # The turn that holds the latest calls, and the first message of their round.
+    caller: dict[str, Any] = {}
+    round_of_caller = None
     for message in messages:
         if message.tool_call_id is not None:
-            if call := calls.pop(message.tool_call_id, None):
-                _add_result(chat, call, message.text)
+            if message.tool_call_id in calls:
+                call, first = calls.pop(message.tool_call_id)
+                if first is not round_of_caller or chat[-1]["role"] != "tool":
+                    caller, round_of_caller = _add_caller(chat, first.reasoning), first
+                caller["tool_calls"].append(_as_sent(call))
+                chat.append({"role": "tool", "tool_call_id": call.id, "content": message.text})
         elif not message.text.strip():
             continue
         elif chat and chat[-1]["role"] == message.role:
@@ -40,10 +50,13 @@ def _chat(messages: Sequence[Message]) -> list[dict[str, Any]]:
     return chat
 
 
-def _add_result(chat: list[dict[str, Any]], call: ToolCall, result: str) -> None:
-    caller = next((turn for turn in reversed(chat) if turn["role"] != "tool"), None)
-    if caller is None or caller["role"] != "assistant":
-        chat.append(caller := {"role": "assistant", "content": None})
-    function = {"name": call.name, "arguments": call.arguments}
-    caller.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
-    chat.append({"role": "tool", "tool_call_id": call.id, "content": result})
+def _add_caller(chat: list[dict[str, Any]], reasoning: str) -> dict[str, Any]:
+    if not chat or chat[-1]["role"] != "assistant":
+        chat.append({"role": "assistant", "content": None})
+    chat[-1] |= {"tool_calls": []} | ({"reasoning_content": reasoning} if reasoning else {})
+    return chat[-1]
+
+
+def _as_sent(call: ToolCall) -> dict[str, Any]:
+    sent = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    return sent | ({"extra_content": call.extra_content} if call.extra_content else {})

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import attrs
 
 import msr_framework as msr
-from msr_live._context import Context
+from msr_live._context import AFTER_A_REPLY, BEFORE_A_REPLY, Context
 from msr_live._events import Interrupted, MessageTruncated, ReplyEnded, ReplyStatus
-from msr_live._heard import heard
 from msr_live._messages import Message
 from msr_live._reply import Reply
 from msr_live._requests import TOO_LONG, Answer
@@ -98,8 +97,9 @@ class Replies:
         sound = state.history.sounds[message_id]
         state.outbox.withdraw_audio(message_id)
         sound.stopped, seconds = True, min(seconds, sound.seconds)
-        text = heard(sound, seconds, state.engine)
-        message = attrs.evolve(state.history.get(message_id), text=text, audio_seconds=seconds)
+        message = attrs.evolve(
+            state.history.get(message_id), text=sound.heard(seconds), audio_seconds=seconds
+        )
         state.history.replace(message)
         state.outbox.put(MessageTruncated(message, requested))
         return message
@@ -109,21 +109,35 @@ class Replies:
         settings = self._state.settings
         if self._context.has_cache and settings.work_ahead and not self.current:
             self._stop_warming()
-            one_token = {**settings.sampling, "max_tokens": 1, "min_tokens": 0}
+            # A spoken reply does not think unless asked, and some templates say so at the prompt's start.
+            effort = {"reasoning_effort": "none"} if settings.speak else {}
+            one_token = {**effort, **settings.sampling, "max_tokens": 1, "min_tokens": 0}
             settings = attrs.evolve(settings, speak=False, sampling=one_token)
-            self._warming = self._try([*self._state.history.messages, Message("user", ".")], settings)
+            self._warming = self._guess([*self._state.history.messages, Message("user", ".")], settings)
 
     def answer_early(self, turn: Message) -> None:
         state = self._state
         if state.settings.auto_reply and not (self.current or state.untranscribed):
             self.drop_early()
             self._stop_warming()
-            self._early = self._try([*state.history.messages, turn], state.settings)
+            self._early = self._guess([*state.history.messages, turn], state.settings)
 
     def drop_early(self) -> None:
         if self._early is not None:
             self._early.cancel()
         self._early = None
+
+    def drop_stale_guess(self) -> None:
+        if self._early is not None:
+            self._early.drop_if_stale()
+
+    def drop_unread_sound(self) -> None:
+        """That of the replies that have ended. The history keeps the words of the sound that was read."""
+        for message_id, seconds in self._state.outbox.unread_audio().items():
+            if sound := self._state.history.sounds.get(message_id):
+                self.truncate(message_id, max(0.0, sound.seconds - seconds), requested=False)
+            else:
+                self._state.outbox.withdraw_audio(message_id)
 
     def close(self) -> None:
         self.owed = False
@@ -132,11 +146,16 @@ class Replies:
         for reply in list(self.running.values()):
             self.stop(reply, "cancelled")
 
-    def _try(self, messages: Sequence[Message], settings: Settings) -> Answer | None:
-        """Work ahead may be refused in silence: the real request meets the refusal and reports it."""
+    def _new_answer(self, messages: Sequence[Message], settings: Settings, *, guess: bool) -> Answer:
+        answer = Answer(self._state.engine, messages, settings, guess=guess)
+        answer.leave_out(self._context.to_drop(messages, settings, BEFORE_A_REPLY))
+        return answer
+
+    def _guess(self, messages: Sequence[Message], settings: Settings) -> Answer | None:
+        """None if a stage is not pure. Any other refusal is met again, and reported, by the real request."""
         with contextlib.suppress(msr.Refused):
-            answer = Answer(self._state.engine, messages, settings)
-            answer.submit(patience=0)
+            answer = self._new_answer(messages, settings, guess=True)
+            answer.submit()
             return answer
         return None
 
@@ -148,11 +167,15 @@ class Replies:
     def _answer(self, messages: Sequence[Message], settings: Settings) -> Answer:
         self._stop_warming()
         early = self._early
-        if early is not None and (early.asked, early.settings) == (list(messages), settings):
+        if (
+            early is not None
+            and (early.asked, early.settings) == (list(messages), settings)
+            and early.confirm()
+        ):
             self._early = None
             return early
         self.drop_early()
-        return Answer(self._state.engine, messages, settings)
+        return self._new_answer(messages, settings, guess=False)
 
     def _ended(self, reply: Reply, event: ReplyEnded) -> None:
         del self.running[reply.id]
@@ -175,7 +198,9 @@ class Replies:
         if event.status == "failed" or not event.messages:
             return False
         history.drop(answer.dropped)
-        cut_short = event.status == "length"
-        oldest = self._context.to_drop(history.messages, answer, event.usage, cut_short, self._state.settings)
+        if event.response is None or (usage := event.response.usage_of("text")) is None:
+            return False
+        self._context.learn(answer, event.messages, usage)
+        oldest = self._context.to_drop(history.messages, self._state.settings, AFTER_A_REPLY)
         history.drop(oldest)
         return bool(oldest)

@@ -11,9 +11,9 @@ import attrs
 
 import msr_framework as msr
 from msr_live import _events as events
-from msr_live._context import model_report, usage_of
-from msr_live._heard import Sound, heard
+from msr_live._heard import Sound
 from msr_live._messages import Message, ToolCall, new_id
+from msr_live._outbox import MAX_SOUND_BYTES
 from msr_live._requests import TOO_LONG, Answer
 from msr_live._settings import Settings
 from msr_live._state import State
@@ -42,6 +42,7 @@ class Reply:
         # What is added from now on is not answered, and comes after this reply.
         self._asked = [message.id for message in state.history.messages]
         self._sound = Sound()
+        self._thoughts: list[str] = []
         self._begun = False
 
     def start(self) -> None:
@@ -63,8 +64,7 @@ class Reply:
             seconds = self._sound.seconds - self._state.outbox.withdraw_audio(self.message_id)
             seconds = max(0.0, seconds if played is None else min(played, seconds))
             self._sound.stopped = True
-            text = heard(self._sound, seconds, self._state.engine)
-            message = attrs.evolve(message, text=text, audio_seconds=seconds)
+            message = attrs.evolve(message, text=self._sound.heard(seconds), audio_seconds=seconds)
         self._end(events.ReplyEnded(self.id, status, (message,) if self._begun else ()))
 
     def _run(self) -> None:
@@ -93,7 +93,7 @@ class Reply:
             asyncio.run(self._read_all(answer.channels))
             response = request.result()
             # Behind a guard, or at an endpoint, a prompt is found too long only after `submit`.
-            if response.code != TOO_LONG or self._begun or not answer.shorten():
+            if response.code != TOO_LONG or self._begun or self._thoughts or not answer.shorten():
                 break
             request = answer.submit()
         if not response.ok:
@@ -107,7 +107,11 @@ class Reply:
 
     async def _read_all(self, channels: Mapping[str, msr.StreamChannel]) -> None:
         """On one thread, so that words are always in before their sound: an interruption needs both."""
-        takers: dict[str, Callable[[Any], None]] = {"text": self._take_text, "audio": self._take_audio}
+        takers: dict[str, Callable[[Any], None]] = {
+            "reasoning": self._take_thought,
+            "text": self._take_text,
+            "audio": self._take_audio,
+        }
         await asyncio.gather(
             *(self._read(channels[name], takers[name]) for name in takers if name in channels)
         )
@@ -126,6 +130,10 @@ class Reply:
                         return
                     take(chunk)
 
+    def _take_thought(self, text: str) -> None:
+        self._thoughts.append(text)
+        self._state.outbox.put(events.ReplyReasoning(self.id, text))
+
     def _take_text(self, text: str) -> None:
         if text:
             # An endpoint may send what no message can hold. That fails the reply, and keeps it out.
@@ -135,8 +143,12 @@ class Reply:
             self._state.outbox.put(events.ReplyText(self.id, self.message_id, text))
 
     def _take_audio(self, audio: msr.Audio) -> None:
+        if self._state.outbox.sound_bytes > MAX_SOUND_BYTES:
+            raise msr.Refused(
+                f"the reply got {MAX_SOUND_BYTES >> 20} MB of sound ahead of its reader", code="not_read"
+            )
         self._begin()
-        self._sound.chunks.append(audio.duration)
+        self._sound.add(audio)
         self._state.outbox.put(events.ReplyAudio(self.id, self.message_id, audio))
 
     def _begin(self) -> None:
@@ -154,22 +166,34 @@ class Reply:
             self._asked.append(message.id)
 
     def _complete(self, response: msr.Response, calls: list[dict[str, Any]]) -> None:
-        report = model_report(self._state.engine, response)
-        wishes = [ToolCall(c["id"], c["function"]["name"], c["function"]["arguments"]) for c in calls]
+        wishes = [
+            ToolCall(
+                c["id"],
+                c["function"]["name"],
+                c["function"]["arguments"],
+                extra_content=c.get("extra_content"),
+            )
+            for c in calls
+        ]
         with self._state.lock:
             if self.ended:
                 return
             self._sound.whole = True
             made = [self.message] if self._begun else []
-            for call in wishes:
+            for number, call in enumerate(wishes):
                 if self._state.history.has_call(call.id):
                     # Some endpoints number the calls of every reply from 0.
                     call = attrs.evolve(call, id=new_id("call"))
-                made.append(message := Message("assistant", tool_call=call))
+                reasoning = "" if number else "".join(self._thoughts)
+                made.append(message := Message("assistant", tool_call=call, reasoning=reasoning))
                 self._add(message)
                 self._state.outbox.put(events.ToolCalled(self.id, message.id, call))
-            status: events.ReplyStatus = "length" if report.get("stop_reason") == "length" else "completed"
-            self._end(events.ReplyEnded(self.id, status, tuple(made), usage_of(report), response=response))
+            status: events.ReplyStatus = "completed"
+            counts = None
+            if (usage := response.usage_of("text")) is not None:
+                status = "length" if usage.stop_reason in ("length", "loop") else status
+                counts = events.Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens or 0)
+            self._end(events.ReplyEnded(self.id, status, tuple(made), counts, response=response))
 
     def _fail(self, error: str, code: str | None, response: msr.Response | None = None) -> None:
         with self._state.lock:
@@ -177,12 +201,10 @@ class Reply:
                 return
             if self.answer is not None:
                 self.answer.cancel()
-            message = self.message
             if self._settings.speak:
-                message = attrs.evolve(
-                    message, text=heard(self._sound, self._sound.seconds, self._state.engine)
-                )
-            made = (message,) if self._begun else ()
+                # What sound there is may still be playing, and be interrupted.
+                self._sound.text, self._sound.whole = self._sound.heard(self._sound.seconds), True
+            made = (self.message,) if self._begun else ()
             self._end(events.ReplyEnded(self.id, "failed", made, None, error, code, response))
 
     def _end(self, event: events.ReplyEnded) -> None:

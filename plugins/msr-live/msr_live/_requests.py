@@ -13,17 +13,22 @@ from msr_live._settings import Settings
 
 TOO_LONG = "context_length_exceeded"
 _BUSY_SECONDS = 5.0
+# A guess is stale this long after its pause should have ended the turn: the sound has stopped coming.
+_STALE_SECONDS = 5.0
 # Unread chunks at which the engine pauses. An answer that is held back is simply not read, so the model
 # writes just enough for the voice's first piece, and then leaves the cores to the voice.
-_CAPACITIES = {"text": 32, "audio": 2, "tool_calls": None}
+_CAPACITIES = {"text": 32, "audio": 2, "tool_calls": None, "reasoning": 32}
 
 
 class _Call:
-    """A request that any thread may cancel, also before it is submitted."""
+    """A request that any thread may cancel or confirm, also before it is submitted."""
 
-    def __init__(self, engine: msr.Engine) -> None:
+    def __init__(self, engine: msr.Engine, settings: Settings, guess: bool) -> None:
         self._engine = engine
         self._cancelled = threading.Event()
+        self._guess, self._guess_refused = guess, False
+        self._stale_at = time.monotonic() + settings.silence_seconds + _STALE_SECONDS
+        self._submitting = threading.Lock()
         self.request: msr.Request | None = None
 
     @property
@@ -35,13 +40,28 @@ class _Call:
         if self.request is not None:
             self.request.cancel()
 
-    def _submit(self, payload: Mapping[str, Any], sinks: msr.Sinks, patience: float) -> msr.Request:
-        deadline = time.monotonic() + patience
+    def confirm(self) -> bool:
+        """Make a guess real. False if it was refused, gave way or went stale, and so must be done anew."""
+        with self._submitting:
+            self._guess = False
+            return not (self._guess_refused or self.cancelled) and (
+                not self.request or self.request.confirm()
+            )
+
+    def drop_if_stale(self) -> None:
+        if self._guess and time.monotonic() >= self._stale_at:
+            self.cancel()
+
+    def _submit(self, payload: Mapping[str, Any], sinks: msr.Sinks) -> msr.Request:
+        deadline = time.monotonic() + _BUSY_SECONDS
         while not self.cancelled:
             try:
-                self.request = request = self._engine.submit(payload, sinks)
+                with self._submitting:
+                    self._guess_refused = self._guess
+                    self.request = request = self._engine.submit(payload, sinks, guess=self._guess)
+                    self._guess_refused = False
             except msr.Refused as refusal:
-                if not refusal.retryable:
+                if self._guess_refused or not refusal.retryable:
                     raise
                 if time.monotonic() >= deadline:
                     raise msr.Refused(str(refusal), retryable=True, code="busy") from refusal
@@ -54,8 +74,10 @@ class _Call:
 
 
 class Transcription(_Call):
-    def __init__(self, engine: msr.Engine, message_id: str, audio: msr.Audio, settings: Settings) -> None:
-        super().__init__(engine)
+    def __init__(
+        self, engine: msr.Engine, message_id: str, audio: msr.Audio, settings: Settings, *, guess: bool
+    ) -> None:
+        super().__init__(engine, settings, guess)
         self.message = Message("user", id=message_id, audio_seconds=audio.duration)
         self.seconds = audio.duration
         self.options = (settings.language, settings.transcription)
@@ -70,45 +92,56 @@ class Transcription(_Call):
     def run(self) -> str:
         """Blocks. After a failure it gives no text."""
         try:
-            request = self._submit(
-                self._payload, msr.Sinks(transcript=(text := msr.StreamChannel())), _BUSY_SECONDS
-            )
-            response = request.result()
+            response = self._submit(
+                self._payload, msr.Sinks(transcript=(text := msr.StreamChannel()))
+            ).result()
             if not response.ok:
                 raise msr.Refused(response.error, code=response.code)
             if text.reason is msr.FinishReason.CANCELLED:
                 raise msr.Refused("the engine was closed")
             return "".join(text).strip()
         except msr.Refused as refusal:
-            self.failure = refusal
+            # Its traceback would keep the sound until a garbage collection.
+            self.failure = msr.Refused(str(refusal), code=refusal.code)
             return ""
 
 
 class Answer(_Call):
     """It leaves out the oldest turns until the model takes the rest."""
 
-    def __init__(self, engine: msr.Engine, messages: Sequence[Message], settings: Settings) -> None:
-        super().__init__(engine)
+    def __init__(
+        self, engine: msr.Engine, messages: Sequence[Message], settings: Settings, *, guess: bool
+    ) -> None:
+        super().__init__(engine, settings, guess)
         self.asked, self.settings = list(messages), settings
         self.kept = list(messages)
         self.dropped: list[Message] = []
+        self.was_too_long = False
         self.channels: dict[str, msr.StreamChannel] = {}
 
-    def submit(self, patience: float = _BUSY_SECONDS) -> msr.Request:
-        wanted = {"text": True, "audio": self.settings.speak, "tool_calls": bool(self.settings.tools)}
+    def submit(self) -> msr.Request:
+        wanted = {
+            "text": True,
+            "audio": self.settings.speak,
+            "tool_calls": bool(self.settings.tools),
+            "reasoning": self._engine.terminals.get("reasoning") == "text",
+        }
         while True:
             self.channels = {name: msr.StreamChannel(_CAPACITIES[name]) for name in wanted if wanted[name]}
             payload = reply_payload(self._engine, self.kept, self.settings)
             try:
-                return self._submit(payload, msr.Sinks(**self.channels), patience)
+                return self._submit(payload, msr.Sinks(**self.channels))
             except msr.Refused as refusal:
                 if refusal.code != TOO_LONG or not self.shorten():
                     raise
 
     def shorten(self) -> bool:
         """By a third at once: each cut makes the model read all the rest again."""
-        oldest = oldest_turns(self.kept, sum(map(size, self.kept)) / 3)
+        self.was_too_long = True
+        self.leave_out(oldest := oldest_turns(self.kept, sum(map(size, self.kept)) / 3))
+        return bool(oldest)
+
+    def leave_out(self, oldest: Sequence[Message]) -> None:
         gone = {message.id for message in oldest}
         self.kept = [message for message in self.kept if message.id not in gone]
         self.dropped += oldest
-        return bool(oldest)

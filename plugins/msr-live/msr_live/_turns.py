@@ -48,7 +48,7 @@ class Turns:
                     self._end_turn(change, answer=state.settings.auto_reply)
         # Only now, since a piece may hold a pause and its end, or whole turns.
         if self.listener.pausing and self._early is None and state.settings.work_ahead:
-            self._early = self._transcribe(self.next_id, self.listener.so_far())
+            self._early = self._transcribe(self.next_id, self.listener.so_far(), guess=True)
         elif began and state.speaking and state.settings.auto_reply:
             self._replies.warm()
 
@@ -77,6 +77,10 @@ class Turns:
         """The application has asked for the reply to the waiting turns itself."""
         self._waiting = dict.fromkeys(self._waiting, False)
 
+    def drop_stale_guess(self) -> None:
+        if self._early is not None:
+            self._early.drop_if_stale()
+
     def close(self) -> None:
         self._drop_early()
         for transcription in self._waiting:
@@ -101,7 +105,9 @@ class Turns:
     def _end_turn(self, ended: Ended, *, answer: bool) -> str:
         settings, early = self._state.settings, self._early
         options = (settings.language, settings.transcription)
-        if early is None or not ended.as_in_pause or early.options != options or early.failure:
+        if not (
+            early and ended.as_in_pause and early.options == options and not early.failure and early.confirm()
+        ):
             self._drop_early()
             early = self._transcribe(self.next_id, ended.audio)
         self._early, self.next_id = None, new_id()
@@ -122,8 +128,10 @@ class Turns:
             self._replies.drop_early()
         self._early = None
 
-    def _transcribe(self, message_id: str, audio: msr.Audio) -> Transcription:
-        transcription = Transcription(self._state.engine, message_id, audio, self._state.settings)
+    def _transcribe(self, message_id: str, audio: msr.Audio, *, guess: bool = False) -> Transcription:
+        transcription = Transcription(
+            self._state.engine, message_id, audio, self._state.settings, guess=guess
+        )
         self._worker.submit(self._run, transcription)
         return transcription
 
@@ -137,7 +145,7 @@ class Turns:
             transcription.done = True
             if transcription in self._waiting:
                 self._deliver(transcription)
-            elif transcription is self._early and transcription.message.text:
+            elif transcription is self._early and transcription.message.text and not transcription.cancelled:
                 self._replies.answer_early(transcription.message)
 
     def _deliver(self, transcription: Transcription) -> None:

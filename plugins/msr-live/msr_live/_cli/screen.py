@@ -14,18 +14,24 @@ class Screen:
 
     def __init__(self, label: str = "") -> None:
         self._label = label
-        self._mid_line = self._dropping = False
+        self._mid_line = self._thinking = self._dropping = False
 
     def show(self, event: events.Event) -> None:
         match event:
             case events.Transcribed(message) if message.text:
                 self._end_line()
                 _write(f"You: {message.text}\n", sys.stdout)
+            case events.ReplyReasoning(text=text):
+                if not self._thinking:
+                    self._end_line()
+                _write(text if self._thinking else f"[thinking] {text.lstrip()}", sys.stderr)
+                self._thinking = True
             case events.ReplyText(text=text):
+                self._end_thought()
                 _write(text if self._mid_line else self._label + text, sys.stdout)
                 self._mid_line = True
             case events.ReplyEnded(status="length"):
-                self.note("[the reply reached its limit of tokens]")
+                self.note("[the reply reached its limit of tokens, or began to repeat itself]")
             case events.ReplyEnded(error=error) | events.TranscriptionFailed(error=error) if error:
                 self.note(f"error: {error}")
             case events.ReplyEnded():
@@ -42,7 +48,13 @@ class Screen:
         self._end_line()
         _write(text + "\n", sys.stderr)
 
+    def _end_thought(self) -> None:
+        if self._thinking:
+            _write("\n", sys.stderr)
+        self._thinking = False
+
     def _end_line(self) -> None:
+        self._end_thought()
         if self._mid_line:
             _write("\n", sys.stdout)
         self._mid_line = False

@@ -15,6 +15,12 @@ _OPENAI_CODES = {
     ("conversation.item.delete", "unknown_id"): "item_delete_invalid_item_id",
 }
 
+SHUTTING_DOWN = "server_shutting_down"
+
+
+def error_type(code: str | None) -> str:
+    return "server_error" if code in (None, "busy", SHUTTING_DOWN) else "invalid_request_error"
+
 
 class BadEvent(msr.Refused):
     """A refusal that can name the parameter at fault."""
@@ -31,7 +37,8 @@ def refusal_event(refusal: msr.Refused, asked: dict[str, Any] | None = None) -> 
     param = refusal.param if isinstance(refusal, BadEvent) else None
     # LiveKit Agents knows this harmless case only by its first words.
     message = f"Cancellation failed: {refusal}" if refusal.code == "no_reply" else str(refusal)
-    error = {"type": "invalid_request_error", "message": message, "code": code or "invalid_value"}
+    code = code or "invalid_value"
+    error = {"type": error_type(code), "message": message, "code": code}
     return {"type": "error", "error": error | {"param": param, "event_id": event_id}}
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import msr_framework as msr
-from msr_live._conversation import Conversation
 from msr_live._messages import Message, new_id
 from msr_live._realtime import schema, session
 from msr_live._realtime.errors import BadEvent
@@ -14,6 +13,7 @@ from msr_live._realtime.formats import Decoder
 from msr_live._realtime.items import as_item, read_item
 from msr_live._realtime.response import Asked
 from msr_live._realtime.sending import Translator
+from msr_live._realtime.talk import Talk
 from msr_live._settings import can_reply
 
 
@@ -27,7 +27,7 @@ class Receiver:
         self._id = new_id("sess")
         self._decoder = Decoder(first.audio.input.format.type)
         self.translator = Translator(first)
-        self.talk = Conversation(engine, **session.settings(first, engine, voices))
+        self.talk = Talk(engine, **session.settings(first, engine, voices))
 
     def session_event(self, kind: str) -> dict[str, Any]:
         return {

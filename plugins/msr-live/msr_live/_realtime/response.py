@@ -7,6 +7,7 @@ import attrs
 
 from msr_live import _events as events
 from msr_live._messages import Message
+from msr_live._realtime.errors import error_type
 from msr_live._realtime.formats import Encoder
 from msr_live._realtime.items import as_item
 from msr_live._realtime.schema import Session
@@ -95,8 +96,7 @@ class ResponseEvents:
             yield from self.end_message("completed" if whole else "incomplete", flush=status != "cancelled")
         response = self._describe(status)
         if status == "failed":
-            kind = "invalid_request_error" if event.code not in (None, "busy") else "server_error"
-            error = {"type": kind, "code": event.code, "message": event.error}
+            error = {"type": error_type(event.code), "code": event.code, "message": event.error}
             response["status_details"] = {"type": status, "error": error}
         elif reason:
             response["status_details"] = {"type": status, "reason": reason}
@@ -146,11 +146,11 @@ class ResponseEvents:
 
 def _usage(usage: events.Usage | None) -> dict[str, Any]:
     """Clients need numbers, so a reply that was not counted has zeros. The model sees only text."""
-    read, written = (usage.prompt_tokens, usage.completion_tokens) if usage else (0, 0)
+    read, written, cached = attrs.astuple(usage or events.Usage(0, 0))
     return {
         "total_tokens": read + written,
         "input_tokens": read,
         "output_tokens": written,
-        "input_token_details": {"text_tokens": read, "audio_tokens": 0, "cached_tokens": 0},
+        "input_token_details": {"text_tokens": read, "audio_tokens": 0, "cached_tokens": cached},
         "output_token_details": {"text_tokens": written, "audio_tokens": 0},
     }

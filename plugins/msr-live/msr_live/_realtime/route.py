@@ -45,7 +45,8 @@ def add_route(server: msr_server.Server) -> None:
                 await socket.close(_TRY_LATER if refusal.retryable else _REFUSED)
             return
         try:
-            await Connection(socket, receiver).run()
+            with server.shutdown.hold():
+                await Connection(socket, receiver, server.shutdown).run()
         finally:
             talks.remove(receiver)
 

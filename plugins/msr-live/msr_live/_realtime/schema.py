@@ -142,8 +142,12 @@ class Tool(Fields):
     parameters: dict[str, Any] | None = None
 
 
+class Reasoning(Fields):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+
+
 class Session(Fields):
-    hints = ("id", "object", "expires_at", "tracing", "reasoning")
+    hints = ("id", "object", "expires_at", "tracing")
 
     type: Literal["realtime", "transcription"] = "realtime"
     model: str | None = None
@@ -155,6 +159,7 @@ class Session(Fields):
     tool_choice: Annotated[str | dict[str, str], BeforeValidator(_tool_choice)] = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: Annotated[int | str, BeforeValidator(_token_limit)] = "inf"
+    reasoning: Reasoning | None = None
     truncation: Annotated[str, BeforeValidator(_drops_old_turns)] = "auto"
     #: All that it can ask for is log probabilities.
     include: list[str] = Field([], max_length=0)

@@ -72,8 +72,9 @@ def settings(session: Session, engine: msr.Engine, voices: list[str]) -> dict[st
         if len(languages) == 1 and "language" in engine.fields:
             result["language"] = languages[0]
         prompt = " ".join(filter(None, [asked.prompt, ", ".join(asked.keywords or ())]))
-        if prompt and "transcription" in engine.fields:
-            result["transcription"] = {"prompt": prompt}
+        hints = {"prompt": prompt, "languages": languages if len(languages) > 1 else None}
+        if "transcription" in engine.fields:
+            result["transcription"] = {key: hint for key, hint in hints.items() if hint}
     return result | reply_settings(session, engine, voices, "session")
 
 
@@ -81,6 +82,8 @@ def reply_settings(session: Session, engine: msr.Engine, voices: list[str], para
     sampling: dict[str, Any] = {}
     if session.max_output_tokens != "inf":
         sampling["max_tokens"] = session.max_output_tokens
+    if session.reasoning and session.reasoning.effort and "sampling" in engine.fields:
+        sampling["reasoning_effort"] = session.reasoning.effort
     if tools := _tools(session, engine, param):
         if isinstance(choice := session.tool_choice, dict):
             sampling["tool_choice"] = {"type": "function", "function": {"name": choice["name"]}}

@@ -36,6 +36,12 @@ def test_turns_can_be_forgotten(piped):
     assert (status, out.splitlines()[2:]) == (0, ["user: one | assistant: You said one", "empty"])
 
 
+def test_thoughts_are_shown_apart_from_the_answer(piped):
+    status, out, err = piped(b"one\nhistory\n", "--set", "stages.llm.config.thought=Let me see.")
+    assert (status, out) == (0, "You said one\nuser: one | assistant: You said one\n")
+    assert err.count("[thinking] Let me see.\n") == 2
+
+
 def test_a_failed_turn_is_reported_and_forgotten(piped):
     status, out, err = piped(b"fail\n" + b"word " * 3000 + b"\nhistory\n")
     assert (status, out) == (1, "empty\n") and "the toy broke" in err and "too long" in err

@@ -3,7 +3,7 @@
 import pytest
 
 import msr_framework as msr
-from msr_live import Conversation, Message, MessageDeleted, ToolCalled
+from msr_live import Conversation, Message, MessageDeleted, ReplyReasoning, ToolCalled
 
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 
@@ -179,3 +179,64 @@ def test_a_topology_does_what_its_terminals_allow(toys, tmp_path, closing, talk_
         talk_with(without("text")).send_text("hello")
     with pytest.raises(msr.Refused, match="a conversation needs"):
         Conversation(without("text", "transcript"))
+
+
+@pytest.fixture
+def small(toys, closing):
+    """Its model states a context of 200 words."""
+    return closing(msr.Engine.load(toys, overrides={"stages.llm.config.max_seq": 200}))
+
+
+def test_a_stated_context_is_kept_to(small, talk_with):
+    talk = talk_with(small, speak=False)
+    assert {talk.ask(f"this is turn {n}").status for n in range(60)} == {"completed"}
+    assert 14 <= len(talk.messages) <= 28
+
+
+@pytest.mark.parametrize("history", ["answered", "added"])
+def test_old_turns_go_before_a_long_turn_leaves_its_reply_no_room(small, talk_with, history):
+    talk, writer = talk_with(small, speak=False), small.stage("llm")
+    writer.answer = lambda chat: "word " * 30
+    for _ in range(3):
+        if history == "answered":
+            talk.ask("ask " * 12)
+        else:
+            talk.add(Message("user", "ask " * 12)), talk.add(Message("assistant", "word " * 30))
+    assert len(talk.messages) == 6
+    end = talk.ask("more " * 70)
+    assert (end.status, end.usage.completion_tokens, len(talk.messages)) == ("completed", 30, 2)
+
+
+def test_a_model_in_front_lends_the_reply_neither_its_context_nor_its_counts(
+    toys, tmp_path, closing, talk_with
+):
+    (tmp_path / "behind.toml").write_text(
+        f"schema_version = 1\nextends = '{toys}'\nstages.llm.inputs.prompt = 'first:text'\n"
+        f"stages.llm.config.max_seq = 2000\n[stages.first]\nrunner = '{toys / 'steps.py'}:writer'\n"
+        "inputs.prompt = 'request:prompt'\nconfig.max_seq = 20"
+    )
+    talk = talk_with(
+        closing(msr.Engine.load(tmp_path / "behind.toml")), speak=False, sampling={"max_tokens": 4}
+    )
+    ends = [talk.ask("hello") for _ in range(10)]
+    assert (ends[-1].status, ends[-1].usage.completion_tokens, len(talk.messages)) == ("length", 4, 20)
+
+
+def test_each_round_of_calls_goes_back_with_its_own_reasoning_and_extra_content(talk, writer):
+    talk.update(tools=TOOLS)
+    talk.add(Message("user", "weather?"))
+    rounds = [calling(*ids)([{"role": "user"}]) for ids in ("ab", "c")]
+    rounds[0][0]["extra_content"] = {"google": {"thought_signature": "xyz"}}
+    for thought, calls in zip(("Two towns.", "One more."), rounds, strict=True):
+        writer.thought, writer.answer = thought, lambda chat, calls=calls: calls
+        talk.reply()
+        events = talk.until()
+        assert [event.text for event in events if isinstance(event, ReplyReasoning)] == [thought]
+        for call_id in called(events):
+            talk.add(Message("tool", "wet", tool_call_id=call_id))
+    talk.reply()
+    talk.until()
+    assert [turn for turn in writer.asked[-1] if turn["role"] == "assistant"] == [
+        {"role": "assistant", "content": None, "tool_calls": rounds[0], "reasoning_content": "Two towns."},
+        {"role": "assistant", "content": None, "tool_calls": rounds[1], "reasoning_content": "One more."},
+    ]

@@ -2,10 +2,12 @@
 
 import threading
 
+import numpy as np
 import pytest
 
 import msr_framework as msr
 from msr_live import Interrupted, MessageTruncated, ReplyAudio, ReplyEnded, ReplyText, Transcribed
+from msr_live._heard import Sound
 
 FIRST, SECOND = "First comes this one.", "Then there is a second sentence."
 
@@ -142,3 +144,28 @@ def test_a_reply_outside_the_talk_is_neither_interrupted_nor_kept(talk, writer, 
         (True, "completed"),
     ]
     assert len(talk.messages) == 2
+
+
+def test_an_interruption_loads_no_engine(talk, mid_reply, monkeypatch):
+    monkeypatch.delattr(msr.Engine, "load")
+    talk.played(mid_reply, 1.1)
+    talk.interrupt()
+    assert talk.texts == ["story", FIRST]
+
+
+def test_a_voice_that_gives_no_text_gets_an_estimate(talk, engine):
+    engine.stage("tts").text_of = lambda piece: None
+    reply = talk.ask("story").messages[0]
+    assert talk.truncate(reply.id, 1.7).text == f"{FIRST} Then there"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "words"),
+    [(0.6, "Go on,"), (1.2, "Go on, then."), (2.4, "Go on, then."), (3.8, "Go on, then.\nA long")],
+)
+def test_pauses_hold_no_words_and_a_piece_may_take_several_chunks(seconds, words):
+    sound, quiet = Sound(), np.zeros(100)
+    sound.add(msr.Audio(np.r_[np.ones(100), quiet], 100, text="Go on, then.\n"))
+    sound.add(msr.Audio(np.r_[quiet[:50], np.ones(100)], 100, text="A long piece"))
+    sound.add(msr.Audio(np.ones(100), 100))
+    assert sound.heard(seconds) == words

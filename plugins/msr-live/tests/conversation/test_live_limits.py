@@ -8,7 +8,18 @@ import numpy as np
 import pytest
 
 import msr_framework as msr
-from msr_live import Closed, Message, ReplyAudio, SpeechStopped, Transcribed, _history, _requests, _turns
+from msr_live import (
+    Closed,
+    Message,
+    ReplyAudio,
+    SpeechStopped,
+    Transcribed,
+    _history,
+    _outbox,
+    _reply,
+    _requests,
+    _turns,
+)
 
 
 def code_of(call, *arguments, **options):
@@ -44,21 +55,62 @@ def test_an_idle_line_closes_though_silence_keeps_coming(talk):
     assert list(talk) == [Closed("idle", "nothing was said for 0.3 s")]
 
 
-def test_a_reader_that_stops_pauses_the_reply_and_then_loses_the_talk(talk, engine, wait):
+def seconds_of(events):
+    return sum(event.audio.duration for event in events if isinstance(event, ReplyAudio))
+
+
+@pytest.fixture
+def ask_for(writer, wait):
+    """Has a reply of so many minutes written, of which nothing is read. A minute is 3.7 MB."""
+    writer.answer = lambda chat: "On it goes. " * 100 * int(chat[-1]["content"])
+
+    def ask(talk, minutes):
+        talk.send_text(str(minutes))
+        wait(lambda: not talk._replies.running)
+
+    return ask
+
+
+def test_a_reader_that_stops_loses_the_talk_and_its_sound(talk, ask_for, wait):
     talk.update(unread_seconds=0.5)
-    talk.send_text("endless")
-    wait(lambda: talk.closed and not engine.status().live)
+    ask_for(talk, 2)
+    wait(lambda: talk.closed)
     *events, closed = talk
-    assert closed.reason == "not_read" and events[-1].status == "cancelled" and len(events) < 1000
+    assert closed.reason == "not_read" and not seconds_of(events) and talk.texts == ["2", ""]
 
 
-def test_a_slow_reader_gets_everything(talk, writer, wait):
-    writer.answer = lambda chat: "On it goes. " * 300
-    talk.send_text("hello")
-    wait(lambda: talk.messages[-1].audio_seconds and talk.messages[-1].audio_seconds > 50)
-    assert talk.messages[-1].audio_seconds < 80
-    events = talk.until()
-    assert sum(e.audio.duration for e in events if isinstance(e, ReplyAudio)) == pytest.approx(180, abs=0.1)
+def test_slow_readers_hold_no_slot_and_get_everything(toys, closing, talk_with, wait):
+    engine = closing(msr.Engine.load(toys, overrides={"stages.llm.max_batch": 1, "stages.tts.max_batch": 1}))
+    engine.stage("llm").answer = lambda chat: "On it goes. " * 300
+    talks = [talk_with(engine) for _ in "ab"]
+    for talk in talks:
+        talk.send_text("hello")
+    wait(lambda: not any(talk._replies.running for talk in talks))
+    assert not any(engine.status().slots_held.values())
+    assert [seconds_of(talk.until()) for talk in talks] == pytest.approx([180] * 2, abs=0.1)
+
+
+def test_a_reply_too_far_ahead_of_its_reader_ends_and_can_still_be_played(talk, ask_for, monkeypatch):
+    monkeypatch.setattr(_reply, "MAX_SOUND_BYTES", 1 << 20)
+    ask_for(talk, 1)
+    *events, end = talk.until()
+    assert (end.status, end.code) == ("failed", "not_read") and 16 < seconds_of(events) < 18
+    assert len(end.messages[0].text) == pytest.approx(20 * seconds_of(events), abs=2)
+    talk.played(end.messages[0].id, 0.6)
+    talk.interrupt()
+    assert talk.texts[1] == "On it goes."
+
+
+def test_when_all_talks_hold_too_much_the_one_with_the_most_goes(engine, talk_with, ask_for, monkeypatch):
+    monkeypatch.setattr(_outbox, "OWN_BYTES", 1 << 20)
+    monkeypatch.setattr(_outbox, "SHARED_BYTES", 12 << 20)
+    hoarder, other = talk_with(engine), talk_with(engine)
+    ask_for(hoarder, 3)
+    assert not hoarder.closed
+    ask_for(other, 1)
+    *events, closed = hoarder
+    assert "this one had the most" in closed.error and not seconds_of(events)
+    assert seconds_of(other.until()) == pytest.approx(60, abs=0.1) and not _outbox._borrowed
 
 
 def test_unread_events_of_the_applications_own_making_are_limited_too(talk):
@@ -85,11 +137,12 @@ def test_audio_faster_than_it_is_transcribed_is_refused_until_there_is_room(
 def test_a_full_engine_is_tried_for_a_while(toys, closing, talk_with, wait, monkeypatch):
     engine = closing(msr.Engine.load(toys, max_live=1))
     first, second = talk_with(engine, speak=False), talk_with(engine)
+    engine.stage("llm").held_after = 9
     first.send_text("endless")
     wait(lambda: engine.status().live)
-    monkeypatch.setattr(_requests.Answer.submit, "__defaults__", (0.05,))
+    monkeypatch.setattr(_requests, "_BUSY_SECONDS", 0.05)
     assert second.ask("hello").code == "busy"
-    monkeypatch.setattr(_requests.Answer.submit, "__defaults__", (100,))
+    monkeypatch.setattr(_requests, "_BUSY_SECONDS", 100)
     second.reply()
     first.close()
     assert second.until()[-1].status == "completed"

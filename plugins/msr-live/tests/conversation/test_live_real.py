@@ -49,7 +49,9 @@ def test_it_answers_spoken_turns_and_has_the_talk_read_while_one_is_spoken(
 
     payloads, submit = [], engine.submit
     monkeypatch.setattr(
-        engine, "submit", lambda payload, sinks: payloads.append(payload) or submit(payload, sinks)
+        engine,
+        "submit",
+        lambda payload, *rest, **how: payloads.append(payload) or submit(payload, *rest, **how),
     )
     second = spoken("Say, what is the capital of Spain?")
     talk.say(second[:6000])

@@ -1,5 +1,6 @@
 """A real server on loopback, and the stock client with every event checked against its types."""
 
+import asyncio
 import base64
 import contextlib
 import json
@@ -136,9 +137,15 @@ def serve():
             uvicorn.Config(app, log_config=None, lifespan="off", ws_per_message_deflate=False)
         )
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        served = Served(engines, listener.getsockname()[1], stack)
+        served, loop = Served(engines, listener.getsockname()[1], stack), asyncio.new_event_loop()
+        served.begin_to_stop = lambda: asyncio.run_coroutine_threadsafe(app.state.shutdown.drain(), loop)
+
+        def run():
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                runner.run(server.serve([listener]))
+
         stack.callback(served.client.close)
-        (thread := threading.Thread(target=server.run, args=([listener],))).start()
+        (thread := threading.Thread(target=run)).start()
         stack.callback(thread.join)
         stack.callback(setattr, server, "should_exit", True)
         return served

@@ -1,6 +1,7 @@
 """Who gets a line, what a bad event does to it, and how it ends."""
 
 import functools
+import gc
 import json
 import random
 import socket
@@ -11,7 +12,11 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-import msr_live
+import msr_framework as msr
+from msr_live._listener import Listener
+from msr_live._realtime.formats import Encoder
+from msr_live._realtime.talk import Talk
+from msr_live._state import State
 
 PAGE = "http://localhost:5173"
 
@@ -110,9 +115,84 @@ def test_a_client_that_stops_reading_is_dropped(served, monkeypatch):
         line.expect("response.done")
 
 
+def test_clients_that_stop_reading_hold_no_slot_and_lose_nothing(served):
+    lines = [served.call(websocket_connection_options={"max_queue": 1, "close_timeout": 0}) for _ in "abcd"]
+    for line in lines:
+        line.add("Forever.")
+        line.connection.response.create(response={"max_output_tokens": 500})
+        line.expect("response.output_audio.delta")
+    served.wait_until_idle()
+    assert served.call().ask("Hello.").status == "completed"
+    lines[0].send("input_audio_buffer.clear")
+    assert len(lines[0].sound(lines[0].expect("response.done").response)) == 250 * 48_000
+    assert lines[0].next().type == "input_audio_buffer.cleared"
+
+
+def ends_for_a_shutdown(line):
+    error = line.expect("error").error
+    with pytest.raises(ConnectionClosed) as closed:
+        line.next()
+    return (error.type, error.code, closed.value.rcvd.code) == ("server_error", "server_shutting_down", 1012)
+
+
+def test_a_stopping_server_lets_a_reply_end_and_closes_an_idle_line_at_once(served, caplog):
+    idle, busy, model = served.call(), served.call(), served.stage("model")
+    model.held = True
+    busy.add("Take your time.")
+    busy.connection.response.create()
+    busy.expect("response.created")
+    stopped = served.begin_to_stop()
+    assert ends_for_a_shutdown(idle) and not stopped.done()
+    model.held = False
+    response = busy.expect("response.done").response
+    assert (response.status, len(busy.sound(response))) == ("completed", 72_000) and ends_for_a_shutdown(busy)
+    stopped.result(60)
+    assert not [record for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
+
+
+def test_a_reply_that_outlasts_the_grace_ends_as_failed(served, line, monkeypatch):
+    monkeypatch.setattr("msr_server._limits.DRAIN_SECONDS", 0.1)
+    line.update(output_modalities=["text"])
+    line.add("Forever.")
+    line.connection.response.create()
+    line.expect("response.output_text.delta")
+    served.begin_to_stop()
+    details = line.expect("response.done").response.status_details
+    assert (details.type, details.error.code) == ("failed", "server_shutting_down") and ends_for_a_shutdown(
+        line
+    )
+    served.wait_until_idle()
+
+
+def test_dropped_talks_leave_no_thread_and_no_sound_to_the_garbage_collector(served, question):
+    def drop_a_talk():
+        line = served.call()
+        line.ask("Hello.")
+        line.play(question, 0.2, piece=48_000)
+        line.update()
+        line.connection._connection.socket.shutdown(socket.SHUT_RDWR)
+
+    def left():
+        kinds = (Talk, State, Listener, Encoder, msr.Resampler)
+        return [type(thing) for thing in gc.get_objects() if type(thing) in kinds]
+
+    gc.collect()
+    before = len(left()), len(talk_threads())
+    gc.disable()
+    try:
+        for _ in range(3):
+            drop_a_talk()
+        deadline = time.monotonic() + 60
+        while len(left()) > before[0] or len(talk_threads()) > before[1]:
+            assert time.monotonic() < deadline, left()
+            time.sleep(0.1)
+    finally:
+        gc.enable()
+
+
 def test_an_idle_line_is_told_why_it_ends(served, monkeypatch):
-    impatient = functools.partial(msr_live.Conversation, idle_seconds=0.1)
-    monkeypatch.setattr("msr_live._realtime.receiving.Conversation", impatient)
+    impatient = functools.partial(Talk, idle_seconds=0.1)
+    monkeypatch.setattr("msr_live._realtime.receiving.Talk", impatient)
     line = served.call()
     assert line.expect("error").error.code == "idle"
     with pytest.raises(ConnectionClosed):

@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -165,6 +166,31 @@ def test_transcription_takes_hints_can_be_switched_off_and_says_when_it_fails(se
     line.update({"transcription": {"language": "xx"}})
     line.play(question, 1)
     assert "unknown language" in line.expect(f"{TRANSCRIPT}.failed").error.message
+
+
+def test_several_languages_and_an_effort_of_reasoning_are_passed_on(served, line, question):
+    line.update({"transcription": {"languages": ["de", "fr"]}}, reasoning={"effort": "low"})
+    line.play(question, 1)
+    line.expect("response.done")
+    assert served.stage("ears").seen["transcription"] == {"languages": ["de", "fr"]}
+    assert served.stage("model").seen["sampling"] == {"reasoning_effort": "low"}
+
+
+def test_a_transcriber_that_takes_only_sound_can_be_the_ears_of_voice_chat(serve, tmp_path, question):
+    toys = Path(__file__).parents[1] / "conversation/toys/steps.py"
+    (tmp_path / "ears.py").write_text(
+        "import msr_framework as msr\n@msr.stage\ndef hear(audio: msr.Audio) -> str:\n    return 'Ahoy.'"
+    )
+    (tmp_path / "plain.toml").write_text(
+        "schema_version = 1\nextends = 'voice-chat'\nlanes.think.device = 'cpu'\n"
+        f"stages.asr.runner = 'ears.py:hear'\nstages.llm.runner = '{toys}:writer'\n"
+        f"stages.tts.runner = '{toys}:voice'"
+    )
+    with msr.Engine.load(tmp_path / "plain.toml") as engine:
+        line = serve(engines={"plain": engine}).call()
+        line.update({"transcription": {"language": "en", "prompt": "Boats."}})
+        line.play(question, 1)
+        assert words(line.expect("response.done").response) == "You said Ahoy."
 
 
 @pytest.mark.parametrize("models", [["voice"], ["voice", "ears"]])

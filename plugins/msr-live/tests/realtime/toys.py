@@ -34,6 +34,8 @@ class Ears(Toy):
 class Model(Toy):
     """Says the last message again, unless that is "Forever." or "Crash.", or it has tools to call."""
 
+    held = False
+
     def talk(self, seat):
         given = self.look(seat)
         return given.get("messages", []) + [
@@ -57,6 +59,9 @@ class Model(Toy):
         }
 
     def step(self, seat):
+        if self.held:
+            time.sleep(0.002)
+            return msr.Step.MORE
         report, word = seat.state["report"], next(seat.state["words"], None)
         if word is None:
             for number, tool in enumerate(seat.state["tools"]):
@@ -94,7 +99,7 @@ class Tone(Toy):
         for piece in text.read():
             samples = seat.state + np.arange(len(piece.split()) * RATE // 2)
             seat.state += len(samples)
-            seat.emit("audio", msr.Audio(0.5 * np.sin(2 * np.pi * 440 * samples / RATE), RATE))
+            seat.emit("audio", msr.Audio(0.5 * np.sin(2 * np.pi * 440 * samples / RATE), RATE, text=piece))
         return msr.Step.DONE if text.ended else msr.Step.BLOCKED
 
 
@@ -106,12 +111,14 @@ RUNNERS = [
     msr.Runner(
         "toy.ears",
         build=Ears,
+        pure=True,
         inputs={"audio": msr.Input("audio"), **_optional(language="text", transcription="options")},
         ports={"text": msr.Port("text")},
     ),
     msr.Runner(
         "toy.model",
         build=Model,
+        pure=True,
         inputs=_optional(prompt="text", messages="messages", sampling="options", tools="tools"),
         ports={"text": msr.Port("text"), "tool_calls": msr.Port("tool_calls")},
         batches=True,
@@ -119,6 +126,7 @@ RUNNERS = [
     msr.Runner(
         "toy.tone",
         build=Tone,
+        pure=True,
         config=Voices,
         inputs={"text": msr.Input("text", streaming=True), **_optional(speech="options")},
         ports={"audio": msr.Port("audio")},

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from pathlib import Path
 
+import attrs
 import numpy as np
 
 import msr_framework as msr
@@ -46,12 +47,25 @@ def answer(chat):
     return {"story": STORY, "endless": "On it goes. " * 600}.get(last, f"You said {last}")
 
 
+@attrs.frozen
+class Config:
+    max_seq: int = 0
+    cache_tokens: int = 0
+    thought: str = ""
+
+
 class Writer(msr.IStage):
     """A word is a token. `answer` gives text, or a list of tool calls."""
 
     def preallocate(self):
         self.asked, self.answer, self.written = deque(maxlen=8), answer, 0
         self.max_seq, self.held_after, self.refuses_late = 2000, None, False
+        self.thought = self.ctx.config.thought
+        if stated := self.ctx.config.max_seq:
+            self.max_seq = stated
+            self.ctx.state_limits(
+                msr.Limits(context_tokens=stated, cache_tokens=self.ctx.config.cache_tokens)
+            )
 
     def _chat(self, seat):
         given = values(seat)
@@ -85,6 +99,8 @@ class Writer(msr.IStage):
         done = report["completion_tokens"]
         if done == self.held_after:
             return later()
+        if not done and self.thought:
+            seat.emit("reasoning", self.thought)
         if done < len(words):
             seat.emit("text", words[done])
             self.written = report["completion_tokens"] = done + 1
@@ -102,11 +118,14 @@ class Voice(msr.IStage):
 
     def preallocate(self):
         self.speech, self.said = msr.Audio.load(QUESTION).mono(16000).samples.numpy(), deque(maxlen=8)
+        self.text_of = lambda piece: piece
 
     def step(self, seat):
         for piece in seat.inputs["text"].read():
             self.said.append(piece)
-            seat.emit("audio", msr.Audio(np.resize(self.speech, 800 * len(piece)), 16000))
+            seat.emit(
+                "audio", msr.Audio(np.resize(self.speech, 800 * len(piece)), 16000, text=self.text_of(piece))
+            )
         return msr.Step.DONE if seat.inputs["text"].ended else msr.Step.BLOCKED
 
 
@@ -117,6 +136,7 @@ def optional(**kinds):
 ears = msr.Runner(
     "ears",
     build=Ears,
+    pure=True,
     inputs={"audio": msr.Input("audio"), **optional(language="text")},
     ports={"text": msr.Port("text")},
     batches=True,
@@ -124,13 +144,16 @@ ears = msr.Runner(
 writer = msr.Runner(
     "writer",
     build=Writer,
+    pure=True,
+    config=Config,
     inputs=optional(transcript="text", prompt="text", messages="messages", sampling="options", tools="tools"),
-    ports={"text": msr.Port("text"), "tool_calls": msr.Port("tool_calls")},
+    ports={"text": msr.Port("text"), "reasoning": msr.Port("text"), "tool_calls": msr.Port("tool_calls")},
     batches=True,
 )
 voice = msr.Runner(
     "voice",
     build=Voice,
+    pure=True,
     inputs={"text": msr.Input("text", streaming=True), **optional(speech="options")},
     ports={"audio": msr.Port("audio")},
     batches=True,

@@ -26,13 +26,14 @@ def _build_voice(ctx: msr.StageContext) -> msr.IStage:
 
 @msr.hookimpl
 def msr_runners() -> list[msr.Runner]:
-    # All that `llm.backbone` has, so that any topology's wiring still holds. The last two are refused.
+    # With all that `llm.backbone` has, so that any topology's wiring still holds. The last two are refused.
     chat_inputs = {
         "messages": "messages",
         "transcript": "text",
         "prompt": "text",
         "sampling": "options",
         "tools": "tools",
+        "images": "images",
         "image_text": "text",
         "image_embeds": "embeds",
     }

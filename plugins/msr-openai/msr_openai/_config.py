@@ -78,8 +78,11 @@ class RemoteConfig:
 class ChatConfig(RemoteConfig):
     system_prompt: str | None = _key("The system message of a request whose messages bring none.", None)
     reasoning: Literal["inline", "separate"] = _key(
-        "Whether the model's thinking is a <think> section of the text, or goes to the port `reasoning`.",
-        "inline",
+        "Whether the model's thinking goes to the port `reasoning`, or is a <think> section of the text.",
+        "separate",
+    )
+    context_tokens: int | None = _key(
+        "The model's context, for a conversation to keep within.", None, validators.optional(validators.gt(0))
     )
     extensions: bool = _key(f"Whether the server takes {', '.join(EXTENSIONS)}.", False)
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = _key(
@@ -98,6 +101,7 @@ class ChatConfig(RemoteConfig):
     seed: int | None = _option("Asks for a repeatable reply.")
     stop: tuple[str, ...] | None = _option("The reply ends before the first of these strings.")
     json_schema: dict[str, Any] | None = _option("The reply is JSON that fits this schema.")
+    reasoning_effort: str | None = _option("How much a model that can think does so.")
     template: dict[str, Any] | None = _option("Variables for the server's chat template.")
 
     def __attrs_post_init__(self) -> None:

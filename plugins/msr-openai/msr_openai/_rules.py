@@ -31,10 +31,12 @@ def _is_name(value: object) -> bool:
     return isinstance(value, str) and bool(value)
 
 
-def _are_stops(value: object) -> bool:
-    return _is_name(value) or (isinstance(value, list | tuple) and all(map(_is_name, value)))
+def _are_names(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(map(_is_name, value))
 
 
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
+_NAMES: Rule = "a list of strings, none of them empty", _are_names
 _FLAG: Rule = "true or false", lambda value: isinstance(value, bool)
 _TABLE: Rule = "a mapping", lambda value: isinstance(value, Mapping)
 
@@ -48,13 +50,14 @@ SAMPLING: dict[str, Rule] = {
     "presence_penalty": _number(-2, 2),
     "frequency_penalty": _number(-2, 2),
     "seed": ("a whole number", _is_whole),
-    "stop": ("a string or a list of strings, none of them empty", _are_stops),
+    "stop": ("a string or a list of strings, none of them empty", lambda v: _is_name(v) or _are_names(v)),
     "tool_choice": (
         "auto, none, required or a tool's name",
         lambda value: _is_name(value) or isinstance(value, Mapping),
     ),
     "parallel_tool_calls": _FLAG,
     "json_schema": _TABLE,
+    "reasoning_effort": (f"one of {', '.join(_EFFORTS)}", lambda value: value in _EFFORTS),
     "continue_final_message": _FLAG,
     "template": _TABLE,
     "stop_loops": _FLAG,
@@ -68,6 +71,8 @@ SPEECH: dict[str, Rule] = {
 TRANSCRIPTION: dict[str, Rule] = {
     "task": ("transcribe or translate", lambda value: value in ("transcribe", "translate")),
     "prompt": ("text", lambda value: isinstance(value, str)),
+    "keywords": _NAMES,
+    "languages": _NAMES,
     "temperature": _number(0, 1),
     "timestamps": ("segment or word", lambda value: value in ("segment", "word")),
 }

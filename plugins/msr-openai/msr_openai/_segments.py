@@ -6,6 +6,9 @@ from typing import Any
 
 from msr_openai._server import BadAnswer, member
 
+#: These give a place in the server's own list and windows, or are read apart.
+_NOT_PASSED_ON = ("id", "seek", "words")
+
 
 def read_segments(answer: object, duration: float, *, words: bool) -> list[dict[str, Any]]:
     """No time runs backwards or passes `duration`, whatever the server says."""
@@ -38,5 +41,11 @@ def _in_order(spans: list[Any], key: str, duration: float) -> list[dict[str, Any
             raise BadAnswer("sent a segment or a word without a 'start' and an 'end' in seconds")
         start = min(max(times[0], end), duration)
         end = min(max(times[1], start), duration)
-        found += [{"start": start, "end": end, key: text}] if text else []
+        # Python reads NaN and Infinity, which nobody could then write as JSON.
+        own = {
+            k: v
+            for k, v in span.items()
+            if k not in _NOT_PASSED_ON and (type(v) is not float or math.isfinite(v))
+        }
+        found += [own | {"start": start, "end": end, key: text}] if text else []
     return found

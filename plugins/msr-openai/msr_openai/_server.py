@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any, TypeVar
 
@@ -18,10 +19,19 @@ Answer = openai.AsyncStream[object]
 #: With these a server says that the request was at fault.
 _REFUSALS = (400, 413, 422)
 _LONGEST_MESSAGE = 600
+_TOO_LONG = "context_length_exceeded"
+#: vLLM has no code for a full context, and these words differ between its versions.
+_TOO_LONG_WORDS = re.compile(
+    r"maximum context length|maximum model length|context length is only|max_tokens must be at least 1, got -"
+)
 
 
 class BadAnswer(Exception):
     """The server gave no error, but no usable answer either. The message goes on from "the server"."""
+
+
+class BadSchema(BadAnswer):
+    """The answer cannot be checked, by the fault of the request's schema."""
 
 
 @attrs.frozen
@@ -90,10 +100,11 @@ class Server:
             "..." if len(words) > _LONGEST_MESSAGE else ""
         )
         message = f"the server at {self._config.base_url} {words}"
-        if isinstance(error, openai.APIError) and error.code == "context_length_exceeded":
-            return Failure(message, "context_length_exceeded")
-        refused = isinstance(error, openai.APIStatusError) and error.status_code in _REFUSALS
-        return Failure(message, "invalid_value" if refused else None)
+        if isinstance(error, openai.APIError) and _says_too_long(error):
+            return Failure(message, _TOO_LONG)
+        return Failure(
+            message, "invalid_value" if is_refusal(error) or isinstance(error, BadSchema) else None
+        )
 
     def _cause(self, error: Exception) -> str:
         if isinstance(error, BadAnswer):
@@ -117,6 +128,17 @@ class Server:
         if error.status_code == 404 and "/v1" not in self._config.base_url:
             return f"{said} (most servers need a base_url that ends in /v1)"
         return said
+
+
+def is_refusal(error: Exception) -> bool:
+    return isinstance(error, openai.APIStatusError) and error.status_code in _REFUSALS
+
+
+def _says_too_long(error: openai.APIError) -> bool:
+    """The code is OpenAI's, and the type is llama.cpp's."""
+    if error.code == _TOO_LONG or error.type == "exceed_context_size_error":
+        return True
+    return (is_refusal(error) or str(error.code) == "400") and bool(_TOO_LONG_WORDS.search(_said(error.body)))
 
 
 def _said(body: object) -> str:

@@ -44,20 +44,27 @@ class Transcriber(RemoteStage):
         if not audio.samples.isfinite().all():
             raise ValueError("the audio holds samples that are not finite")
         name = given.get("language", "").strip() or self.ctx.config.language
-        # The API takes no region, as in pt-BR.
-        if not (tag := re.fullmatch(r"([a-z][a-z ]{1,30})([-_][\w-]{1,30})?", name.lower())):
-            raise ValueError(f"the language must be a code such as 'de', not {reprlib.repr(name)}")
         options = checked(given.get("transcription"), TRANSCRIPTION, "transcription")
-        check_unicode(options.get("prompt", ""))
-        return audio, None if tag[1] == "auto" else tag[1], options
+        check_unicode("".join([options.get("prompt", ""), *options.get("keywords", ())]))
+        options["languages"] = list(map(_code, options.get("languages", ())))
+        return audio, None if (language := _code(name)) == "auto" else language, options
 
     async def _transcribe(self, audio: msr.Audio, language: str | None, options: dict[str, Any]) -> Parts:
         timestamps, translates = options.get("timestamps"), options.get("task") == "translate"
         form: dict[str, Any] = {"response_format": "verbose_json" if timestamps else "json"}
         form |= {key: options[key] for key in ("prompt", "temperature") if options.get(key)}
+        keywords = list(options.get("keywords", ()))
+        if translates and keywords:
+            form["prompt"] = f"{form.get('prompt', '')} {', '.join(keywords)}".lstrip()
         # The route for translations takes none of these.
         if not translates:
-            form |= {"language": language} if language else {}
+            # The API takes one language or several, not both.
+            hints = {
+                "keywords": keywords,
+                "language": language,
+                "languages": not language and options["languages"],
+            }
+            form |= {key: hint for key, hint in hints.items() if hint}
             form |= {"stream": True} if self.ctx.config.stream and not timestamps else {}
             form |= {"timestamp_granularities": ["segment", "word"]} if timestamps == "word" else {}
         wav = await asyncio.to_thread(_as_wav, audio)
@@ -79,6 +86,13 @@ class Transcriber(RemoteStage):
                     yield [("segments", segments)] if segments else []
         if not complete:
             raise BadAnswer("ended its answer before the transcript was complete")
+
+
+def _code(language: str) -> str:
+    """The API takes no region, as in pt-BR."""
+    if not (tag := re.fullmatch(r"([a-z][a-z ]{1,30})([-_][\w-]{1,30})?", language.lower())):
+        raise ValueError(f"the language must be a code such as 'de', not {reprlib.repr(language)}")
+    return tag[1]
 
 
 def _whole(answer: object) -> str:

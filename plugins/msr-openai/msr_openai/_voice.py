@@ -4,6 +4,8 @@ import asyncio
 import unicodedata
 from typing import Any
 
+import attrs
+
 import msr_framework as msr
 from msr_openai._rules import SPEECH, checked
 from msr_openai._server import BadAnswer
@@ -65,7 +67,7 @@ class Voice(RemoteStage):
             audio = await asyncio.to_thread(msr.Audio.load, b"".join(blocks))
         except msr.MediaError as error:
             raise BadAnswer(f"sent no usable sound: {error}") from None
-        yield [("audio", audio.mono())]
+        yield [("audio", attrs.evolve(audio.mono(), text=body["input"]))]
 
 
 def _check_piece(piece: str) -> None:

@@ -83,7 +83,7 @@ def test_each_piece_gives_one_chunk_at_the_servers_rate(mock):
     pieces = ["Hello there, ", " ... ", "€", "Bye."]
     chunks = mock.run("voice", {"text": testing.Chunks(*pieces)}).chunks["audio"]
     heard = ["".join(chr(round(sample * 32768)) for sample in chunk.samples.tolist()) for chunk in chunks]
-    assert heard == ["Hello there, ", "€", "Bye."]
+    assert heard == [chunk.text for chunk in chunks] == ["Hello there, ", "€", "Bye."]
     assert {chunk.sample_rate for chunk in chunks} == {22_050}
     assert mock.calls[0].body == {
         "model": "far",

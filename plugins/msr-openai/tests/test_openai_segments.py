@@ -33,6 +33,22 @@ def test_without_timestamps_there_are_no_segments(mock):
     assert form(mock) == expected | {"prompt": "Brücke", "temperature": "0.2"}
 
 
+def test_keywords_and_languages_are_sent_as_lists(mock):
+    hints = {"keywords": ["Köln"], "languages": ["fr", "pt-BR"]}
+    mock.run("transcriber", {"audio": SOUND, "transcription": hints})
+    assert (form(mock)["keywords[]"], form(mock)["languages[]"]) == ("Köln", "pt")
+    hear(mock, VERBOSE, **hints)
+    assert "languages[]" not in mock.calls[1].body and mock.calls[1].body["language"] == b"de"
+    hear(mock, VERBOSE, task="translate", prompt="Towns.", **hints)
+    assert mock.calls[2].body["prompt"].decode() == "Towns. Köln"
+
+
+def test_a_segment_keeps_the_servers_own_values(mock):
+    own = {"start": 0, "end": 1, "text": "One", "avg_logprob": -0.4, "no_speech_prob": 0.1, "speaker": "A"}
+    answer = {"text": "One", "segments": [own | {"id": 7, "compression_ratio": float("nan")}]}
+    assert hear(mock, answer, timestamps="segment").values["segments"] == [own]
+
+
 def test_segments_stay_in_order_and_inside_the_recording(mock):
     assert hear(mock, VERBOSE, timestamps="segment").values == {
         "text": "One two. Three.",
@@ -77,7 +93,8 @@ def test_an_answer_without_the_times_asked_for_is_a_failure(mock, answer, cause)
 
 
 @pytest.mark.parametrize(
-    "options", [{"task": "sing"}, {"timestamps": True}, {"temperature": 2}, {"beams": 5}]
+    "options",
+    [{"task": "sing"}, {"timestamps": True}, {"temperature": 2}, {"beams": 5}, {"keywords": "Köln"}],
 )
 def test_a_bad_option_is_refused_before_any_call(mock, options):
     with pytest.raises(msr.Refused, match=next(iter(options))):

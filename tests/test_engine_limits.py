@@ -1,10 +1,13 @@
 """Nothing hangs or hides: `max_live`, `busy_for`, forks, and waking a seat."""
 
+import contextlib
+import gc
 import re
 import subprocess
 import sys
 import textwrap
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -201,3 +204,26 @@ def test_a_shared_step_can_refuse_one_of_its_requests(engine_of):
     first, second = (request.result(PATIENCE) for request in [ask(engine, text)[0] for text in "ab"])
     assert (first.refused, first.code, second.ok) == (True, "invalid_value", True)
     assert first.error == "stage 'shared' refused the request: too hard"
+
+
+@pytest.mark.parametrize("full", [False, True], ids=["by a stage", "as full"])
+def test_a_refused_payload_is_freed_without_the_collector(engine_of, full):
+    class Text(str):
+        pass
+
+    def admit(seat):
+        return seat.fail("no") if seat.inputs["text"].value == "big" and not full else None
+
+    engine = engine_of(
+        toy("slow", admit=admit, step=forever), speller(), width=1, max_pending=0 if full else 9
+    )
+    ask(engine, "a")
+    held = weakref.ref(text := Text("big"))
+    gc.disable()
+    try:
+        with contextlib.suppress(msr.Refused):
+            ask(engine, text)
+        del text
+        assert held() is None
+    finally:
+        gc.enable()

@@ -100,10 +100,21 @@ class Job:
                 end.channel._release()
             response = self._final = self._final or self._response()
             self._on_end(self)
-            # Breaking the cycles frees payloads and tensors now, and not at the collector's next pass.
-            self.tasks, self.feeds, self.terminals = {}, [], {}
-            self.branches.clear()
+            self._clear()
             self.outcome.set_result(response)
+
+    def discard(self) -> None:
+        """For one that was refused. Its channels stay as they are."""
+        self.state.end()
+        for task in self.tasks.values():
+            task.free()
+            task.outputs.disconnect()
+        self._clear()
+
+    def _clear(self) -> None:
+        """Breaking the cycles frees payloads and tensors now, and not at the collector's next pass."""
+        self.tasks, self.feeds, self.terminals = {}, [], {}
+        self.branches.clear()
 
     def _response(self) -> Response:
         now, state = perf_counter(), self.state

@@ -86,13 +86,16 @@ class Task:
         self._on_abandon.clear()
 
     def finish(self, diagnostics: Any) -> None:
-        """Free what the seat holds, and tell the job."""
+        self.free()
+        self._on_finish(self, diagnostics)
+
+    def free(self) -> None:
+        """Let go of what the seat holds."""
         self.seat.state = None
         self.status.waker.disconnect()
         for queue in self.queues.values():
             queue.discard()
         self._inputs.clear()
-        self._on_finish(self, diagnostics)
 
     def _cancelled(self) -> None:
         if self.status.request.started:

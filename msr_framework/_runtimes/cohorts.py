@@ -69,9 +69,13 @@ class MultiStageRuntime(LoadedTopology):
         with self._lock:
             self._executor.live.check_open()
             job = self._executor.intake.new_job(payload, sinks)
-            self._check_room(job.route)
-            self._executor.intake.admit(job)
-            self._executor.accept(job)
+            try:
+                self._check_room(job.route)
+                self._executor.intake.admit(job)
+                self._executor.accept(job)
+            except Refused:
+                job.discard()
+                raise
             self._cohort.append(job)
             return RequestSlot(job)
 

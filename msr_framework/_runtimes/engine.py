@@ -150,14 +150,17 @@ class Engine(LoadedTopology):
         executor.check_process()
         executor.live.check_open()
         job = executor.intake.new_job(payload, sinks)
-        if guess:
-            if impure := [stage for stage in job.route.stages if not executor.topology.is_pure(stage)]:
-                raise Refused(f"stage '{impure[0]}' is not pure, so it runs on no guess", code="not_pure")
-            job.state.mark_as_guess()
-        executor.intake.admit(job)
         try:
+            if guess:
+                if impure := [stage for stage in job.route.stages if not executor.topology.is_pure(stage)]:
+                    raise Refused(f"stage '{impure[0]}' is not pure, so it runs on no guess", code="not_pure")
+                job.state.mark_as_guess()
+            executor.intake.admit(job)
             executor.accept(job, timeout=timeout, max_pending=self._max_pending, max_live=self._max_live)
             executor.start([job])
+        except Refused:
+            job.discard()
+            raise
         except KeyboardInterrupt:
             # The caller gets no handle, so nothing else would ever end a request that was accepted.
             if job.id in executor.live.jobs:

@@ -60,10 +60,14 @@ class Outputs:
         return room
 
     def close(self, reason: FinishReason) -> None:
-        connected, self._receivers, self._limiting = self._receivers, {}, []
+        connected = self._receivers
+        self.disconnect()
         for receivers in connected.values():
             for receiver, _ in receivers:
                 receiver.close(reason)
+
+    def disconnect(self) -> None:
+        self._receivers, self._limiting = {}, []
 
     def _reject(self, what: str) -> None:
         """Not an exception, which inside `step_cohort` would fail the seat's neighbours too."""

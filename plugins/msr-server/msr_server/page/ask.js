@@ -1,99 +1,155 @@
 // One message and its answer, over HTTP.
 import * as api from "./api.js";
+import { dataUrl } from "./draft.js";
 import * as history from "./history.js";
-import * as log from "./log.js";
-import { hasField, mode, model, speaks, voice } from "./model.js";
-import { decode } from "./pcm.js";
-import { showTopology } from "./topology.js";
-import { Turn } from "./turn.js";
+import { isToSpeak, voiceOf } from "./model.js";
+import { Progress } from "./panel.js";
+import * as sound from "./sound.js";
 
-/** The turns of an answer that broke off. They stay in view until the next message. */
-let broken = [];
+// Shares of the model's context: what an answer should have room for, and what the chat is cut to when it has not.
+const [ROOM, CUT_TO] = [0.25, 0.5];
+// Where the context is not known, an answer that is cut off this early has met its end: no topology asks for so few.
+const FEW_TOKENS = 32;
+const CUTS = { length: "Cut off at the token limit", loop: "Cut off, because it kept repeating itself" };
+/** The part of a turn that each terminal of text fills. */
+const PARTS = { text: "text", reasoning: "thought", transcript: "transcript" };
+const ASK = { chat, speech, transcription };
 
-/** If it throws, the chat is as it was before. */
-export async function ask(message, signal) {
-  broken.splice(0).forEach(({ node }) => node.remove());
-  const turns = { question: new Turn("user", message).show(), answer: new Turn("assistant").show() };
-  const { question, answer } = turns;
-  answer.busy = true;
+/** A message that is stopped stays in the history. If this throws, the model knows what it knew before. */
+export async function ask(model, message, signal) {
+  const question = history.add("user", model, { ...message, asking: true });
+  // A transcript is the user's own words, as it is in a chat.
+  const answer = model.mode === "transcription" ? question : history.add("assistant", model);
+  const exchange = { model, question, answer: answer.set({ busy: true }), progress: new Progress(model), signal };
   try {
-    await ASK[mode()](message, turns, signal);
-    if (!answer.text && mode() !== "speech") answer.remark("No words");
+    await ASK[model.mode](exchange);
+    if (model.transcribes) question.set({ transcribed: true });
+    if (!answer.words && !answer.seconds && !answer.remark) answer.set({ remark: "No words" });
   } catch (error) {
-    if (signal.aborted) return answer.remark("Stopped");
-    answer.remark("Broke off");
-    if (answer.text || answer.seconds) broken = [question, answer];
-    else [question, answer].forEach(({ node }) => node.remove());
+    exchange.progress.end(signal.aborted ? "Stopped" : "Failed");
+    if (signal.aborted) return answer.set({ remark: "Stopped" });
+    history.withdraw(question, answer);
     throw error;
   } finally {
-    answer.busy = false;
+    question.set({ asking: false });
+    answer.set({ busy: false });
   }
 }
 
-const ASK = {
-  chat,
-  speech: ({ text }, turns, signal) => show(api.speech(model().id, text, voice(), signal), turns),
-  transcription: ({ recordings: [{ file, name }] }, turns, signal) =>
-    show(api.transcription(model().id, file, signal), turns).catch((error) => {
-      throw error.param === "file" ? blame(error, name) : error;
-    }),
-};
+function speech(exchange) {
+  const { model, question, signal } = exchange;
+  return receive(api.speech(model, question.text, voiceOf(model), signal), exchange);
+}
 
-async function chat(message, turns, signal) {
-  const { text, pictures, recordings } = message;
-  const parts = [...pictures.map(history.picturePart), ...recordings.map(recordingPart), ...history.textParts(text)];
-  const all = hasField("messages") ? history.remembered() : [];
-  const replaces = pictures.length > 0 && !hasField("images");
-  let earlier = all;
+async function transcription(exchange) {
+  const { model, question, signal } = exchange;
+  // If the user stops it, a later chat must not start it again.
+  question.set({ transcribed: true });
+  await receive(api.transcription(model, question.recording.file, signal), exchange).catch((error) => {
+    throw error.param === "file" ? blame(error, question.recording) : error;
+  });
+}
+
+async function chat(exchange) {
+  const { model, question, answer, signal } = exchange;
+  await catchUp(model, signal);
+  const forgotten = [];
+  const makeRoom = () => forgotten.length < forgotten.push(...history.forgetOldest(model, 1 / 3));
   for (;;) {
-    const messages = history.messages(earlier, parts, !replaces);
+    const [messages, files] = await messagesFor(model);
     try {
-      await show(api.chat(model().id, messages, speaks(), voice(), signal), turns);
-      break;
-    } catch (error) {
-      if (signal.aborted) {
-        if (turns.answer.text && turns.answer.node.isConnected) keep(turns, all, earlier, replaces);
-        throw error;
+      const { cut, usage } = await receive(api.chat(model, messages, isToSpeak(model), voiceOf(model), signal), exchange);
+      if (!(cut === "length" && hadNoRoom(model, usage) && makeRoom())) {
+        answer.set({ remark: CUTS[cut] ?? "" });
+        return keepRoom(model, usage);
       }
+      sound.stop();
+    } catch (error) {
+      if (signal.aborted) throw error;
+      const [, message, part] = error.param?.match(/^messages\[(\d+)]\.content\[(\d+)]/) ?? [];
+      const file = files.get(messages[message]?.content[part]);
       const tooLong = error.code === "context_length_exceeded" || error.status === 413;
-      if (!tooLong || !earlier.length || turns.answer.text) throw withFile(error, messages, parts, message);
-      earlier = history.shortened(earlier);
-      turns.question.forgetHeard();
+      if (file?.url && !question.pictures.includes(file)) {
+        // Its own message was stopped before the server could refuse it.
+        file.refused = `“${file.name}” could not be used, so the model does not see it.`;
+      } else if (!tooLong || !makeRoom()) {
+        // A message that can never fit costs the chat nothing.
+        history.setForgotten(model, forgotten, false);
+        throw file ? blame(error, file) : error;
+      }
     }
+    question.set({ transcript: "" });
+    answer.set({ text: "", thought: "", sound: [], seconds: 0 });
+    exchange.progress.restart();
   }
-  if (turns.answer.text) keep(turns, all, earlier, replaces);
 }
 
-/** Turns are dropped for good only now, so that a message that can never fit costs the chat nothing. */
-function keep({ question, answer }, all, earlier, replaces) {
-  history.forget(all.filter((turn) => !earlier.includes(turn)));
-  if (replaces && earlier.some(({ pictures }) => pictures.length)) {
-    earlier.forEach((turn) => (turn.pictures = []));
-    log.note("This model takes one picture, so it no longer sees the earlier one.");
-  }
-  history.remember(question, answer);
+/** Whether an answer was cut off early by the end of the context, rather than by a limit on its own length. */
+function hadNoRoom({ limits: { context_tokens: context } }, usage) {
+  if (!usage) return false;
+  if (!context) return usage.completion_tokens < FEW_TOKENS;
+  return usage.prompt_tokens > (1 - ROOM) * context && usage.total_tokens >= context - 1;
 }
 
-const recordingPart = ({ url }) => ({ type: "input_audio", input_audio: { data: url.split(";base64,")[1] ?? "" } });
+/** Ahead of time, so that the next answer seldom has to begin again. */
+function keepRoom(model, usage) {
+  const context = model.limits.context_tokens;
+  if (context && usage?.total_tokens > (1 - ROOM) * context) history.forgetOldest(model, 1 - (CUT_TO * context) / usage.total_tokens);
+}
+
+/** The history as messages, and the file behind each of their parts that has one. */
+async function messagesFor(model) {
+  const [messages, files] = [[], new Map()];
+  for (const { turn, words, pictures, recording } of history.given(model)) {
+    const content = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+    if (recording) content.push({ type: "input_audio", input_audio: { data: (await dataUrl(recording.file)).split(";base64,")[1] ?? "" } });
+    content.forEach((part, index) => files.set(part, pictures[index] ?? recording));
+    if (words) content.push({ type: "text", text: words });
+    // A question may have had no reply, and a remote model's template may insist that the roles alternate.
+    if (messages.at(-1)?.role === turn.role) messages.at(-1).content.push(...content);
+    else if (content.length) messages.push({ role: turn.role, content });
+  }
+  return [messages, files];
+}
 
 /** The server names a place in the request. The user knows the file by its name. */
-function withFile(error, messages, parts, { pictures, recordings }) {
-  const [, turn, place] = error.param?.match(/^messages\[(\d+)]\.content\[(\d+)]/) ?? [];
-  const file = [...pictures, ...recordings][parts.indexOf(messages[turn]?.content[place])];
-  return file ? blame(error, file.name) : error;
+const blame = (error, { name }) => Object.assign(error, { file: name, message: error.message.replace(`'${error.param}': `, "") });
+
+/** Resolves to how the answer ended: its `cut` and `usage`. */
+async function receive(updates, { question, answer, progress }) {
+  const ending = {};
+  for await (const update of updates) {
+    for (const [terminal, part] of Object.entries(PARTS).filter(([terminal]) => update[terminal])) {
+      (terminal === "transcript" ? question : answer).write(part, update[terminal]);
+      progress.saw(terminal);
+    }
+    if (update.audio) {
+      sound.receive(update.audio, answer);
+      progress.saw("audio");
+    }
+    if (update.msr?.route) progress.report(update.msr);
+    ending.cut ||= update.cut;
+    ending.usage ??= update.usage;
+  }
+  return ending;
 }
 
-function blame(error, file) {
-  return Object.assign(error, { file, message: error.message.replace(`'${error.param}': `, "") });
-}
-
-async function show(updates, { question, answer }) {
-  const topology = model().msr;
-  for await (const { text, sound, msr, cut } of updates) {
-    if (text) answer.write(text);
-    if (sound) answer.play(decode(sound));
-    if (msr?.transcript_delta) question.hear(msr.transcript_delta);
-    if (msr?.route) showTopology(topology, msr);
-    if (cut) answer.remark("Cut off at the token limit");
+/** Gets the words of the recordings whose own request or talk ended before they came. */
+export async function catchUp(model, signal) {
+  if (!model.transcribes) return;
+  for (const { turn, lacks } of history.given(model)) {
+    if (!turn.recording || turn.transcribed || turn.asking || lacks.turn) continue;
+    turn.set({ busy: true });
+    try {
+      let transcript = "";
+      for await (const update of api.transcription(model, turn.recording.file, signal)) transcript += update.transcript ?? "";
+      turn.set({ transcript: transcript.trim(), transcribed: true });
+    } catch (error) {
+      // One recording that cannot be read must not stand in the way of every later message.
+      if (signal.aborted || ![400, 413, 500].includes(error.status)) throw error;
+      turn.set({ transcribed: true, remark: `It could not be transcribed: ${error.message}` });
+    } finally {
+      turn.set({ busy: false });
+    }
   }
 }

@@ -1,39 +1,46 @@
-// The chosen model and voice, and what that model can do.
+// The server's models, what each can do, and which model and voice are chosen.
 import * as api from "./api.js";
 import { byId } from "./elements.js";
 
 let models = [];
 
-export const model = () => models[byId("model").selectedIndex];
-export const serves = (route) => Boolean(model()?.msr.routes.includes(`/v1/${route}`));
-export const hasField = (name) => Boolean(model()?.msr.fields[name]);
-export const canSpeak = () => Boolean(model()?.msr.terminals.audio);
-export const speaks = () => canSpeak() && (mode() === "speech" || byId("speak").checked);
-export const voices = () => model()?.voices ?? [];
+/** `mode` is how the page uses it: for chat, speech or transcription. */
+function describe({ id, msr: topology, voices = [] }) {
+  const { fields, terminals, routes, limits } = topology;
+  const serves = (route) => routes.includes(`/v1/${route}`);
+  const transcribes = serves("audio/transcriptions");
+  const mode = serves("chat/completions") ? "chat" : serves("audio/speech") ? "speech" : transcribes ? "transcription" : "chat";
+  return {
+    id,
+    topology,
+    voices,
+    limits,
+    mode,
+    transcribes,
+    remembers: Boolean(fields.messages && terminals.text),
+    speaks: Boolean(terminals.audio),
+    talks: transcribes && serves("realtime"),
+    /** How many it takes: pictures in a chat, and recordings in a message. */
+    pictures: mode !== "chat" ? 0 : fields.images ? Infinity : fields.image ? 1 : 0,
+    recordings: mode !== "speech" && fields.audio ? 1 : 0,
+  };
+}
+
+/** Nothing until the server has listed them. */
+export const chosen = () => models[byId("model").selectedIndex];
+export const isToSpeak = (model) => model.speaks && (model.mode === "speech" || byId("speak").checked);
 /** Nothing for the default, which a topology without the field `speech` has too. */
-export const voice = () => (byId("voice").selectedIndex > 0 ? byId("voice").value : undefined);
-
-export function mode() {
-  if (serves("chat/completions")) return "chat";
-  if (serves("audio/speech")) return "speech";
-  return serves("audio/transcriptions") ? "transcription" : "chat";
-}
-
-export function takes(kind) {
-  const fields = kind === "image" ? ["image", "images"] : ["audio"];
-  return mode() !== "speech" && fields.some(hasField);
-}
+export const voiceOf = (model) => model.voices.slice(1).find((name) => name === byId("voice").value);
 
 /** Keeps the choice if the server still has that model, and tells whether it did. */
 export async function loadModels() {
-  const before = model()?.id;
-  models = await api.models();
-  byId("unlock").hidden = true;
+  const before = chosen()?.id;
+  models = (await api.models()).map(describe);
   byId("model").replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === before)));
-  return model()?.id === before;
+  return chosen()?.id === before;
 }
 
 export function listVoices() {
   const before = byId("voice").value;
-  byId("voice").replaceChildren(...voices().map((name) => new Option(name, name, false, name === before)));
+  byId("voice").replaceChildren(...chosen().voices.map((name) => new Option(name, name, false, name === before)));
 }

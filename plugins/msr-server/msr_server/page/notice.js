@@ -30,6 +30,14 @@ export function showFailure(error, retry) {
   }
 }
 
+export const needsKey = () => !byId("unlock").hidden;
+
+/** The request for a key stays until there is one that works. */
 export function clearFailure() {
-  byId("notice").hidden = true;
+  if (!needsKey()) byId("notice").hidden = true;
+}
+
+export function keyWorks() {
+  byId("unlock").hidden = true;
+  clearFailure();
 }

@@ -1,140 +1,184 @@
-// Connects the controls to what they do, and shows those that apply.
-import { ask } from "./ask.js";
+// Connects the controls to what they do, and keeps the page in step with the history and the chosen model.
+import { ask, catchUp } from "./ask.js";
 import * as draft from "./draft.js";
-import { byId } from "./elements.js";
+import { byId, copy, setText } from "./elements.js";
 import * as handsFree from "./handsfree.js";
 import * as history from "./history.js";
-import { copy } from "./keep.js";
 import * as log from "./log.js";
-import { record } from "./microphone.js";
-import { canSpeak, hasField, listVoices, loadModels, mode, model, speaks, takes, voices } from "./model.js";
-import { clearFailure, showFailure } from "./notice.js";
-import * as player from "./player.js";
-import { showTopology } from "./topology.js";
+import { chosen, isToSpeak, listVoices, loadModels } from "./model.js";
+import { clearFailure, keyWorks, needsKey, showFailure } from "./notice.js";
+import { showModel } from "./panel.js";
+import * as sound from "./sound.js";
 
 const HINTS = {
   chat: "Ask something",
   speech: "Type something to be spoken",
   transcription: "Record or upload something to transcribe",
 };
+/** The work over HTTP that is in progress: its `controller`, and a promise that it is `over`. */
 let running = null;
-let answered = null;
-let stopRecording = null;
+/** While the Record button has the microphone: a function that ends the recording and resolves to its file. */
+let endRecording = null;
+let microphoneIsOpening = false;
 
-function showControls() {
-  byId("prompt").placeholder = byId("log").dataset.hint = HINTS[mode()];
-  byId("prompt").disabled = mode() === "transcription";
-  byId("record").hidden = !takes("audio") || handsFree.isOn();
-  byId("record").textContent = stopRecording ? "Finish and send" : "Record";
-  byId("record").ariaPressed = Boolean(stopRecording);
-  byId("upload").hidden = (!takes("audio") && !takes("image")) || handsFree.isOn();
-  byId("file").accept = ["audio", "image"].filter(takes).map((kind) => `${kind}/*`).join();
-  byId("file").multiple = hasField("images");
-  byId("speak-label").hidden = mode() !== "chat" || !canSpeak();
-  byId("voice-label").hidden = !speaks() || voices().length < 2;
-  byId("send").disabled = Boolean(running) || !model();
-  byId("stop").disabled = !running && !player.isPlaying() && (handsFree.talk()?.state ?? "listening") === "listening";
-  byId("hands-free").disabled = Boolean(stopRecording) || byId("record").disabled;
+function show() {
+  const [model, talk] = [chosen(), handsFree.talk()];
+  if (!model) return;
+  log.draw(history.given(model, Boolean(talk)), playAgain);
+  byId("prompt").placeholder = byId("log").dataset.hint = HINTS[model.mode];
+  byId("prompt").disabled = model.mode === "transcription";
+  byId("hands-free").hidden = !model.talks;
+  byId("hands-free").disabled = Boolean(endRecording) || microphoneIsOpening;
+  byId("hands-free").className = talk ? "on" : "";
+  setText(byId("hands-free"), talk ? "End hands-free" : "Hands-free");
+  byId("record").hidden = !endRecording && (!model.recordings || Boolean(talk));
+  byId("record").ariaPressed = Boolean(endRecording);
+  setText(byId("record"), endRecording ? "Finish" : "Record");
+  byId("upload").hidden = !(model.recordings || model.pictures) || Boolean(talk);
+  byId("file").accept = [model.recordings && "audio/*", model.pictures && "image/*,.heic,.heif"].filter(Boolean).join();
+  byId("file").multiple = model.pictures > 1;
+  byId("speak-label").hidden = model.mode !== "chat" || !model.speaks;
+  byId("voice-label").hidden = !isToSpeak(model) || model.voices.length < 2;
+  byId("send").disabled = Boolean(running);
+  byId("stop").disabled = !running && !endRecording && !sound.isPlaying() && (talk?.state ?? "listening") === "listening";
+  setText(byId("stop"), endRecording ? "Cancel" : "Stop");
   handsFree.show();
 }
 
 /** A handler whose failure is shown, with an offer to do `retry`. */
 function action(work, retry) {
   return async (event) => {
-    event?.preventDefault();
-    clearFailure();
+    if (event?.type === "submit") event.preventDefault();
     try {
       await work(event);
     } catch (error) {
       showFailure(error, retry && action(retry, retry));
     }
-    showControls();
+    show();
   };
 }
 
+/** Runs work over HTTP, which Stop ends by way of the signal that it is given. */
+async function stoppable(work) {
+  const controller = new AbortController();
+  const done = work(controller.signal).finally(() => (running = null));
+  running = { controller, over: done.catch(() => {}) };
+  show();
+  await done.catch((error) => {
+    if (!controller.signal.aborted) throw error;
+  });
+}
+
 async function start() {
-  if (!(await loadModels())) chooseModel();
+  const kept = await loadModels();
+  keyWorks();
+  if (!kept) chooseModel();
   byId("prompt").focus();
 }
 
+/** The chat, the draft and an answer that is on its way all stay. */
 function chooseModel() {
+  clearFailure();
+  handsFree.end();
   listVoices();
-  newChat();
+  showModel(chosen());
 }
 
 function newChat() {
+  clearFailure();
   handsFree.end();
   stop();
-  stopRecording?.();
-  stopRecording = null;
   history.clear();
-  draft.dropAttachments();
-  log.clear();
-  if (model()) showTopology(model().msr);
+  if (chosen()) showModel(chosen());
 }
 
 function stop() {
-  running?.abort();
+  running?.controller.abort();
   handsFree.talk()?.stop();
-  player.stop();
+  sound.stop();
+}
+
+function stopOrCancel() {
+  if (endRecording) finishRecording();
+  else stop();
+  show();
 }
 
 async function send() {
-  if (handsFree.isOn() && draft.hasAttachments()) throw new Error("End hands-free to send a file, or remove it.");
-  const message = !running && model() && draft.take();
+  if (!chosen() || needsKey()) await start();
+  if (endRecording) draft.attachRecording(await finishRecording());
+  const [model, talk] = [chosen(), handsFree.talk()];
+  if (talk && !model.remembers) throw new Error("End hands-free to send a message to this model.");
+  if (talk && draft.hasAttachments()) throw new Error("End hands-free to send a file, or remove it.");
+  const message = !running && draft.take(model);
   if (!message) return;
-  if (handsFree.isOn()) return handsFree.talk().type(message.text);
-  player.stop();
-  player.unlock();
-  running = new AbortController();
-  showControls();
+  clearFailure();
+  sound.unlock();
   try {
-    const asking = ask(message, running.signal);
-    answered = asking.catch(() => {});
-    await asking;
-    byId("unlock").hidden = true;
+    if (talk) return await talk.type(message);
+    sound.stop();
+    await stoppable((signal) => ask(model, message, signal));
   } catch (error) {
     draft.putBack(message);
-    throw error;
-  } finally {
-    running = null;
+    // A talk that has ended tells of that itself.
+    if (!talk || talk === handsFree.talk()) throw error;
   }
 }
 
-async function talkHandsFree() {
-  if (handsFree.isOn()) return handsFree.end();
+async function toggleHandsFree() {
+  if (handsFree.talk()) return handsFree.end();
+  if (needsKey()) await start();
+  clearFailure();
   stop();
-  player.unlock();
-  // The answer that was stopped joins the history first.
-  await answered;
-  showTopology(model().msr);
-  await handsFree.run(showControls);
+  sound.unlock();
+  await running?.over;
+  const model = chosen();
+  if (handsFree.talk() || !model.talks) return;
+  showModel(model);
+  await handsFree.run(model, show);
+  if (!running) await stoppable((signal) => catchUp(model, signal));
 }
 
 async function startRecording() {
-  stop();
   // A second click while the browser asks for permission would leave the microphone open.
-  byId("record").disabled = true;
-  showControls();
-  stopRecording = await record().finally(() => (byId("record").disabled = false));
-  byId("record").focus();
+  if (microphoneIsOpening) return;
+  clearFailure();
+  stop();
+  microphoneIsOpening = true;
+  show();
+  endRecording = await sound.record().finally(() => (microphoneIsOpening = false));
 }
 
-async function finishRecording() {
-  const finish = stopRecording;
-  stopRecording = null;
-  await draft.attach(await finish());
-  await send();
+function finishRecording() {
+  const file = endRecording();
+  endRecording = null;
+  return file;
 }
 
-function attachChosen() {
-  const files = [...byId("file").files];
-  byId("file").value = "";
-  return draft.attachAll(files);
+function playAgain(turn) {
+  // Another turn's sound takes the speaker from a live reply, which is then as good as interrupted.
+  if (turn !== history.all().at(-1)) handsFree.talk()?.stop();
+  sound.playAgain(turn);
+}
+
+/** Words that were struck out count again once they have been played. */
+function noteHeard() {
+  for (const turn of history.all()) {
+    if (turn.heard && sound.secondsHeard(turn) > turn.heard.seconds + 0.1) turn.hearOnly(sound.secondsHeard(turn));
+  }
+  show();
+}
+
+/** `files` is a live list, which the browser empties once the event is over. */
+async function attach([...files]) {
+  if (!files.length) return;
+  if (!chosen()) await start();
+  clearFailure();
+  await draft.attach(files, chosen());
 }
 
 function copyChat() {
-  const lines = log.shownTurns().filter(({ text }) => text).map(({ role, text }) => `${role === "user" ? "You" : model().id}: ${text}`);
+  const lines = history.all().filter(({ words }) => words).map(({ role, by, words }) => `${role === "user" ? "You" : by}: ${words}`);
   copy(lines.join("\n\n"), byId("copy"));
 }
 
@@ -143,16 +187,31 @@ byId("unlock").onsubmit = action(start, start);
 byId("model").onchange = action(chooseModel);
 byId("clear").onclick = action(newChat);
 byId("copy").onclick = copyChat;
-byId("stop").onclick = stop;
+byId("stop").onclick = stopOrCancel;
 byId("speak").onchange = byId("voice").onchange = action(handsFree.configure);
-byId("hands-free").onclick = action(talkHandsFree, talkHandsFree);
+byId("hands-free").onclick = action(toggleHandsFree, toggleHandsFree);
 byId("mute").onclick = action(handsFree.toggleMute);
-byId("record").onclick = (event) => (stopRecording ? action(finishRecording, send) : action(startRecording, startRecording))(event);
-byId("file").onchange = action(attachChosen);
+byId("record").onclick = () => (endRecording ? action(send, send) : action(startRecording, startRecording))();
 byId("upload").onclick = () => byId("file").click();
+byId("file").onchange = action(({ target }) => {
+  const attached = attach(target.files);
+  target.value = "";
+  return attached;
+});
 byId("prompt").onkeydown = (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) action(send, send)(event);
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  action(send, send)();
 };
-document.addEventListener("keydown", ({ key }) => key === "Escape" && stop());
-player.events.addEventListener("change", showControls);
+document.addEventListener("keydown", ({ key }) => key === "Escape" && stopOrCancel());
+document.addEventListener("paste", action(({ clipboardData }) => attach(clipboardData.files)));
+// Left alone, the browser would open a dropped file in place of the page.
+for (const type of ["dragover", "drop"]) {
+  document.addEventListener(type, (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+}
+document.addEventListener("drop", action(({ dataTransfer }) => attach(dataTransfer.files)));
+// The chat is kept nowhere else.
+addEventListener("beforeunload", (event) => (history.all().length || !draft.isEmpty()) && event.preventDefault());
+history.events.addEventListener("change", show);
+sound.events.addEventListener("change", noteHeard);
 action(start, start)();

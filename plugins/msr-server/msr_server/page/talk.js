@@ -1,171 +1,295 @@
-// A live talk: the Realtime protocol's events as turns on screen and sound, and interruption.
+// A live talk: the Realtime protocol's events go into the history, and the server's items follow the history.
 import { ServerError } from "./api.js";
 import * as history from "./history.js";
-import { decode } from "./pcm.js";
-import * as player from "./player.js";
-import { showTimings } from "./topology.js";
-import { Turn } from "./turn.js";
+import { Progress } from "./panel.js";
+import * as sound from "./sound.js";
 
 // A reply may end, or an old turn go, while an event about it is on its way.
-const OVERTAKEN = ["no_reply", "unknown_id"];
+const OVERTAKEN = /^(response_cancel_not_active|item_(retrieve|truncate|delete)_invalid_item_id)$/;
+/** In place of an item's words. No turn has these, so the item is replaced. */
+const UNKNOWN = Symbol();
+const TRANSCRIPTION = "conversation.item.input_audio_transcription";
 
 export class Talk {
+  #model;
   #send;
-  #replies;
-  /** By item id. */
-  #turns = new Map();
-  #userSpeaks = false;
-  #untranscribed = new Set();
-  #awaitsReply = false;
+  #count = 0;
+  /**
+   * The server's copy of each turn: its `id`, its `words` (null while the server is still at work on them), and
+   * whether the server has `spoken` it.
+   */
+  #items = new Map();
+  #tape = new Tape();
+  /** The turn that the user is speaking, and where it begins on the tape. */
+  #speech = null;
+  /** The questions whose reply has yet to start, and whether the user has said to stop since the last of them. */
+  #unanswered = new Set();
+  #declined = false;
+  /** The typed message that is being answered: its `question`, the `tag` of its reply, and its promise's ends. */
+  #typed = null;
   /** The response that is being written, and the latest one, which may still be playing. */
   #writing = null;
   #latest = null;
-  #timings = null;
+  #progress = null;
 
-  /** `replies` is false for a model that only transcribes. */
-  constructor(send, replies) {
-    [this.#send, this.#replies] = [send, replies];
+  constructor(model, send) {
+    [this.#model, this.#send] = [model, send];
   }
 
   get state() {
-    if (this.#userSpeaks) return "listening";
+    if (this.#speech) return "listening";
     // A pause between two sentences is not worth a change.
-    if (player.isPlaying() || this.#writing?.turn?.seconds) return "speaking";
-    return this.#writing || this.#awaitsReply || this.#untranscribed.size ? "thinking" : "listening";
+    if (sound.isPlaying() || this.#writing?.turn?.seconds) return "speaking";
+    return this.#writing || this.#unanswered.size ? "thinking" : "listening";
   }
 
-  /** Tells the server of a turn that was typed, or is from before the talk. */
-  add(turn) {
-    const id = `page_${this.#turns.size}_${Date.now()}`;
-    const content = [{ type: turn.role === "user" ? "input_text" : "output_text", text: turn.text }];
-    this.#turns.set(id, turn);
-    this.#send({ type: "conversation.item.create", item: { id, type: "message", role: turn.role, content } });
-  }
-
-  type(text) {
-    this.stop();
-    const turn = new Turn("user", { text }).show();
-    history.remember(turn);
-    this.add(turn);
-    this.#send({ type: "response.create" });
-    this.#timings = { since: performance.now(), rows: {} };
-  }
-
-  stop() {
-    if (this.#writing) this.#send({ type: "response.cancel", response_id: this.#writing.id });
-    this.#cutReply();
-  }
-
-  /** Once the line has gone. */
-  end() {
-    for (const turn of this.#turns.values()) {
-      turn.busy = false;
-      if (!turn.text && !turn.seconds) discard(turn);
+  /** Makes the server's items say what the history says. */
+  follow() {
+    if (!this.#model.remembers) return;
+    const wanted = new Map(history.given(this.#model, true).map(({ turn, words }) => [turn, words]));
+    for (const [turn, { id, words }] of this.#items) {
+      if (words === null || words === (wanted.get(turn) ?? "")) continue;
+      this.#items.delete(turn);
+      this.#send({ type: "conversation.item.delete", item_id: id });
     }
+    let previous_item_id = "root";
+    for (const [turn, words] of wanted) {
+      if (words && !this.#items.has(turn)) {
+        const id = `page_${++this.#count}`;
+        const content = [{ type: turn.role === "user" ? "input_text" : "output_text", text: words }];
+        this.#items.set(turn, { id, words });
+        this.#send({ type: "conversation.item.create", event_id: id, previous_item_id, item: { id, type: "message", role: turn.role, content } });
+      }
+      previous_item_id = this.#items.get(turn)?.id ?? previous_item_id;
+    }
+  }
+
+  hear(samples) {
+    this.#tape.add(samples, this.#speech?.from);
+    this.#send({ type: "input_audio_buffer.append", audio: sound.encode(samples) });
+  }
+
+  /** As `ask`: it ends when the reply does or is stopped, and if it fails, the message has left the history. */
+  type(message) {
+    this.stop();
+    const [question, tag] = [history.add("user", this.#model, message), `reply_${++this.#count}`];
+    this.follow();
+    this.#send({ type: "response.create", event_id: tag, response: { metadata: { tag } } });
+    this.#awaitReply(question);
+    return new Promise((resolve, reject) => (this.#typed = { question, tag, resolve, reject }));
+  }
+
+  /** Stops the reply, also one that has yet to start. The question stays in the history. */
+  stop() {
+    this.#declined ||= this.#unanswered.size > 0;
+    if (this.#writing || this.#unanswered.size) this.#progress?.end("Stopped");
+    this.#unanswered.clear();
+    // With no id, since a reply may have started of which the page has not heard yet.
+    if (this.#model.remembers) this.#send({ type: "response.cancel" });
+    this.#cutReply("Interrupted");
+  }
+
+  /** As the line goes. What has been said and has no words yet stays in the history, as a recording. */
+  end(failure) {
+    if (this.#writing || this.#unanswered.size) this.#progress?.end(failure ? "Failed" : "Stopped");
+    if (failure && this.#typed && !this.#writing?.turn) this.#failTyped(failure);
+    this.#cutReply(failure ? "Cut off when the line was lost" : "Cut off when hands-free ended");
+    if (this.#speech) this.#speech.turn.set({ recording: this.#tape.take(this.#speech.from), busy: false });
+    else if (failure && this.#tape.hasUnjudgedSound) history.add("user", this.#model, { recording: this.#tape.takeUnjudged() });
+    for (const turn of this.#items.keys()) turn.set({ busy: false });
   }
 
   /** Throws what the user should be told. The talk can go on after that. */
   receive(event) {
-    const turn = this.#turns.get(event.item_id ?? event.item?.id);
-    const reply = this.#writing?.id === (event.response_id ?? event.response?.id) ? this.#writing : null;
-    if (reply) return this.#receiveReply(event, reply);
+    this.#tape.markJudged();
+    if (this.#writing && this.#writing.id === (event.response_id ?? event.response?.id)) return this.#receiveReply(event, this.#writing);
+    const [turn, item] = this.#find(event.item_id ?? event.item?.id ?? event.error?.event_id);
     switch (event.type) {
       case "input_audio_buffer.speech_started":
-        this.#userSpeaks = true;
-        this.#cutReply();
-        return this.#begin("user", event.item_id);
+        this.#cutReply("Interrupted");
+        this.#speech = { turn: history.add("user", this.#model, { busy: true }), from: event.audio_start_ms / 1000 };
+        return;
       case "input_audio_buffer.speech_stopped":
-        this.#userSpeaks = false;
-        this.#timings = { since: performance.now(), rows: {} };
-        return this.#untranscribed.add(event.item_id);
-      case "conversation.item.input_audio_transcription.completed":
-      case "conversation.item.input_audio_transcription.failed":
-        this.#untranscribed.delete(event.item_id);
-        return this.#transcribed(turn, event);
+        return this.#spoken(event);
+      case `${TRANSCRIPTION}.completed`:
+      case `${TRANSCRIPTION}.failed`:
+        return turn && this.#transcribed(turn, item, event);
       case "response.created":
-        this.#awaitsReply = false;
-        return (this.#writing = this.#latest = { id: event.response.id });
+        return this.#replyStarts(event.response);
+      case "response.output_item.added":
+        // Of a reply that was stopped before any of it was shown.
+        return this.#send({ type: "conversation.item.delete", item_id: event.item.id });
       case "conversation.item.retrieved":
-        return turn?.cut(event.item.content[0].transcript ?? "");
+        return turn && this.#truncated(turn, item, (event.item.content[0].transcript ?? "").trim());
       case "conversation.item.deleted":
-        return this.#deleted(turn, event.item_id);
+        return turn && this.#lose(turn);
       case "error":
-        if (!OVERTAKEN.includes(event.error.code)) throw new ServerError(event.error, 400);
+        return this.#refused(turn, event.error);
     }
+  }
+
+  #find(id) {
+    return [...this.#items].find(([, item]) => item.id === id) ?? [];
+  }
+
+  #awaitReply(question) {
+    this.#unanswered.add(question);
+    this.#declined = false;
+    this.#progress = new Progress(this.#model, { handsFree: true });
+  }
+
+  #spoken({ item_id: id, audio_end_ms }) {
+    const { turn, from } = this.#speech;
+    this.#speech = null;
+    this.#items.set(turn, { id, words: null });
+    // The server adds it only now, so it comes after whatever was typed in the meantime.
+    history.moveToEnd(turn.set({ recording: this.#tape.take(from, audio_end_ms / 1000) }));
+    this.#awaitReply(turn);
+  }
+
+  #transcribed(turn, item, { transcript = "", error }) {
+    this.#progress?.saw("transcript");
+    item.words = turn.set({ transcript, busy: false }).words;
+    if (!transcript || !this.#model.remembers) this.#unanswered.delete(turn);
+    if (error) throw new Error(`What you said could not be transcribed: ${error.message}`);
+    // A cough has no words.
+    if (transcript) turn.set({ recording: null });
+    else history.remove(turn);
+  }
+
+  #replyStarts({ id, metadata }) {
+    const isWanted = this.#typed ? metadata?.tag === this.#typed.tag : !this.#declined && !metadata?.tag;
+    if (!isWanted) return this.#send({ type: "response.cancel", response_id: id });
+    this.#unanswered.clear();
+    this.#writing = this.#latest = { id };
   }
 
   #receiveReply({ type, item, delta, response }, reply) {
     switch (type) {
       case "response.output_item.added":
-        return Object.assign(reply, { itemId: item.id, turn: this.#begin("assistant", item.id) });
+        reply.turn = history.add("assistant", this.#model, { busy: true });
+        return this.#items.set(reply.turn, { id: item.id, words: null });
       case "response.output_audio_transcript.delta":
-        reply.spoken = true;
-      // falls through
       case "response.output_text.delta":
-        this.#time("First text");
-        return reply.turn.write(delta);
+        this.#items.get(reply.turn).spoken ||= type.includes("audio");
+        this.#progress?.saw("text");
+        return reply.turn.write("text", delta);
       case "response.output_audio.delta":
-        reply.spoken = true;
-        this.#time("First audio");
-        return reply.turn.play(decode(delta));
+        this.#items.get(reply.turn).spoken = true;
+        this.#progress?.saw("audio");
+        return sound.receive(delta, reply.turn);
       case "response.done":
-        this.#writing = null;
-        this.#time("Done");
-        if (reply.turn) reply.turn.busy = false;
-        if (response.status === "incomplete") reply.turn?.remark("Cut off at the token limit");
-        if (response.status === "failed") throw new ServerError(response.status_details.error, 500);
+        return this.#replyEnds(reply.turn, response);
     }
   }
 
-  /** Silences the reply, and has the server keep only what has really left the speaker. */
-  #cutReply() {
-    const { turn, itemId: item_id, spoken } = this.#latest ?? {};
-    const [heard, unfinished] = [turn && player.secondsHeard(turn), Boolean(this.#writing)];
-    player.stop();
+  #replyEnds(turn, { status, status_details, output }) {
+    this.#writing = null;
+    this.#progress?.end(status === "failed" ? "Failed" : "Done");
+    const remarks = { incomplete: "Cut off at the token limit", failed: "Broke off", cancelled: "Broke off" };
+    turn?.set({ busy: false, whole: status === "completed" || status === "incomplete", remark: remarks[status] ?? "" });
+    const { text, transcript } = output[0]?.content[0] ?? {};
+    if (this.#items.has(turn)) this.#items.get(turn).words = (text ?? transcript ?? "").trim();
+    if (status !== "failed") return this.#settleTyped();
+    const error = new ServerError(status_details.error, status_details.error.type === "server_error" ? 500 : 400);
+    if (!this.#typed) throw error;
+    this.#failTyped(error, turn);
+  }
+
+  /** Silences the reply, and keeps only what has really left the speaker. */
+  #cutReply(remark) {
+    const [turn, unfinished] = [this.#latest?.turn, Boolean(this.#writing)];
+    const seconds = turn && sound.secondsHeard(turn);
+    sound.stop();
+    this.#settleTyped();
     // What is still on its way for this reply is then passed over.
     this.#writing = this.#latest = null;
-    if (!turn || !(unfinished || heard < turn.seconds - 0.001)) return;
-    turn.busy = false;
-    turn.remark("Interrupted");
-    if (!spoken) return;
-    this.#send({ type: "conversation.item.truncate", item_id, content_index: 0, audio_end_ms: Math.round(1000 * heard) });
-    this.#send({ type: "conversation.item.retrieve", item_id });
+    if (!turn || !(unfinished || seconds < turn.seconds - 0.001)) return;
+    const item = this.#items.get(turn);
+    turn.set({ busy: false, remark });
+    if (item?.spoken || turn.seconds) turn.hearOnly(seconds);
+    if (item?.spoken) {
+      // The server knows where each sentence lies in the sound, so its answer replaces the estimate.
+      item.words = null;
+      this.#send({ type: "conversation.item.truncate", item_id: item.id, content_index: 0, audio_end_ms: Math.round(1000 * seconds) });
+      this.#send({ type: "conversation.item.retrieve", item_id: item.id });
+    } else if (item && unfinished) {
+      // The server may have written more than was shown.
+      item.words = UNKNOWN;
+    }
   }
 
-  #begin(role, id) {
-    const turn = new Turn(role).show();
-    turn.busy = true;
-    this.#turns.set(id, turn);
-    history.remember(turn);
-    return turn;
+  #truncated(turn, item, words) {
+    item.words = words;
+    turn.set({ heard: turn.heard && { ...turn.heard, characters: words.length } });
   }
 
-  #transcribed(turn, { transcript, error }) {
-    this.#time("First transcript");
-    if (turn) turn.busy = false;
-    this.#awaitsReply ||= this.#replies && Boolean(transcript) && !this.#writing;
-    // A cough has no words.
-    if (transcript) turn?.hear(transcript);
-    else if (turn) discard(turn);
-    if (error) throw new Error(`What you said could not be transcribed: ${error.message}`);
+  /** The server has no room for it. */
+  #lose(turn) {
+    this.#items.delete(turn);
+    history.setForgotten(this.#model, [turn], true);
   }
 
-  #deleted(turn, id) {
-    this.#turns.delete(id);
-    if (!turn) return;
-    // The latest turn goes only if it does not fit by itself, and its failed reply says so.
-    if (turn === history.remembered().at(-1)) history.remove(turn);
-    else history.forget([turn]);
+  #refused(turn, refusal) {
+    if (OVERTAKEN.test(refusal.code)) return;
+    const error = new ServerError(refusal, 400);
+    if (this.#typed && (turn === this.#typed.question || refusal.event_id === this.#typed.tag)) return this.#failTyped(error);
+    if (turn) this.#lose(turn);
+    throw error;
   }
 
-  #time(name) {
-    if (!this.#timings || name in this.#timings.rows) return;
-    this.#timings.rows[name] = (performance.now() - this.#timings.since) / 1000;
-    showTimings(Object.entries(this.#timings.rows), "from the end of your turn");
+  #settleTyped() {
+    this.#unanswered.delete(this.#typed?.question);
+    this.#typed?.resolve();
+    this.#typed = null;
+  }
+
+  #failTyped(error, answer) {
+    history.withdraw(this.#typed.question, answer);
+    this.#typed.reject(error);
+    this.#settleTyped();
   }
 }
 
-function discard(turn) {
-  history.remove(turn);
-  turn.node.remove();
+/** The microphone's latest sound, kept until the server has turned it into words. Times are the server's, in seconds. */
+class Tape {
+  /** The longest that the server may take to say that speech has begun, and what it usually takes at most. */
+  static #KEPT = 60;
+  static #LAG = 1;
+  /** A voice is at least this loud, for at least this long. */
+  static #PEAK = 0.1;
+  static #SECONDS = 0.25;
+  #pieces = [];
+  #end = 0;
+  #judged = 0;
+
+  add(samples, neededFrom = Infinity) {
+    this.#end += sound.secondsOf([samples]);
+    this.#pieces.push({ samples, end: this.#end });
+    while (this.#pieces[0].end < Math.min(neededFrom, this.#end - Tape.#KEPT)) this.#pieces.shift();
+  }
+
+  /** The server is alive, so it would have told of any speech before this. */
+  markJudged() {
+    this.#judged = this.#end - Tape.#LAG;
+  }
+
+  get hasUnjudgedSound() {
+    return sound.secondsOf(this.#between(this.#judged).filter((samples) => sound.peakOf(samples) > Tape.#PEAK)) > Tape.#SECONDS;
+  }
+
+  takeUnjudged() {
+    return this.take(this.#judged);
+  }
+
+  /** As a turn's recording. All before its end is let go. */
+  take(from, to = Infinity) {
+    const file = sound.wavFile(this.#between(from, to), "spoken.wav");
+    this.#pieces = this.#pieces.filter(({ end }) => end > to);
+    return { file, name: "Spoken" };
+  }
+
+  #between(from, to = Infinity) {
+    return this.#pieces.filter(({ end }) => end > from && end <= to).map(({ samples }) => samples);
+  }
 }

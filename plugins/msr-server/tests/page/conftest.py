@@ -1,4 +1,5 @@
 import contextlib
+import json
 import shutil
 from pathlib import Path
 
@@ -52,6 +53,23 @@ class Playground:
             self.click("#upload")
         chooser.value.set_files({"name": name, "mimeType": media_type, "buffer": data})
         self.get_by_role("button", name=f"Remove {name}").wait_for()
+
+    def hold_next_answer(self):
+        """As if the server were slow to begin it."""
+        self.route("**/v1/chat/*", lambda route: None, times=1)
+
+    def change_listing(self, server, change):
+        """Calls `change` with the `msr` of each model that the page will be told of."""
+        listing = json.loads(server.fetch("/v1/models").body)
+        for model in listing["data"]:
+            change(model["msr"])
+        self.route("**/v1/models", lambda route: route.fulfill(json=listing))
+
+    def expect_in_box(self, text, *names):
+        from playwright.sync_api import expect
+
+        expect(self.locator("#prompt")).to_have_value(text)
+        expect(self.locator("#attachments span")).to_have_text(list(names))
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,4 @@
+import base64
 import json
 import re
 from pathlib import Path
@@ -16,11 +17,34 @@ window.tracks = [];
 const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
 navigator.mediaDevices.getUserMedia = async (wishes) => {
   if (window.refusal) throw new DOMException("", window.refusal);
-  const stream = await open(wishes);
+  const stream = window.question ? await onDemand() : await open(wishes);
   window.tracks.push(...stream.getTracks());
   // For the tests that type, and must not be interrupted.
   if (window.silent) stream.getTracks()[0].enabled = false;
   return stream;
+};
+// A microphone that is silent until `say` is called.
+async function onDemand() {
+  const context = new AudioContext();
+  const file = Uint8Array.from(atob(question), (c) => c.charCodeAt(0));
+  const buffer = await context.decodeAudioData(file.buffer);
+  const microphone = context.createMediaStreamDestination();
+  const silence = new ConstantSourceNode(context, { offset: 0 });
+  silence.connect(microphone);
+  silence.start();
+  window.say = () => {
+    const source = new AudioBufferSourceNode(context, { buffer });
+    source.connect(microphone);
+    begin.call(source);
+    return new Promise((resolve) => (source.onended = resolve));
+  };
+  return microphone.stream;
+}
+// A server that hangs gets nothing, and so says nothing.
+const transmit = WebSocket.prototype.send;
+WebSocket.prototype.send = function (text) {
+  window.socket = this;
+  if (!window.hung) transmit.call(this, text);
 };
 const started = [];
 const { start: begin, stop: cut } = AudioBufferSourceNode.prototype;
@@ -70,6 +94,17 @@ def begin_muted(page):
     expect(page.locator("#state")).to_have_text("Muted")
 
 
+def begin_silent(page):
+    """The page's `say()` then asks a question, and resolves when that is over."""
+    page.evaluate("(sound) => (window.question = sound)", base64.b64encode(QUESTION.read_bytes()).decode())
+    page.click("#hands-free")
+    expect(page.locator("#state")).to_have_text("Listening")
+
+
+def count_words(turn):
+    return [len(turn.locator(part).text_content().split()) for part in (".words", ".unheard")]
+
+
 def microphone_is_off(page):
     return page.evaluate("tracks.every((track) => track.readyState === 'ended')")
 
@@ -103,7 +138,7 @@ def test_speech_over_a_reply_cuts_it_where_it_was_heard(page, serve):
     cut = page.locator(".assistant", has=page.locator(".words", has_text="word"), has_text="Interrupted")
     cut = cut.filter(has=page.locator(".unheard", has_text="word")).first
     expect(cut).to_be_visible(timeout=90_000)
-    kept, unheard = (len(cut.locator(part).text_content().split()) for part in (".words", ".unheard"))
+    kept, unheard = count_words(cut)
     assert kept + unheard == 200
     later = page.locator(".assistant .words", has_text=re.compile(rf"Saw:[\d,]*,{kept},\d+\b"))
     expect(later.first).to_be_visible(timeout=90_000)
@@ -142,7 +177,7 @@ def test_the_voice_and_the_choice_to_speak_reach_the_talk(page, serve):
     expect(answer.get_by_role("button")).to_have_text(["Copy"])
 
 
-def test_a_failed_reply_and_dropped_turns_are_told_and_the_talk_goes_on(page, serve):
+def test_dropped_turns_are_faded_and_a_typed_message_that_fails_goes_back_into_the_box(page, serve):
     page.visit(serve("talk", {"stages.count.config.max_turns": 3}).url)
     page.uncheck("#speak")
     begin_muted(page)
@@ -150,10 +185,12 @@ def test_a_failed_reply_and_dropped_turns_are_told_and_the_talk_goes_on(page, se
         page.ask(words)
         expect(page.locator(".assistant").nth(index)).to_have_attribute("aria-busy", "false")
     expect(page.locator(".note")).to_contain_text("no longer sees the oldest turns")
-    expect(page.locator(".user.forgotten").first).to_have_text("one")
+    expect(page.locator(".user.forgotten .words").first).to_have_text("one")
     page.ask("crash")
     expect(page.locator("#problem")).to_contain_text("it was told to")
-    page.ask("again")
+    page.expect_in_box("crash")
+    expect(page.locator("#log")).not_to_contain_text("crash")
+    expect(page.ask("a last try now").locator(".words")).to_have_text(re.compile(r"Saw:3,1,4$"))
     expect(page.locator(".assistant")).to_have_count(4)
 
 
@@ -224,9 +261,104 @@ def test_a_microphone_that_is_connected_late_is_heard(page, server):
 
 
 def test_it_is_hidden_on_a_server_without_the_route(page, server):
-    listing = json.loads(server.fetch("/v1/models").body)
-    listing["data"][0]["msr"]["routes"].remove("/v1/realtime")
-    page.route("**/v1/models", lambda route: route.fulfill(json=listing))
+    page.change_listing(server, lambda model: model.update(routes=["/v1/chat/completions"]))
     page.visit(server.url)
     expect(page.locator("#record")).to_be_visible()
     expect(page.locator("#hands-free")).to_be_hidden()
+
+
+def test_a_question_that_hands_free_cuts_short_is_known_and_its_picture_is_marked(page, server, media):
+    page.visit(server.url)
+    page.upload("a.png", "image/png", media.png(4, 3))
+    page.upload("clip.wav", "audio/wav", media.wav(1))
+    page.hold_next_answer()
+    page.ask("first")
+    begin_muted(page)
+    expect(page.locator(".user .heard")).to_have_text("1.0 seconds of sound")
+    expect(page.locator(".unseen img")).to_be_visible()
+    expect(page.locator(".note")).to_contain_text("the chat's words, but not its pictures")
+    expect(page.ask("second").locator(".words")).to_have_text("1.0 seconds of sound first second")
+    page.click("#hands-free")
+    expect(page.locator(".unseen, .note")).to_have_count(0)
+
+
+def test_words_count_as_heard_when_they_are_played_again(page, serve):
+    page.visit(serve("talk", {"stages.count.config.length": 9}).url)
+    begin_muted(page)
+    first = page.locator(".assistant").first
+    page.ask("go")
+    first.get_by_role("button", name="Play again").click()
+    expect(page.locator("#state")).to_have_text("Muted")
+    page.ask("and on")
+    second = page.locator(".assistant").nth(1)
+    second.get_by_role("button", name="Play again").wait_for()
+    assert count_words(first) == [10, 0]
+    # This takes the speaker from the second reply, whose words are then not heard until it is played too.
+    page.evaluate("document.querySelector('.assistant .tools').children[1].click()")
+    expect(second.locator(".unheard")).to_contain_text("word")
+    second.get_by_role("button", name="Play again").click()
+    expect(second.locator(".unheard")).to_be_empty()
+    expect(page.ask("last").locator(".words")).to_contain_text("Saw:1,10,2,10,1")
+
+
+@pytest.mark.parametrize(
+    ("ending", "remark"),
+    [
+        ("document.getElementById('hands-free').click()", "hands-free ended"),
+        ("socket.close()", "line was lost"),
+    ],
+    ids=["ended", "lost"],
+)
+def test_a_reply_that_the_end_of_the_talk_cuts_off_keeps_only_what_was_heard(page, serve, ending, remark):
+    page.visit(serve("talk", {"stages.count.config.length": 499}).url)
+    begin_muted(page)
+    expect(answer := page.ask("go")).to_have_attribute("aria-busy", "false")
+    page.wait_for_function("() => secondsHeard() > 0.7")
+    page.evaluate(ending)
+    expect(answer).to_contain_text(remark)
+    kept, unheard = count_words(answer)
+    assert kept + unheard == 500
+    assert kept == pytest.approx(page.evaluate("heardAtStop") / 0.2, abs=2)
+    expect(page.ask("more").locator(".words")).to_contain_text(f"Saw:1,{kept},1 ")
+
+
+def test_a_spoken_question_outlasts_stop_and_the_end_of_the_talk(page, serve, tmp_path, eventually):
+    (gate := tmp_path / "gate").touch()
+    page.visit((server := serve("talk", {"stages.hear.config.gate": str(gate)})).url)
+    begin_silent(page)
+    page.evaluate("say()")
+    expect(page.locator("#state")).to_have_text("Thinking")
+    page.click("#stop")
+    expect(page.locator("#state")).to_have_text("Listening")
+    gate.unlink()
+    expect(page.locator(".heard")).to_have_text("a question")
+    eventually(server.idle)
+    gate.touch()
+    page.evaluate("say()")
+    expect(page.locator("#state")).to_have_text("Thinking")
+    expect(page.locator(".assistant")).to_have_count(0)
+    page.click("#hands-free")
+    gate.unlink()
+    expect(page.locator(".user .heard")).to_have_text(["a question", "a question"])
+    expect(page.ask("typed").locator(".words")).to_have_text("Saw:5")
+
+
+def test_a_server_that_hangs_is_noticed_and_what_was_said_and_typed_is_kept(page, serve):
+    page.clock.install()
+    page.visit(serve("talk").url)
+    begin_silent(page)
+    expect(page.ask("one")).to_have_attribute("aria-busy", "false")
+    page.evaluate("window.hung = true; say()")
+    page.ask("two")
+    page.clock.run_for(6000)
+    expect(page.locator("#state")).not_to_have_text(re.compile("Listening|Thinking"))
+    page.clock.run_for(10_000)
+    expect(page.locator("#problem")).to_contain_text("The server does not answer")
+    assert microphone_is_off(page)
+    page.expect_in_box("two")
+    expect(page.locator(".user").last).to_contain_text("Not transcribed yet")
+    page.evaluate("window.hung = false")
+    page.click("#retry")
+    expect(page.locator(".user .heard").last).to_have_text(re.compile("a question|something else"))
+    expect(page.locator("#state")).to_have_text("Listening")
+    expect(page.ask().locator(".words")).to_have_text("Saw:1,1,3")

@@ -1,5 +1,7 @@
 """Stages with no weights, whose answers show what the page sent."""
 
+import time
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -26,8 +28,13 @@ def recount(
 
 
 @msr.stage
-def hear(audio: msr.Audio) -> str:
-    """The recording's question takes under 2 s, so any other sound means that its samples were garbled."""
+def hear(audio: msr.Audio, *, gate: str | None = None) -> str:
+    """The recording's question takes under 2 s, so any other sound means that its samples were garbled.
+
+    It waits for as long as the file `gate` exists.
+    """
+    while gate and Path(gate).exists():
+        time.sleep(0.01)
     return "a question" if 1 < audio.duration < 4 and audio.samples.abs().max() > 0.05 else "something else"
 
 
@@ -40,6 +47,25 @@ def count(messages: msr.Messages, *, length: int = 0, max_turns: int = 1000) -> 
         raise msr.Refused("there is no room", code="context_length_exceeded")
     counts = ",".join(str(len(message["content"].split())) for message in messages)
     return " ".join([f"Saw:{counts}", *["word"] * length])
+
+
+@msr.stage
+class Cramped:
+    """A token is a word. It answers with the first word of each question and then dots, while they fit."""
+
+    def __init__(self, ctx: msr.StageContext, *, context: int = 40, stated: bool = True, most: int = 99):
+        self.context, self.most = context, most
+        ctx.state_limits(msr.Limits(context_tokens=context if stated else None))
+
+    def __call__(self, messages: msr.Messages, report: msr.Diagnostics) -> str:
+        read = sum(len(message["content"].split()) for message in messages)
+        if read >= self.context:
+            raise msr.Refused("there is no room", code="context_length_exceeded")
+        firsts = [message["content"].split()[0] for message in messages if message["role"] == "user"]
+        words = ["".join(firsts), ".", ".", "."][: min(self.most, self.context - read)]
+        reason = "stop" if len(words) == 4 else "length"
+        report.update(msr.Usage(prompt_tokens=read, completion_tokens=len(words), stop_reason=reason))
+        return " ".join(words)
 
 
 @msr.stage

@@ -1,0 +1,188 @@
+// The side panel: a model's stages, a request's route through them, and its timings.
+import { byId, element } from "./elements.js";
+
+const GUTTER = 40;
+const REASONS = { off: "not on the route", skipped: "skipped", unknown: "no output seen" };
+const owner = (end) => end.split(":")[0];
+const duration = (s) => (s < 1 ? `${Math.round(s * 1000)} ms` : `${s.toFixed(2)} s`);
+// An input or a terminal has one source or a list of them. A constant has none.
+const listed = (sources) => [sources ?? []].flat();
+const short = (source) => source.replace(/^request:/, "");
+const sourcesOf = ({ inputs, conditions }) =>
+  [...Object.values(inputs), ...Object.values(conditions).map(({ from }) => from)].flatMap(listed);
+let redraw = () => {};
+new ResizeObserver(() => redraw()).observe(byId("stages"));
+/** The request that the panel shows. */
+let shown = null;
+
+export function showModel({ topology }) {
+  shown = null;
+  drawStages(topology, () => "");
+  drawTimings([], "");
+}
+
+/**
+ * One request in the panel, until another or another model takes its place. The server reports on a request only if it
+ * succeeds. Until then, and after any other end, the panel says no more than the page has seen for itself.
+ */
+export class Progress {
+  #topology;
+  #handsFree;
+  #began = performance.now();
+  #route = null;
+  /** By terminal, the seconds to its first output. */
+  #firsts = {};
+  /** The last row of the timings. */
+  #ending = null;
+
+  constructor({ topology }, { handsFree = false } = {}) {
+    [this.#topology, this.#handsFree] = [topology, handsFree];
+    shown = this;
+    this.#draw();
+  }
+
+  saw(terminal) {
+    if (this.#ending || terminal in this.#firsts) return;
+    this.#firsts[terminal] = this.#seconds;
+    this.#draw();
+  }
+
+  /** Takes the server's `msr`: the route at the start, and at the end also what was skipped and the timings. */
+  report({ route, skipped, timings }) {
+    this.#route = route;
+    if (!timings) return this.#draw();
+    if (shown !== this) return;
+    const state = (id) => (skipped.includes(id) ? "skipped" : route.stages.includes(id) ? "on" : "off");
+    drawStages(this.#topology, state, route, timings.busy);
+    drawTimings([["Queued", timings.queued], ...firstRows(timings.first_chunk), ["Done", timings.total]], "from the request's start");
+  }
+
+  /** The request is made anew. */
+  restart() {
+    [this.#route, this.#firsts] = [null, {}];
+    this.#draw();
+  }
+
+  end(how) {
+    this.#ending ??= [how, this.#seconds];
+    this.#draw();
+  }
+
+  get #seconds() {
+    return (performance.now() - this.#began) / 1000;
+  }
+
+  #draw() {
+    if (shown !== this) return;
+    const ran = this.#ran();
+    const state = (id) => {
+      if (this.#route && !this.#route.stages.includes(id)) return "off";
+      return ran.has(id) ? "on" : this.#ending && this.#ending[0] !== "Done" ? "unknown" : "";
+    };
+    // A talk makes several requests for a turn, and tells of no routes.
+    drawStages(this.#topology, this.#handsFree ? () => "" : state, this.#route);
+    drawTimings([...firstRows(this.#firsts), ...(this.#ending ? [this.#ending] : [])], this.#handsFree ? "from the end of your turn" : "as the page saw them");
+  }
+
+  /** The stages that the output so far must have come from. Where a stage may be skipped, only the last is certain. */
+  #ran() {
+    const { stages, terminals } = this.#topology;
+    const branches = Object.values(stages).some(({ conditions }) => Object.keys(conditions).length);
+    const ran = new Set(Object.keys(this.#firsts).map((name) => listed(terminals[name])).filter(({ length }) => length === 1).flat().map(owner));
+    for (const id of branches ? [] : ran) this.#route?.edges.forEach(([from, to]) => owner(to) === id && ran.add(owner(from)));
+    return ran;
+  }
+}
+
+/** `stateOf` gives "on" for a stage that has run, a key of REASONS, or "" if there is nothing to say. */
+function drawStages(topology, stateOf, route, busy) {
+  const cards = new Map([...producersFirst(topology.stages)].map((id) => [id, card(topology, id, stateOf(id), busy?.[id])]));
+  const edges = Object.entries(topology.stages).flatMap(([id, stage]) =>
+    sourcesOf(stage)
+      .filter((source) => cards.has(owner(source)))
+      .map((source) => {
+        const ends = [owner(source), id].map(stateOf);
+        const planned = !route || route.edges.some(([from, to]) => from === source && owner(to) === id);
+        const state = !planned || ends.some((end) => end in REASONS) ? "off" : ends.includes("") ? "" : "on";
+        return { from: owner(source), to: id, state };
+      }),
+  );
+  byId("label").textContent = topology.label;
+  byId("stages").replaceChildren(...cards.values());
+  redraw = () => drawEdges(cards, edges);
+  redraw();
+}
+
+function producersFirst(stages) {
+  const order = new Set();
+  const visit = (id) => {
+    if (!Object.hasOwn(stages, id) || order.has(id)) return;
+    sourcesOf(stages[id]).map(owner).forEach(visit);
+    order.add(id);
+  };
+  Object.keys(stages).forEach(visit);
+  return order;
+}
+
+function card(topology, id, state, busy) {
+  const stage = topology.stages[id];
+  const reads = Object.values(stage.inputs).map((sources) => listed(sources).map(short).join(" or ") || "a constant");
+  const terminals = Object.keys(topology.terminals).filter((name) =>
+    listed(topology.terminals[name]).map(owner).includes(id),
+  );
+  const badges = terminals.map((name) => element("span", "terminal", `→ ${name}`));
+  const note = REASONS[state] ?? (busy === undefined ? "" : `busy ${duration(busy)}`);
+  const node = element(
+    "li",
+    state in REASONS ? `off ${state}` : state,
+    element("div", "", element("b", "", id), element("code", "", stage.runner), element("span", "busy", note)),
+    element("div", "", `reads ${reads.join(", ")}`),
+    ...Object.entries(stage.conditions).map(conditionLine),
+    element("div", "", `on lane ${stage.lane}`, element("span", "terminals", ...badges)),
+  );
+  node.dataset.stage = id;
+  return node;
+}
+
+function conditionLine([key, { from, equals }]) {
+  const texts = listed(equals).map((text) => JSON.stringify(text));
+  return element("div", "condition", `runs ${key} ${short(from)}${texts.length ? ` equals ${texts.join(" or ")}` : ""}`);
+}
+
+function drawEdges(cards, edges) {
+  const svg = byId("edges");
+  const list = byId("stages").getBoundingClientRect();
+  const ids = [...cards.keys()];
+  const x = GUTTER - 15;
+  const y = (id) => cards.get(id).getBoundingClientRect().top - list.top + 20;
+  const lines = edges.map(({ from, to, state }) => {
+    // An edge that passes other stages bows out around them.
+    const bow = x - Math.min(30, 18 * (ids.indexOf(to) - ids.indexOf(from) - 1));
+    const d = `M${x} ${y(from)} C${bow} ${y(from)} ${bow} ${y(to)} ${x} ${y(to)}`;
+    return shape("path", { d, class: state });
+  });
+  const dots = ids.map((id) => shape("circle", { cx: x, cy: y(id), r: 5, class: cards.get(id).className }));
+  svg.setAttribute("width", GUTTER);
+  svg.setAttribute("height", y(ids.at(-1)) + 10);
+  svg.replaceChildren(...lines, ...dots);
+}
+
+function shape(tag, attributes) {
+  const node = document.createElementNS(byId("edges").namespaceURI, tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  return node;
+}
+
+const firstRows = (firsts) => Object.entries(firsts).map(([terminal, seconds]) => [`First ${terminal}`, seconds]);
+
+/** Each row is a name and its seconds. */
+function drawTimings(rows, since) {
+  const longest = Math.max(...rows.map(([, seconds]) => seconds));
+  const cells = rows.flatMap(([name, seconds]) => {
+    const bar = element("dd", "bar");
+    bar.style.width = `${(100 * seconds) / longest}%`;
+    return [element("dt", "", name), bar, element("dd", "", duration(seconds))];
+  });
+  byId("timings").replaceChildren(...cells);
+  byId("since").textContent = since;
+}

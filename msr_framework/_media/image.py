@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 MAX_PIXELS = 80_000_000
 
 #: Named, since some of Pillow's other readers start outside programs.
-_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")
 #: What makes a picture upright, for each EXIF orientation.
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -43,7 +43,7 @@ def load_image(source: Source) -> torch.Tensor:
     from PIL import ExifTags, Image
 
     with _opened(source) as opened:
-        # Pillow turns a TIFF itself, as it loads it, and then drops the tag.
+        # A TIFF or a HEIC is turned as it is loaded, and then has no such tag.
         opened.load()
         # Not ImageOps.exif_transpose: it writes the other tags back, and fails on mistyped ones.
         turn = _TURNS.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
@@ -63,8 +63,10 @@ def count_pixels(source: Source) -> int:
 
 @contextlib.contextmanager
 def _opened(source: Source) -> Iterator[ImageFile.ImageFile]:
+    from pi_heif import register_heif_opener  # type: ignore[import-untyped]
     from PIL import Image, UnidentifiedImageError
 
+    register_heif_opener()
     limit = f"the limit is {MAX_PIXELS // 1_000_000} megapixels"
     with reading(source, "image") as file:
         try:
@@ -78,5 +80,5 @@ def _opened(source: Source) -> Iterator[ImageFile.ImageFile]:
             raise MediaError(f"it is not an image in a known format ({', '.join(_FORMATS)})") from error
         except Image.DecompressionBombError as error:
             raise MediaError(f"it is too large: {limit}") from error
-        except (SyntaxError, ValueError, RuntimeError) as error:
+        except (SyntaxError, ValueError, RuntimeError, EOFError) as error:
             raise MediaError(str(error)) from error

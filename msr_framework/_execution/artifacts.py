@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from .._artifact import HUB_ARTIFACT, Artifact
 from .._errors import LoadError
 from .._topology.settings import artifacts_in, located
 from .._topology.wiring import CheckedTopology
-from .hub import download
+from .hub import download, file_names
 
 #: The library prints nothing; the command turns this on.
 show_progress = False
@@ -51,19 +51,36 @@ def fetch(
     refresh: bool = False,
 ) -> Path:
     """The files of `artifact`, or else of the stage's own. With `refresh`, the hub's newest."""
-    key, own = f"stages.{stage_id}.artifact", topology.config.stages[stage_id].artifact
-    if artifact is not None:
-        place = located(topology.config, "", Artifact(artifact), topology.root)
-    elif own is not None:
-        place = located(topology.config, key, own, topology.root)
-    else:
-        raise LoadError(f"it needs an artifact: set {key} to hf:owner/repo or a path")
+    place = _place(topology, stage_id, artifact)
     return place if isinstance(place, Path) else _from_the_hub(place, globs, refresh)
 
 
+def list_files(topology: CheckedTopology, stage_id: str, artifact: str | None, *, refresh: bool) -> list[str]:
+    """The names at the top of the folder that `fetch` would give."""
+    place = _place(topology, stage_id, artifact)
+    if isinstance(place, Path):
+        return sorted(file.name for file in place.glob("*") if file.is_file())
+    with _repository(place) as (repo, revision):
+        files = map(PurePosixPath, file_names(repo, revision, refresh=refresh))
+    return sorted(file.name for file in files if file.parent == PurePosixPath(_inside(place)))
+
+
+def _place(topology: CheckedTopology, stage_id: str, artifact: str | None) -> Path | str:
+    key, own = f"stages.{stage_id}.artifact", topology.config.stages[stage_id].artifact
+    if artifact is not None:
+        return located(topology.config, "", Artifact(artifact), topology.root)
+    if own is None:
+        raise LoadError(f"it needs an artifact: set {key} to hf:owner/repo or a path")
+    return located(topology.config, key, own, topology.root)
+
+
+def _inside(artifact: str) -> str:
+    """Its path in its repository."""
+    return "/".join(artifact.partition("@")[0].split("/")[2:]).strip("/")
+
+
 def _from_the_hub(artifact: str, globs: Sequence[str], refresh: bool) -> Path:
-    name, _, _ = artifact.partition("@")
-    inside = "/".join(name.split("/")[2:]).strip("/")
+    inside = _inside(artifact)
     patterns = [f"{inside}/{pattern}".lstrip("/") for pattern in globs or ["*"]]
     # The name alone does not tell a file from a folder, so it is asked for as both.
     path = _download(artifact, [*patterns, glob.escape(inside)] if inside else patterns, refresh) / inside
@@ -77,10 +94,17 @@ def _from_the_hub(artifact: str, globs: Sequence[str], refresh: bool) -> Path:
 
 
 def _download(artifact: str, patterns: list[str], refresh: bool) -> Path:
+    with _repository(artifact) as (repo, revision):
+        return download(repo, revision, patterns, refresh=refresh, shown=show_progress)
+
+
+@contextlib.contextmanager
+def _repository(artifact: str) -> Iterator[tuple[str, str | None]]:
+    """Its name and revision. Errors inside name the artifact."""
     parts = HUB_ARTIFACT.fullmatch(artifact)
     assert parts is not None
     try:
-        return download(parts["repo"], parts["revision"], patterns, refresh=refresh, shown=show_progress)
+        yield parts["repo"], parts["revision"]
     except LoadError as error:
         raise LoadError(f"cannot download {artifact}: {error}") from error
 

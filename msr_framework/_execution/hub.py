@@ -28,13 +28,9 @@ _unlisted: set[Path] = set()
 
 def download(repo: str, revision: str | None, patterns: list[str], *, refresh: bool, shown: bool) -> Path:
     """The snapshot's folder, with all files that match. Only `refresh` looks for a newer commit."""
-    # The variable is for the hub's native downloader, the constant for a hub that was imported earlier.
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import constants
 
-    constants.HF_HUB_DISABLE_TELEMETRY = True
-    constants.DOWNLOAD_CHUNK_SIZE = _CHUNK_BYTES
-    try:
+    with _asking():
         folder = _snapshot(repo, revision, patterns, refresh)
         sizes = _listing(repo, folder) or {}
         wanted = {
@@ -46,13 +42,36 @@ def download(repo: str, revision: str | None, patterns: list[str], *, refresh: b
             raise _offline(next(iter(wanted)))
         if wanted:
             _download_files(repo, folder, wanted, shown)
+    return folder
+
+
+def file_names(repo: str, revision: str | None, *, refresh: bool) -> list[str]:
+    """Those of the commit that `download` uses or, if it cannot be listed, those that are cached."""
+    with _asking():
+        folder = _snapshot(repo, revision, ["*"], refresh)
+        return list(_listing(repo, folder) or _held(folder))
+
+
+@contextlib.contextmanager
+def _asking() -> Iterator[None]:
+    from huggingface_hub import constants
+
+    # The variable is for the hub's native downloader.
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    constants.HF_HUB_DISABLE_TELEMETRY = True
+    constants.DOWNLOAD_CHUNK_SIZE = _CHUNK_BYTES
+    try:
+        yield
     except Stalled as stall:
         raise LoadError(f"nothing came from {constants.ENDPOINT} for {stall}; check the network") from None
     except LoadError:
         raise
     except Exception as error:  # Its versions raise the errors of different HTTP libraries.
         raise LoadError(describe(error)) from error
-    return folder
+
+
+def _held(folder: Path) -> list[str]:
+    return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
 
 
 def _offline(what: str) -> LoadError:
@@ -98,8 +117,7 @@ def _snapshot(repo: str, revision: str | None, patterns: list[str], refresh: boo
     if cached is not None and not refresh:
         if _listing(repo, cached) is not None:
             return cached
-        held = [file.relative_to(cached).as_posix() for file in cached.rglob("*") if file.is_file()]
-        may_do = bool(_matching(held, patterns))
+        may_do = bool(_matching(_held(cached), patterns))
         if may_do and cached in _unlisted:
             return cached
         find = functools.partial(find, revision=cached.name)

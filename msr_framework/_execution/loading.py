@@ -16,7 +16,7 @@ from .._stages.context import StageContext
 from .._stages.interface import IStage
 from .._stages.shared import SharedResources
 from .._topology.wiring import CheckedTopology
-from .artifacts import check_artifacts, damaged_weights, fetch
+from .artifacts import check_artifacts, damaged_weights, fetch, list_files
 from .executor import Executor
 from .lane import Lane
 from .scheduler import Scheduler
@@ -62,6 +62,8 @@ def stage_context(
     placement: Placement,
     shared: SharedResources,
     fetcher: Callable[[Sequence[str], str | None], Path],
+    *,
+    refresh: bool = False,
 ) -> StageContext:
     return StageContext(
         stage_id=stage_id,
@@ -73,6 +75,7 @@ def stage_context(
         placement=placement,
         calls=SideCalls(stage_id),
         fetch=fetcher,
+        list_files=functools.partial(list_files, topology, stage_id, refresh=refresh),
     )
 
 

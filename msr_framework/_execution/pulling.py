@@ -41,7 +41,7 @@ def _pull_stage(topology: CheckedTopology, stage_id: str, on_the_hub: list[str])
 
     placement = _placement(topology, stage_id)
     # With resources of its own, each stage's weights are freed before the next one's are read.
-    context = stage_context(topology, stage_id, placement, SharedResources(), fetch_newest)
+    context = stage_context(topology, stage_id, placement, SharedResources(), fetch_newest, refresh=True)
     try:
         if runner.on_pull is not None:
             runner.on_pull(context)

@@ -33,6 +33,7 @@ class StageContext:
     _placement: Placement
     _calls: SideCalls
     _fetch: Callable[[Sequence[str], str | None], Path]
+    _list_files: Callable[[str | None], list[str]]
     _stated: list[Limits] = attrs.field(factory=list, init=False)
 
     def fetch(self, *globs: str, artifact: str | None = None) -> Path:
@@ -42,6 +43,13 @@ class StageContext:
         that have its name and the ending of a `*.ending` glob.
         """
         return self._fetch(globs, artifact)
+
+    def list_files(self, artifact: str | None = None) -> list[str]:
+        """The names of the files at the top of the folder that `fetch` would give. None is downloaded.
+
+        An artifact that is itself a file has none.
+        """
+        return self._list_files(artifact)
 
     def state_limits(self, limits: Limits) -> None:
         """Tell the engine's users what the stage can hold. Call it at load, and again if that changes."""

@@ -57,7 +57,7 @@ def msr_reader(file):
 
     checkpoint, tokenizer = GgufCheckpoint(Path(file)), read_vocabulary(Path(file)).tokenizer
     llama, source = Llama(checkpoint.config()), checkpoint.source()
-    weights = PackedWeights(llama, source, pack(llama, source, "int8"), _step.instruction_sets()[0])
+    weights = PackedWeights(llama, pack(llama, source, "int8"), _step.instruction_sets()[0])
 
     def logits(tokens):
         return native_logits(

@@ -48,7 +48,7 @@ def main():
     fp32_loss = -fp32.gather(1, following).mean().item()
     llama, source, rows = Llama(Checkpoint(folder).config()), Safetensors(folder), []
     for precision in ("int8", "int4"):
-        weights = PackedWeights(llama, source, pack(llama, source, precision), _step.instruction_sets()[0])
+        weights = PackedWeights(llama, pack(llama, source, precision), _step.instruction_sets()[0])
         backend = NativeBackend(weights, WINDOW, NativeBackend.max_feed_tokens, THREADS)
         ours = torch.cat([native_logits(backend, window[:-1].tolist()) for window in windows]).log_softmax(1)
         loss = -ours.gather(1, following).mean().item()

@@ -1,18 +1,28 @@
 """A checkpoint, which is a folder or a GGUF file: its settings, and where its weights are."""
 
-import json
 from pathlib import Path
 from typing import Any
 
+from msr_framework.modeling import read_config
 from msr_llm._converted._store import cached
 from msr_llm._formats._gguf import GgufFile, open_gguf
 from msr_llm._formats._safetensors import GroupedSafetensors, Safetensors, Scheme
 from msr_llm._transformers._config import library_versions, plain_settings
 
 DEFAULT_MAX_SEQ = 4096
+# One picture may take over a thousand positions.
+_IMAGES_MAX_SEQ = 8192
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 # Raise this with any change to what `plain_settings` gives.
 _VERSION = 1
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+)
 
 
 class Checkpoint:
@@ -20,14 +30,15 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         if not (folder / "config.json").is_file():
-            raise ValueError(
-                f"{folder} has no config.json, so it is not a language model's checkpoint; "
-                "for a GGUF file, name the file itself"
-            )
+            raise ValueError(f"{folder} has no config.json and no GGUF file, so it is not a language model")
         self.folder = folder
-        self.settings: dict[str, Any] = _read_json(folder / "config.json")
+        self.settings: dict[str, Any] = read_config(folder / "config.json")
         if not isinstance(self.settings.get("model_type"), str):
             raise ValueError(f"the config.json in {folder} names no model_type")
+        for settings in (self.settings, self.settings.get("text_config") or {}):
+            for key in _SIZES:
+                if isinstance(size := settings.get(key), int | float) and not 1 <= size < 2**31:
+                    raise ValueError(f"{folder / 'config.json'} is damaged: its {key} is {size}")
         self.family: str = self.settings["model_type"]
         quantisation = self.settings.get("quantization_config")
         self.scheme = None if quantisation is None else Scheme.of(quantisation)
@@ -55,7 +66,9 @@ class Checkpoint:
         whole, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
         if whole.is_file() or not index.is_file():
             return whole.is_file()
-        return all((self.folder / shard).is_file() for shard in set(_read_json(index)["weight_map"].values()))
+        return all(
+            (self.folder / shard).is_file() for shard in set(read_config(index)["weight_map"].values())
+        )
 
     def files(self) -> list[Path]:
         """Those that converted weights depend on."""
@@ -72,7 +85,7 @@ class Checkpoint:
 
     def generation(self) -> dict[str, Any]:
         file = self.folder / "generation_config.json"
-        return _read_json(file) if file.is_file() else {}
+        return read_config(file) if file.is_file() else {}
 
     def end_tokens(self, configured: int | list[int] | None) -> frozenset[int]:
         """Those of `generation_config.json`, or else those that the config has."""
@@ -111,17 +124,8 @@ def checkpoint_at(path: Path) -> Checkpoint | GgufCheckpoint:
     return GgufCheckpoint(path) if path.is_file() else Checkpoint(path)
 
 
-def choose_max_seq(wanted: int | None, limit: int | None) -> int:
+def choose_max_seq(wanted: int | None, limit: int | None, reads_images: bool) -> int:
     if wanted is not None and limit is not None and wanted > limit:
         raise ValueError(f"max_seq is {wanted}, but this model's limit is {limit} positions")
-    return wanted or min(limit or DEFAULT_MAX_SEQ, DEFAULT_MAX_SEQ)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        settings = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is cut off or damaged: {error}") from error
-    if not isinstance(settings, dict):
-        raise ValueError(f"{path} is damaged: it is no JSON object")
-    return settings
+    usual = _IMAGES_MAX_SEQ if reads_images else DEFAULT_MAX_SEQ
+    return wanted or min(limit or usual, usual)

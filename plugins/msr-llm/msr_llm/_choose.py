@@ -109,7 +109,7 @@ def _native(ctx: msr.StageContext, folder: Path, llama: Llama, max_seq: int) -> 
     precision = "int4" if ctx.config.precision == "int4" else "int8"
 
     def read(source: Any) -> _weights.PackedWeights:
-        return _weights.PackedWeights(llama, source, packed_once(folder, llama, source, precision), best)
+        return _weights.PackedWeights(llama, packed_once(folder, llama, source, precision), best)
 
     def open_backend() -> Backend:
         weights = _shared(ctx, folder, f"{precision} {best}", read)

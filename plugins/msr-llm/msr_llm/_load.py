@@ -3,7 +3,9 @@
 A model type is run by the package that adds it, or else by our own back ends, or else by transformers.
 """
 
+import glob
 import logging
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -27,6 +29,8 @@ _SETTINGS_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
+# What is published beside a model in GGUF: its image encoder, and the statistics that it was quantised by.
+_NO_MODEL = re.compile(r"mmproj|^imatrix|\.imatrix\.gguf$", re.IGNORECASE)
 
 
 @attrs.frozen
@@ -44,12 +48,12 @@ class Found:
     generation: Mapping[str, Any]
 
 
-#: From a model's limit on positions, if it has one, to its `max_seq`.
-_Fit = Callable[[int | None], int]
+#: From a model's limit on positions, if it has one, and whether it reads images, to its `max_seq`.
+_Fit = Callable[[int | None, bool], int]
 
 
 def find_model(ctx: msr.StageContext) -> Found:
-    return _find(ctx, partial(choose_max_seq, ctx.config.max_seq))
+    return _find(ctx, ctx.list_files(), partial(choose_max_seq, ctx.config.max_seq))
 
 
 def find_draft(ctx: msr.StageContext, model: Found) -> Found:
@@ -57,18 +61,21 @@ def find_draft(ctx: msr.StageContext, model: Found) -> Found:
     fetch, artifact, config = ctx.fetch, ctx.config.draft, attrs.evolve(ctx.config, max_seq=None)
     ctx = attrs.evolve(ctx, config=config, fetch=lambda globs, _: fetch(*globs, artifact=artifact))
     try:
-        return _find(ctx, lambda limit: min(model.max_seq, limit or model.max_seq))
+        return _find(
+            ctx, ctx.list_files(artifact), lambda limit, _: min(model.max_seq, limit or model.max_seq)
+        )
     except ValueError as error:
         raise ValueError(f"config.draft: {error}") from error
 
 
-def _find(ctx: msr.StageContext, fit: _Fit) -> Found:
-    folder = Path(ctx.fetch(*_SETTINGS_FILES))
+def _find(ctx: msr.StageContext, names: list[str], fit: _Fit) -> Found:
+    name = _only_gguf(names)
+    folder = ctx.fetch(*_SETTINGS_FILES) if name is None else ctx.fetch(glob.escape(name)) / name
     if folder.is_file():
         return _ported(ctx, folder, GgufCheckpoint(folder), fit)
     checkpoint = Checkpoint(folder)
     if (added := from_plugin(checkpoint.settings)) is not None:
-        max_seq = fit(added.max_positions)
+        max_seq = fit(added.max_positions, False)
         eos = checkpoint.end_tokens(checkpoint.settings.get("eos_token_id"))
         choose = partial(choose_architecture, ctx, folder, added, max_seq)
         return Found(folder, added.shape.vocab, max_seq, eos, None, choose, checkpoint.generation())
@@ -82,6 +89,18 @@ def _find(ctx: msr.StageContext, fit: _Fit) -> Found:
         return _through_transformers(ctx, checkpoint, str(reason), fit)
 
 
+def _only_gguf(names: list[str]) -> str | None:
+    """The model of a folder that has no safetensors. It may well have a config.json."""
+    if any(name.startswith("model") and ".safetensors" in name for name in names):
+        return None
+    models = [name for name in names if name.lower().endswith(".gguf") and not _NO_MODEL.search(name)]
+    if len(models) > 1:
+        raise ValueError(
+            f"the artifact has {len(models)} GGUF files; add /NAME to it for one of: {', '.join(models)}"
+        )
+    return models[0] if models else None
+
+
 def _check_family(checkpoint: Checkpoint) -> None:
     family = checkpoint.family
     if family in WRAPPERS:
@@ -93,7 +112,7 @@ def _check_family(checkpoint: Checkpoint) -> None:
 def _ported(ctx: msr.StageContext, path: Path, checkpoint: Checkpoint | GgufCheckpoint, fit: _Fit) -> Found:
     config = checkpoint.config()
     llama = Llama(config, ctx.config.max_seq)
-    max_seq = fit(llama.max_positions)
+    max_seq = fit(llama.max_positions, llama.image_token is not None)
     eos = checkpoint.end_tokens(config.get("eos_token_id"))
     choose = partial(choose_architecture, ctx, path, llama, max_seq)
     return Found(path, llama.shape.vocab, max_seq, eos, llama.image_token, choose, checkpoint.generation())
@@ -120,7 +139,7 @@ def _through_transformers(ctx: msr.StageContext, checkpoint: Checkpoint, reason:
             f"this {family!r} model runs through transformers, in bf16 or fp32 but not {precision!r}"
         )
     text = config.get_text_config(decoder=True)
-    max_seq = fit(max_positions(text))
+    max_seq = fit(max_positions(text), False)
     eos = checkpoint.end_tokens(checkpoint.settings.get("eos_token_id", text.to_dict().get("eos_token_id")))
     _log.warning("this model runs through transformers, which is the slower path (%s)", reason)
     choose = partial(choose_transformers, ctx, checkpoint.folder, config, max_seq)

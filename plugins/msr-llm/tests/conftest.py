@@ -131,7 +131,7 @@ def open_backend():
         from msr_llm._formats._safetensors import Safetensors
 
         source = Safetensors(folder)
-        weights = PackedWeights(llama, source, pack(llama, source, "int8"), kind)
+        weights = PackedWeights(llama, pack(llama, source, "int8"), kind)
         return NativeBackend(weights, max_seq, rows, threads)
 
     return open_backend

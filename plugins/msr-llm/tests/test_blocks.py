@@ -68,7 +68,7 @@ def wide(make_checkpoint):
 
 def native(folder, source, instructions, precision="int8"):
     llama = Llama(Checkpoint(folder).config())
-    return NativeBackend(PackedWeights(llama, source, pack(llama, source, precision), instructions), 64, 2, 2)
+    return NativeBackend(PackedWeights(llama, pack(llama, source, precision), instructions), 64, 2, 2)
 
 
 def in_torch(folder, source):
@@ -96,7 +96,7 @@ def test_weights_take_no_more_memory_than_in_the_file(wide, kind):
     names = [name for name in source.names() if name.endswith(("proj.weight", "head.weight"))]
     stored = sum(source.matrix(name, *source.stored(name).shape).data.size for name in names)
     # The rest is each output's bias, the norms, and the head's last tile.
-    assert stored < len(pack(llama, source, "int8").data) < 1.07 * stored
+    assert stored < pack(llama, source, "int8").table_start < 1.07 * stored
 
 
 def test_int4_is_near_the_original_and_about_half_the_size_of_int8(backbone, wide):
@@ -104,7 +104,7 @@ def test_int4_is_near_the_original_and_about_half_the_size_of_int8(backbone, wid
     [ours] = native(wide, source, "plain", "int4").forward([Feed(0, 0, TOKENS[:1])])
     [int8] = native(wide, source, "plain").forward([Feed(0, 0, TOKENS[:1])])
     assert 0.01 * int8.norm() < (ours - int8).norm() < 0.5 * int8.norm()
-    assert len(pack(llama, source, "int4").data) < 0.7 * len(pack(llama, source, "int8").data)
+    assert pack(llama, source, "int4").table_start < 0.7 * pack(llama, source, "int8").table_start
     inputs = {"prompt": "Hi", "sampling": {"max_tokens": 4, "min_tokens": 4}}
     out = testing.run(backbone, inputs, artifact=wide, config={"precision": "int4"})
     assert out.diagnostics["completion_tokens"] == 4

@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from damage import overwrite, zero
 
 import msr_framework as msr
 from msr_framework import testing
@@ -58,6 +59,9 @@ def test_logits_are_close_to_those_of_transformers(tiny, open_backend, precision
         ({"model_type": "qwen3"}, {}, "no tensor model.layers.0.self_attn.q_norm"),
         ({"num_hidden_layers": 3}, {}, "no tensor model.layers.2"),
         ({"intermediate_size": 128}, {}, r"gate_proj.weight has the shape \(96, 64\)"),
+        ({"num_hidden_layers": 1}, {}, "more than the 1 layers"),
+        ({"num_attention_heads": 0}, {}, "config.json is damaged: its num_attention_heads is 0"),
+        ({"rms_norm_eps": -1.0}, {}, "config.json is damaged: its rms_norm_eps is -1.0"),
         ({}, {"max_seq": 513}, "limit is 512"),
     ],
 )
@@ -82,6 +86,33 @@ def test_a_missing_file_is_named(backbone, tiny, tmp_path, file, cause):
     folder = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns(file))
     with pytest.raises(msr.LoadError, match=cause):
         testing.run(backbone, {"prompt": "Hi"}, artifact=folder)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_weights_that_were_not_filled_are_named(backbone, make_checkpoint, family):
+    folder = make_checkpoint(family)
+    zero(folder / "model.safetensors")
+    with pytest.raises(msr.LoadError, match=r"model\.safetensors is damaged: .* are all zeros"):
+        testing.run(backbone, {"prompt": "Hi"}, artifact=folder)
+
+
+WAYS = {
+    "the native step": ("llama", {}, {}),
+    "a draft": ("llama", {}, {"draft": ...}),
+    "torch in int8": ("llama", {"intermediate_size": 100}, {}),
+    "torch in fp32": ("llama", {}, {"precision": "fp32"}),
+    "transformers": ("gpt_neox", {}, {"precision": "fp32"}),
+}
+
+
+@pytest.mark.parametrize(("family", "changes", "config"), WAYS.values(), ids=WAYS)
+def test_a_loaded_checkpoint_may_be_overwritten(backbone, make_checkpoint, family, changes, config):
+    folder, request = make_checkpoint(family, **changes), {"prompt": "Hello", "sampling": {"max_tokens": 8}}
+    config = {key: str(folder) if value is ... else value for key, value in config.items()}
+    expected = testing.run(backbone, request, artifact=folder, config=config).values
+    with testing.Harness(backbone, artifact=folder, config=config) as harness:
+        overwrite(folder)
+        assert harness.run(request).values == expected
 
 
 def test_engines_with_the_same_resources_share_weights(tiny, monkeypatch):

@@ -12,6 +12,7 @@ import pytest
 
 import msr_llm
 from msr_framework import testing
+from msr_llm._checkpoint import Checkpoint
 from msr_llm._converted import _store
 
 DATA = np.random.default_rng(0).integers(256, size=300_000, dtype=np.uint8)
@@ -64,6 +65,7 @@ def test_a_damaged_entry_is_made_again(source, place, damage, caplog):
     converts(source)
     [entry] = place.iterdir()
     written = entry.stat().st_mtime
+    entry.chmod(0o644)
     entry.write_bytes(damage(entry.read_bytes()))
     os.utime(entry, (written, written))
     assert [converts(source), converts(source)] == [True, False]
@@ -73,7 +75,9 @@ def test_a_damaged_entry_is_made_again(source, place, damage, caplog):
 def test_a_write_between_the_samples_of_a_large_entry_is_noticed(source, place):
     data = np.zeros(2**26, np.uint8)
     converts(source, data=data)
-    with next(place.iterdir()).open("r+b") as file:
+    [entry] = place.iterdir()
+    entry.chmod(0o644)
+    with entry.open("r+b") as file:
         file.seek(200_000)
         file.write(b"\1")
     assert converts(source, data=data)
@@ -150,6 +154,20 @@ def test_an_edited_checkpoint_is_read_afresh(backbone, tiny, make_checkpoint, tm
     )
     (folder / "chat_template.jinja").write_text("abc")
     assert testing.run(backbone, REQUEST, artifact=folder).diagnostics["prompt_tokens"] == 3
+
+
+def test_a_loaded_model_outlasts_its_entries(backbone, tiny, place):
+    expected = testing.run(backbone, REQUEST, artifact=tiny).values
+    with (
+        testing.Harness(backbone, artifact=tiny) as replaced,
+        testing.Harness(backbone, artifact=tiny) as cleared,
+    ):
+        assert not any(entry.stat().st_mode & 0o222 for entry in place.iterdir())
+        files = Checkpoint(tiny).files()
+        _store.cached(tiny, files, "weights", "another version", lambda: ({}, DATA))
+        assert replaced.run(REQUEST).values == expected
+        msr_llm.msr_commands()["cache"](["clear"])
+        assert cleared.run(REQUEST).values == expected
 
 
 SECOND_START = f"""

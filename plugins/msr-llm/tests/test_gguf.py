@@ -1,12 +1,16 @@
 import json
 import re
 import struct
+import subprocess
+import sys
 
 import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
+from damage import overwrite, zero
+from huggingface_hub import constants
 from mock_hub import mock_hub
 from safetensors.torch import load_file
 
@@ -36,6 +40,7 @@ MODELS = {
         {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ROPE}},
     ),
 }
+EPSILON = "llama.attention.layer_norm_rms_epsilon"
 REQUEST = {"prompt": "A prompt of some length. " * 3, "sampling": {"max_tokens": 12}}
 
 
@@ -161,6 +166,49 @@ def test_of_a_repository_only_the_named_file_is_downloaded(backbone, file, tmp_p
     assert (out.diagnostics["completion_tokens"], hub.sent) == (12, [file.name])
 
 
+@pytest.mark.parametrize("beside", [{}, {"config.json": b"{}", "mmproj-f16.gguf": b"other"}])
+def test_a_repository_with_one_file_is_that_file(backbone, file, tmp_path, monkeypatch, beside):
+    expected = testing.run(backbone, REQUEST, artifact=file).values
+    with mock_hub(tmp_path / "hub") as hub:
+        hub.publish("owner/repo", {"m[1].gguf": file.read_bytes(), **beside})
+        assert testing.run(backbone, REQUEST, artifact="hf:owner/repo").values == expected
+        assert hub.sent == ["m[1].gguf"]
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert testing.run(backbone, REQUEST, artifact="hf:owner/repo").values == expected
+        monkeypatch.undo()
+    assert testing.run(backbone, REQUEST, artifact=file.parent).values == expected
+
+
+def test_a_repository_with_several_files_lists_them(backbone, tmp_path):
+    with mock_hub(tmp_path / "hub") as hub:
+        hub.publish("owner/repo", {"m-Q8_0.gguf": b"a", "m-Q4_0.gguf": b"b"})
+        with pytest.raises(msr.LoadError, match=r"2 GGUF files.*: m-Q4_0\.gguf, m-Q8_0\.gguf"):
+            testing.run(backbone, REQUEST, artifact="hf:owner/repo")
+    assert hub.sent == []
+
+
+def test_safetensors_go_before_a_file_beside_them(backbone, tiny, tmp_path):
+    with mock_hub(tmp_path / "hub") as hub:
+        hub.publish("owner/repo", {it.name: it.read_bytes() for it in tiny.iterdir()} | {"m.gguf": b"a"})
+        testing.run(backbone, REQUEST, artifact="hf:owner/repo")
+    assert "generation_config.json" in hub.sent
+    assert "m.gguf" not in hub.sent
+
+
+def test_pull_takes_the_newest_only_file_of_a_model_and_of_its_draft(backbone, file, tmp_path):
+    names = {"artifact": "hf:owner/repo", "config.draft": "hf:owner/drafts/small"}
+    with mock_hub(tmp_path / "hub") as hub:
+        hub.publish("owner/repo", {"old.gguf": file.read_bytes()})
+        testing.run(backbone, REQUEST, artifact="hf:owner/repo")
+        hub.publish("owner/repo", {"new.gguf": file.read_bytes() + b"\0"})
+        hub.publish("owner/drafts", {"small/d.gguf": file.read_bytes(), "large.gguf": b"a"})
+        settings = [f"--set=stages.llm.{key}={name}" for key, name in names.items()]
+        subprocess.run([sys.executable, "-m", "msr_framework", "pull", "chat", *settings], check=True)
+        hub.asked.clear()
+        testing.run(backbone, REQUEST, artifact="hf:owner/repo", config={"draft": names["config.draft"]})
+    assert (hub.sent, hub.asked) == (["old.gguf", "new.gguf", "small/d.gguf"], [])
+
+
 @pytest.mark.parametrize("pair", [("file", "file"), ("tiny", "file"), ("file", "tiny")], ids="-".join)
 def test_a_file_can_be_a_draft_or_have_one(backbone, untimed_drafts, monkeypatch, request, pair):
     large, small = map(request.getfixturevalue, pair)
@@ -196,6 +244,13 @@ def test_a_prompt_starts_with_one_first_token_if_the_file_asks_for_it(tiny, tmp_
         ({"llama.feed_forward_length": 128}, {}, r"gate_proj.weight has the shape \(96, 64\)"),
         ({"llama.rope.dimension_count": 16}, {}, "rope.dimension_count"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope' is not supported"),
+        *(({EPSILON: it}, {}, f"rms_epsilon is {it:g}") for it in (np.inf, np.nan, -0.5, 0.0)),
+        *(({"llama.rope.freq_base": it}, {}, f"freq_base is {it:g}") for it in (0.0, -9.0, np.inf)),
+        ({"llama.rope.scaling.factor": -2.0}, {}, "factor is -2"),
+        ({"llama.rope.scaling.attn_factor": 0.0}, {}, "attn_factor is 0"),
+        ({}, {"rope_freqs.weight": (np.zeros(16, np.float32), None)}, "not all positive"),
+        ({}, {"output_norm.weight": (np.full(64, np.nan, np.float32), None)}, "not finite"),
+        ({}, {"output.weight": (np.full((259, 68), 0x7C, np.uint8), TYPES.Q8_0)}, "impossible values"),
         ({"tokenizer.ggml.model": "rwkv"}, {}, "tokenizer 'rwkv'"),
         ({"tokenizer.ggml.pre": "novel"}, {}, "pre-tokenizer 'novel'"),
         ({"tokenizer.ggml.merges": ["a b"]}, {}, "merges 'a' and 'b'"),
@@ -228,6 +283,7 @@ DAMAGE = {
     "the length of a list": (after(b"token_type", 8, b"\xff" * 7), "damaged: a list has more than"),
     "a name": (after(b"general.", 0, b"\xff"), "damaged"),
     "a type": (after(b"output_norm.weight", 12, struct.pack("<I", 999)), "has the type 999"),
+    "the last tensor's type": (after(b"output_norm.weight", 12, b"\1"), "128 bytes follow its last tensor"),
     "an offset": (after(b"output_norm.weight", 16, bytes(8)), "damaged: .* does not start where"),
 }
 
@@ -240,3 +296,21 @@ def test_a_damaged_file_is_named_though_it_was_whole_before(file, tmp_path, chan
     path.write_bytes(change(file.read_bytes()))
     with pytest.raises(ValueError, match=f"m.gguf: .*{cause}"):
         GgufCheckpoint(path)
+
+
+@pytest.mark.parametrize("kind", ["F32", "Q4_0"])
+def test_a_file_that_was_not_filled_is_named(backbone, tiny, tmp_path, kind):
+    write_gguf(tiny, tmp_path / "m.gguf", kind)
+    zero(tmp_path / "m.gguf", 0.7)
+    with pytest.raises(msr.LoadError, match=r"m\.gguf is damaged: .* are all zeros"):
+        testing.run(backbone, REQUEST, artifact=tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize(("kind", "precision"), [("Q8_0", "auto"), ("F16", "auto"), ("F32", "fp32")])
+def test_a_loaded_file_may_be_overwritten(backbone, tiny, tmp_path, kind, precision):
+    write_gguf(tiny, path := tmp_path / "m.gguf", kind)
+    settings = {"artifact": path, "config": {"precision": precision}}
+    expected = testing.run(backbone, REQUEST, **settings).values
+    with testing.Harness(backbone, **settings) as harness:
+        overwrite(path)
+        assert harness.run(REQUEST).values == expected

@@ -1,7 +1,6 @@
 """One stage's part of the checkpoint: only the shards that hold it are downloaded, and only it is read."""
 
 import contextlib
-import json
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ from torch import Tensor
 from transformers import Qwen3OmniMoeConfig
 
 import msr_framework as msr
-from msr_framework.modeling import Tensors
+from msr_framework.modeling import Tensors, read_config
 from msr_llm import parts
 
 T = TypeVar("T")
@@ -38,7 +37,7 @@ class Checkpoint:
             self.config: Any = Qwen3OmniMoeConfig.from_dict(raw)
 
     def json(self, name: str) -> Any:
-        return json.loads((self.folder / name).read_bytes())
+        return read_config(self.folder / name)
 
     def require_speech(self) -> None:
         if not self.config.enable_audio_output:

@@ -15,9 +15,7 @@ class _Config:
         default=None,
         # The model's vocabulary names rows and columns up to the sixth.
         validator=attrs.validators.optional([attrs.validators.ge(1), attrs.validators.le(6)]),
-        metadata={
-            "help": "Tiles along the longer side, 1 to 6. Unset: 1 on a CPU, the model's own on a GPU."
-        },
+        metadata={"help": "Tiles along the longer side, 1 to 6. Unset: the model's own. Fewer are quicker."},
     )
     precision: Literal["auto", "bf16", "fp32"] = attrs.field(
         default="auto", metadata={"help": "The weights' format; auto is fp32 on a CPU and bf16 on a GPU."}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import msr_framework as msr
 from msr_smolvlm._tiler import Tiler, Tiling, check_size
-from msr_smolvlm._tower import Tower, read_config
+from msr_smolvlm._tower import Tower, vision_settings
 
 GPU_TILES_PER_STEP = 6
 MAX_IMAGES = 256
@@ -37,14 +37,11 @@ class Encoder(msr.IStage):
         super().__init__(ctx)
         self._on_cpu = ctx.device.type == "cpu"
         folder = ctx.fetch("*config.json")
-        config = read_config(folder)
+        config = vision_settings(folder)
         vision = config.vision_config
         self._tile_size: int = vision.image_size
         tokens_per_tile = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
-        # The model's own grid is up to 17 tiles, which keeps a small CPU busy for half a minute.
-        self._tiler = Tiler(
-            folder, tokens_per_tile, ctx.config.tiles_per_side or (1 if self._on_cpu else None)
-        )
+        self._tiler = Tiler(folder, tokens_per_tile, ctx.config.tiles_per_side)
         dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16}
         dtype = dtypes.get(ctx.config.precision, torch.float32 if self._on_cpu else torch.bfloat16)
         ctx.fetch("model*.safetensors")

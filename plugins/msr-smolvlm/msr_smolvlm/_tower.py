@@ -1,6 +1,5 @@
 """The checkpoint's vision transformer and its connector, without the language model."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +8,16 @@ from torch import Tensor, nn
 from transformers import Idefics3Config, Idefics3VisionConfig
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
-from msr_framework.modeling import Tensors
+from msr_framework.modeling import Tensors, read_config
 
 # The second is the first under the name that SmolVLM2 gave it.
 MODEL_TYPES = ("idefics3", "smolvlm")
 
 
-def read_config(folder: Path) -> Any:
+def vision_settings(folder: Path) -> Any:
     if not (folder / "config.json").is_file():
         raise ValueError(f"{folder} has no config.json, so it is not a SmolVLM checkpoint")
-    raw = json.loads((folder / "config.json").read_bytes())
+    raw = read_config(folder / "config.json")
     if (found := raw.get("model_type")) not in MODEL_TYPES:
         raise ValueError(
             f"the model type {found!r} is not supported; the choices are {', '.join(MODEL_TYPES)}"
@@ -48,7 +47,7 @@ class Tower(nn.Module):
         for name, empty in self.state_dict().items():
             # A checkpoint that was saved without its head has no `model.` before its names.
             stored = tensors.read(name if name in tensors else f"model.{name}", *empty.shape)
-            weights[name] = stored.to(device, dtype, copy=True)
+            weights[name] = stored.to(device, dtype)
         self.load_state_dict(weights, assign=True)
         self.eval().requires_grad_(False)
         self.depth = len(self.vision_model.encoder.layers)

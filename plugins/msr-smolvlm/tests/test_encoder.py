@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from damage import overwrite
 from safetensors.torch import load_file, save_file
 
 import msr_framework as msr
@@ -39,12 +40,12 @@ def test_any_shape_gives_transformers_placeholder_and_embeddings(harness, expect
     assert_same(out, *expected(noise(*size)))
 
 
-@pytest.mark.parametrize(("setting", "tiles"), [(None, 1), (1, 1), (2, 5), (6, 37)])
-def test_tiles_per_side_sets_the_grid_and_is_one_on_a_cpu(encoder, tiny, expected, noise, setting, tiles):
+@pytest.mark.parametrize(("setting", "tiles"), [(None, 17), (1, 1), (2, 5), (6, 37)])
+def test_tiles_per_side_sets_the_grid_and_is_the_models_own(encoder, tiny, expected, noise, setting, tiles):
     config = {} if setting is None else {"tiles_per_side": setting}
     out = testing.run(encoder, {"image": noise(100, 100)}, artifact=tiny, config=config)
     assert out.diagnostics == {"tiles": tiles, "image_tokens": 4 * tiles}
-    assert_same(out, *expected(noise(100, 100), setting or 1))
+    assert_same(out, *expected(noise(100, 100), setting))
 
 
 def test_a_strided_view_gives_the_result_of_its_copy(harness, noise):
@@ -62,7 +63,7 @@ def test_a_sharded_checkpoint_of_the_type_smolvlm_equals_transformers(
 
 def test_bf16_is_close_to_fp32(encoder, tiny, expected, noise):
     out = testing.run(encoder, {"image": noise(90, 70)}, artifact=tiny, config={"precision": "bf16"})
-    embeds, wanted = out.values["embeds"], expected(noise(90, 70), 1)[1]
+    embeds, wanted = out.values["embeds"], expected(noise(90, 70))[1]
     assert embeds.dtype == torch.bfloat16
     assert (embeds - wanted).norm() < 0.02 * wanted.norm()
 
@@ -115,11 +116,18 @@ def test_only_the_encoders_weights_are_needed_and_a_missing_one_is_named(
     weights = load_file(tiny / "model.safetensors")
     weights = {name: weight for name, weight in weights.items() if "vision" in name or "connector" in name}
     save_file(weights, folder / "model.safetensors")
-    assert_same(testing.run(encoder, {"image": noise(9, 9)}, artifact=folder), *expected(noise(9, 9), 1))
+    assert_same(testing.run(encoder, {"image": noise(9, 9)}, artifact=folder), *expected(noise(9, 9)))
     del weights["model.vision_model.post_layernorm.bias"]
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(msr.LoadError, match=r"post_layernorm\.bias"):
         testing.Harness(encoder, artifact=folder)
+
+
+def test_a_loaded_checkpoint_may_be_overwritten(encoder, tiny, expected, noise, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    with testing.Harness(encoder, artifact=folder) as harness:
+        overwrite(folder)
+        assert_same(harness.run({"image": noise(90, 70)}), *expected(noise(90, 70)))
 
 
 def test_another_family_is_refused_by_name(encoder, tmp_path):

@@ -15,6 +15,8 @@ HISTORY = [
     {"role": "assistant", "content": "Hello, Ada."},
 ]
 ORIENTATION = 0x0112
+# For the published weights, whose every tile takes a second.
+ONE_TILE = {"stages.vision.config.tiles_per_side": 1}
 
 
 def ask(engine, max_tokens=10, **fields):
@@ -28,14 +30,14 @@ def published(reference):
 
 @pytest.fixture(scope="module")
 def exact(vision_chat):
-    overrides = {"lanes.think.device": "cpu", "stages.llm.config.max_seq": 512}
+    overrides = {"lanes.think.device": "cpu", "stages.llm.config.max_seq": 512} | ONE_TILE
     with msr.Engine.load(vision_chat(None, overrides, fp32=True)) as engine:
         yield engine
 
 
 @pytest.fixture(scope="module")
 def small(vision_chat, tiny):
-    overrides = {"stages.vision.config.tiles_per_side": 4, "stages.llm.config.max_seq": 160}
+    overrides = {"stages.llm.config.max_seq": 160}
     with msr.Engine.load(vision_chat(tiny, overrides, fp32=True)) as engine:
         yield engine
 
@@ -54,7 +56,7 @@ def test_greedy_fp32_equals_transformers_on_the_published_weights(
 
 
 def test_the_shipped_topology_says_aloud_what_it_sees(drawing):
-    with msr.Engine.load("vision-chat") as engine:
+    with msr.Engine.load("vision-chat", overrides=ONE_TILE) as engine:
         reply = engine.generate(
             image=np.asarray(drawing),
             prompt="What colour is the circle?",
@@ -108,6 +110,11 @@ def test_each_picture_of_a_chat_stays_in_its_own_message(small, reference, tiny,
     assert ask(small, images=pictures[::-1], messages=messages).text != original.processor.decode(tokens)
     with pytest.raises((msr.Refused, msr.RequestFailed), match="places for 2 images"):
         ask(small, images=pictures[:1], messages=messages)
+
+
+def test_a_chat_about_pictures_has_all_the_models_positions(vision_chat, tiny):
+    with msr.Engine.load(vision_chat(tiny)) as engine:
+        assert engine.limits["llm"].context_tokens == 8192
 
 
 def test_a_prompt_that_spells_the_image_token_stays_text(small, noise):

@@ -1,6 +1,5 @@
 """Checks that an artifact is a Wan 2.1 text-to-video checkpoint, and loads its parts."""
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 import transformers
 
 import msr_framework as msr
+from msr_framework.modeling import Tensors, own_weights, read_config
 from msr_wan._options import Precision
 
 _SUPPORTED = (
@@ -44,14 +44,14 @@ def fetch_part(ctx: msr.StageContext, part: str) -> Path:
     file = ctx.fetch("model_index.json", "config.json") / "model_index.json"
     if not file.is_file():
         raise ValueError(f"there is no model_index.json in {file.parent}; {_SUPPORTED}")
-    if what := _unsupported(json.loads(file.read_bytes())):
+    if what := _unsupported(read_config(file)):
         raise ValueError(f"{what} is not supported; {_SUPPORTED}")
     return ctx.fetch(f"{part}/*.json", f"{part}/*.safetensors") / part
 
 
 def load_scheduler(ctx: msr.StageContext) -> Any:
     folder = fetch_part(ctx, "scheduler")
-    _, name = json.loads((folder.parent / "model_index.json").read_bytes())["scheduler"]
+    _, name = read_config(folder.parent / "model_index.json")["scheduler"]
     classes: list[Any] = [diffusers.UniPCMultistepScheduler, diffusers.FlowMatchEulerDiscreteScheduler]
     return {cls.__name__: cls for cls in classes}[name].from_pretrained(folder)
 
@@ -66,6 +66,7 @@ def load_model(ctx: msr.StageContext, part: str, cls: Any, precision: Precision)
     typed = {"dtype" if part == "text_encoder" else "torch_dtype": dtype}
 
     def load() -> Any:
+        _check_files(folder)
         with _no_progress_bars():
             model, report = cls.from_pretrained(
                 folder, use_safetensors=True, output_loading_info=True, **typed
@@ -73,9 +74,17 @@ def load_model(ctx: msr.StageContext, part: str, cls: Any, precision: Precision)
         # The libraries only warn, and go on with weights that were never set.
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{folder} lacks {len(missing)} of its weights, such as {missing[0]}")
-        return model.to(ctx.device).requires_grad_(False)
+        return own_weights(model, ctx.device).requires_grad_(False)
 
     return ctx.shared.get(("wan", folder, dtype, ctx.device), load)
+
+
+def _check_files(folder: Path) -> None:
+    """The libraries would load damaged settings and weights without a word."""
+    read_config(folder / "config.json")
+    for tensors in map(Tensors, folder.glob("*.safetensors")):
+        for name in tensors.names():
+            tensors.stored(name, mapped=True)
 
 
 @contextmanager

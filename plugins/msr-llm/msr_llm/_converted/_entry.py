@@ -60,6 +60,8 @@ def write(path: Path, data: memoryview, **fields: Any) -> None:
         file.flush()
         os.fsync(file.fileno())
     os.utime(path, (written, written))
+    # Running models have it mapped. It may be removed or replaced, but must not be written to.
+    path.chmod(path.stat().st_mode & 0o444)
 
 
 def read_header(file: BinaryIO) -> Header:

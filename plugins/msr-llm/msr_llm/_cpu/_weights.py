@@ -17,10 +17,11 @@ from msr_llm._model._llama import Llama
 from msr_llm._model._weights import Weights
 
 #: Raise it whenever `pack` would give other bytes, since packed weights are kept on disk.
-VERSION = 1
+VERSION = 2
 #: In the order of `Encoding` in csrc/kernels.h.
 ENCODINGS = ("int8", "Q4_0", "Q4_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_FLOAT_KINDS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _CACHE_LINE = 64
 _GROUP = 32
 _RECENT_TOKENS = 1024
@@ -33,27 +34,31 @@ class Packed(NamedTuple):
 
     data: NDArray[Any]
     layout: bytes
+    #: The embedding follows what the step reads, as it was stored: its place in `data`, and its type. Where
+    #: `data` is mapped from the cache, only the rows of tokens that occur are ever in memory.
+    table_start: int
+    table_kind: str
 
 
 class PackedWeights:
-    def __init__(self, llama: Llama, source: Source, packed: Packed, instructions: str) -> None:
+    def __init__(self, llama: Llama, packed: Packed, instructions: str) -> None:
         self.shape, self.rotary, self.instructions = llama.shape, llama.rotary(), instructions
-        self.data, self.layout = packed
+        self.data, self.layout = packed.data[: packed.table_start], packed.layout
         self.head_norms = llama.head_norms
-        # Left in the file's mapping, where only the rows of tokens that occur are ever read.
-        table: Matrix = llama.embedding(_Stored(source))
+        lines = packed.data[packed.table_start :].reshape(self.shape.vocab, -1)
+        table = Blocks(packed.table_kind, lines, self.shape.hidden)
         #: A token's embedding in fp32. Recent ones are kept, for the reason that `_reader` gives.
         self.embedding = functools.lru_cache(_RECENT_TOKENS)(_reader(table))
 
 
-def _reader(table: Matrix) -> Callable[[int], bytes]:
+def _reader(table: Blocks) -> Callable[[int], bytes]:
     """Each step pushes a library's code out of the caches, so one look-up in torch takes 0.3 ms."""
-    if isinstance(table, Blocks):
+    if table.kind not in _FLOAT_KINDS.values():
         return lambda token: table[token : token + 1].widened().numpy().tobytes()
-    if table.dtype == torch.bfloat16:
-        halves = table.view(torch.uint16).numpy()
+    if table.kind == "BF16":
+        halves = table.data.view(np.uint16)
         return lambda token: (halves[token].astype(np.uint32) << 16).tobytes()
-    floats = table.numpy()
+    floats = table.data.view(np.float16 if table.kind == "F16" else np.float32)
     return lambda token: floats[token].astype(np.float32).tobytes()
 
 
@@ -80,11 +85,11 @@ def pack(llama: Llama, source: Source, precision: str) -> Packed:
         packer.add_matrix([_alternating(_encoded(layer.mlp.gate_up.parts, precision))])
         packer.add_matrix(_encoded(layer.mlp.down.parts, precision))
     packer.add_vector(llama.final_norm(stored).weight)
-    # A tied head is packed from a second mapping, whose pages leave the process afterwards.
-    head: Any = llama.head(stored, llama.embedding(stored))
+    table = llama.embedding(stored)
+    head: Any = llama.head(stored, table)
     # Four bits cost the most quality here, and save the least.
     packer.add_matrix(_encoded(head.parts, "int8"))
-    return packer.result()
+    return packer.result(table)
 
 
 class _Projections(NamedTuple):
@@ -153,8 +158,13 @@ class _Packer:
         self._data: NDArray[Any] = memory[-memory.ctypes.data % _CACHE_LINE :]
         self._used, self._layout = 0, array("i")
 
-    def result(self) -> Packed:
-        return Packed(self._data[: self._used], self._layout.tobytes())
+    def result(self, table: Matrix) -> Packed:
+        kind, lines = (
+            (table.kind, table.data) if isinstance(table, Blocks) else (_FLOAT_KINDS[table.dtype], raw(table))
+        )
+        start = self._used
+        self._take(lines.size)[:] = lines.reshape(-1)
+        return Packed(self._data[: self._used], self._layout.tobytes(), start, kind)
 
     def add_vector(self, vector: Tensor) -> None:
         self._take(4 * len(vector))[:] = raw(vector.float())
@@ -194,4 +204,5 @@ def _most_bytes(shape: Shape) -> int:
     attention = matrix(queries + 2 * shape.kv_heads * shape.head_dim, hidden) + matrix(hidden, queries)
     mlp = matrix(2 * shape.intermediate, hidden) + matrix(hidden, shape.intermediate)
     norms = 8 * (hidden + shape.head_dim)
-    return shape.layers * (attention + mlp + norms) + 4 * hidden + matrix(shape.vocab, hidden)
+    table = 4 * shape.vocab * hidden
+    return shape.layers * (attention + mlp + norms) + 4 * hidden + matrix(shape.vocab, hidden) + table

@@ -1,20 +1,21 @@
 """A GGUF file as a checkpoint. Its header is slow to read, so what is made of it is kept in the cache."""
 
 import functools
+import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from msr_framework.modeling import Extent, WeightsFile
 from msr_llm._converted._entry import stamps_of
 from msr_llm._converted._store import cached
 from msr_llm._model._blocks import Blocks
 from msr_llm._transformers._config import library_versions
 
 # Raise this with any change to what `_describe` gives.
-_VERSION = 2
+_VERSION = 3
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -22,7 +23,7 @@ class GgufFile:
     """A `Source`, with the settings and the tokenizer that belong to it."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._file = path, WeightsFile(path)
         notes, self.tokenizer_json = cached(
             path, [path], "header", (_VERSION, library_versions()), self._describe
         )
@@ -50,14 +51,13 @@ class GgufFile:
             raise ValueError(
                 f"in {self.path}, {name} has the shape {tuple(found)}, but its keys imply {shape}"
             )
-        # A mapping for each tensor, so that its pages leave the process when the tensor is dropped.
-        data = np.asarray(np.memmap(self.path, np.uint8, "c", offset, size))
+        data = self._file.read(Extent(offset, size))
         if self.settings["model_type"] == "llama" and (".q_proj." in name or ".k_proj." in name):
             # These files turn neighbouring outputs of a head together, where we turn its two halves.
             pairs = data.reshape(-1, self.settings["head_dim"] // 2, 2, size // shape[0])
             data = pairs.swapaxes(1, 2).reshape(-1)
         if kind in _FLOATS:
-            return torch.from_numpy(data).view(_FLOATS[kind]).view(shape)
+            return self._file.finite(name, torch.from_numpy(data).view(_FLOATS[kind]).view(shape))
         return Blocks(kind, data.reshape(shape[0] if len(shape) > 1 else 1, -1), shape[-1])
 
     def _describe(self) -> tuple[dict[str, Any], bytes]:
@@ -79,6 +79,9 @@ class GgufFile:
             tokenizer, vocabulary, end_tokens = read_tokenizer(keys)
         except ValueError as error:
             raise ValueError(f"cannot use {self.path}: {error}") from error
+        self._file.check_filled(
+            Extent(it.data_offset, it.n_bytes, math.prod(it.shape[1:].tolist())) for it in tensors
+        )
         notes = {"settings": settings, "index": index, "vocabulary": vocabulary, "end_tokens": end_tokens}
         return notes | {"generation": read_generation(keys)}, tokenizer.to_str().encode()
 

@@ -1,5 +1,6 @@
 """A GGUF file's keys, each checked for its type as it is read."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -29,6 +30,12 @@ class Keys:
     def size(self, key: str, default: int | None = None) -> int:
         if (value := self.get(key, int, default)) < 1:
             raise ValueError(f"its key {self.prefix}{key} is {value}, which is not a size")
+        return value
+
+    def number(self, key: str, default: float | None = None, low: float = 0, high: float = math.inf) -> float:
+        """One that lies between the bounds, or is the default."""
+        if (value := self.get(key, float, default)) != default and not low < value < high:
+            raise ValueError(f"it is damaged: its key {self.prefix}{key} is {value:g}")
         return value
 
     def items(self, key: str, kind: type[_T], count: int | None = None) -> list[_T]:

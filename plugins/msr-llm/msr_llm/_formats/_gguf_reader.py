@@ -9,6 +9,9 @@ import numpy as np
 
 # Several times the merges of the largest vocabulary.
 _LONGEST_LIST = 2**21
+_SAMPLED_ROWS = 16
+# fp16's limit. Trained weights are thousands of times smaller.
+_LARGEST_WEIGHT = 65504
 
 
 class _CutOff(Exception):
@@ -58,10 +61,26 @@ def read_header(path: Path) -> tuple[dict[str, Any], list[gguf.ReaderTensor]]:
         raise ValueError(str(error)) from None
     except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
         raise ValueError(f"it is damaged: {error}") from error
-    for one, following in itertools.pairwise(sorted(reader.tensors, key=lambda it: it.data_offset)):
+    _check_tensors(reader)
+    return keys, reader.tensors
+
+
+def _check_tensors(reader: _Reader) -> None:
+    """A wrong type shows in a tensor's length or, where two types are as long, in its values."""
+    tensors = sorted(reader.tensors, key=lambda it: it.data_offset)
+    for one, following in itertools.pairwise(tensors):
         if not 0 <= following.data_offset - one.data_offset - one.n_bytes < reader.alignment:
             raise ValueError(f"it is damaged: {following.name!r} does not start where {one.name!r} ends")
-    return keys, reader.tensors
+    for last in tensors[-1:]:
+        if (spare := len(reader.data) - last.data_offset - last.n_bytes) >= reader.alignment:
+            raise ValueError(f"it is damaged: {spare:,} bytes follow its last tensor, {last.name!r}")
+    for tensor in (it for it in tensors if it.data.ndim > 1 and it.data.size):
+        rows = tensor.data.reshape(-1, tensor.data.shape[-1])
+        with np.errstate(all="ignore"):
+            values = gguf.dequantize(rows[:: -(-len(rows) // _SAMPLED_ROWS)].copy(), tensor.tensor_type)
+        if not (np.abs(values) < _LARGEST_WEIGHT).all():
+            kind = tensor.tensor_type.name
+            raise ValueError(f"it is damaged: read as {kind}, {tensor.name!r} has impossible values")
 
 
 def _can_be_read(number: int) -> bool:

@@ -78,7 +78,7 @@ def read_settings(keys: Keys, tensors: Mapping[str, gguf.ReaderTensor]) -> dict[
         num_attention_heads=heads,
         num_key_value_heads=own.size("attention.head_count_kv", heads),
         head_dim=head_dim,
-        rms_norm_eps=own.get("attention.layer_norm_rms_epsilon", float),
+        rms_norm_eps=own.number("attention.layer_norm_rms_epsilon", high=1),
         max_position_embeddings=own.size("context_length"),
         rope_parameters=_rope(own),
         tie_word_embeddings="output.weight" not in tensors,
@@ -91,8 +91,10 @@ def read_settings(keys: Keys, tensors: Mapping[str, gguf.ReaderTensor]) -> dict[
         divisors = torch.tensor(gguf.dequantize(factors.data, factors.tensor_type))
         if divisors.shape != (head_dim // 2,):
             raise ValueError(f"its {_ROPE_FACTORS} does not have {head_dim // 2} values")
+        if not (divisors > 0).all():
+            raise ValueError(f"it is damaged: its {_ROPE_FACTORS} are not all positive")
         settings["rope_frequencies"] = (torch.tensor(settings["rope_frequencies"]) / divisors).tolist()
-    settings["rope_gain"] *= own.get("rope.scaling.attn_factor", float, 1.0)
+    settings["rope_gain"] *= own.number("rope.scaling.attn_factor", 1.0)
     return settings
 
 
@@ -108,10 +110,10 @@ def read_generation(keys: Keys) -> dict[str, Any]:
 
 
 def _rope(own: Keys) -> dict[str, Any]:
-    plain = {"rope_type": "default", "rope_theta": own.get("rope.freq_base", float, 10000.0)}
+    plain = {"rope_type": "default", "rope_theta": own.number("rope.freq_base", 10000.0, low=1)}
     scaling = own.under("rope.scaling.")
     # Early files have a factor under another key, and no type.
-    factor = scaling.get("factor", float, own.get("rope.scale_linear", float, 0.0)) or 1.0
+    factor = scaling.number("factor", 0.0) or own.number("rope.scale_linear", 0.0) or 1.0
     kind = scaling.get("type", str, "linear")
     if kind not in ("none", "linear", "yarn"):
         raise ValueError(f"its rope scaling {kind!r} is not supported")
@@ -119,7 +121,7 @@ def _rope(own: Keys) -> dict[str, Any]:
         return plain
     if kind == "linear":
         return plain | {"rope_type": kind, "factor": factor}
-    if scaling.get("yarn_log_multiplier", float, 0.0):
+    if scaling.number("yarn_log_multiplier", 0.0):
         raise ValueError("its rope scaling has a yarn_log_multiplier, which is not supported")
     return plain | {
         "rope_type": kind,
@@ -127,7 +129,7 @@ def _rope(own: Keys) -> dict[str, Any]:
         "original_max_position_embeddings": scaling.size(
             "original_context_length", own.size("context_length")
         ),
-        "beta_fast": scaling.get("yarn_beta_fast", float, 32.0),
-        "beta_slow": scaling.get("yarn_beta_slow", float, 1.0),
-        "attention_factor": scaling.get("yarn_attn_factor", float, 0.0) or None,
+        "beta_fast": scaling.number("yarn_beta_fast", 32.0),
+        "beta_slow": scaling.number("yarn_beta_slow", 1.0),
+        "attention_factor": scaling.number("yarn_attn_factor", 0.0) or None,
     }

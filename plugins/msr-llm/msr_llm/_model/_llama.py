@@ -86,6 +86,10 @@ class Llama:
         return read_layer(weights, prefix, self.shape, index, head_norms=self.head_norms)
 
     def final_norm(self, weights: Weights) -> Norm:
+        if f"{self._prefix}layers.{self.shape.layers}.input_layernorm.weight" in weights:
+            raise ValueError(
+                f"the weights have more than the {self.shape.layers} layers that config.json says"
+            )
         return Norm(weights.read(f"{self._prefix}norm.weight", self.shape.hidden), self.shape.eps)
 
     def head(self, weights: Weights, embedding: Tensor) -> Product:

@@ -46,7 +46,6 @@ class Weights:
 
 class Int8Weights(Weights):
     def embedding(self, name: str, vocab: int, hidden: int) -> Tensor:
-        # On a CPU it stays in the file's mapping, where only the rows of tokens that occur are ever read.
         return self.tensors.read(f"{name}.weight", vocab, hidden).to(self.device)
 
     def product(self, matrix: Tensor, bias: Tensor | None = None) -> Product:

@@ -23,6 +23,12 @@ def read_model(config: Any, tensors: Tensors, device: torch.device, dtype: torch
     cls: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if cls.config_class is not type(config) and cls.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()
+    # Weights for a GPU are all copied there below, and the host may have no room for them.
+    on_cpu = device.type == "cpu"
+    weights = {
+        name: _widened(tensors.stored(name), dtype) if on_cpu else tensors.stored(name, mapped=True)
+        for name in tensors.names()
+    }
     # Where the package `kernels` is installed, a few models would download code from the hub.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     # Even a bar that is switched off would start a thread of tqdm's, which never ends.
@@ -31,7 +37,7 @@ def read_model(config: Any, tensors: Tensors, device: torch.device, dtype: torch
         model, report = cls.from_pretrained(
             None,
             config=config,
-            state_dict={name: tensors.stored(name) for name in tensors.names()},
+            state_dict=weights,
             dtype=dtype,
             # Both are set, because config.json could name code on the hub for either. In bf16, a GPU's own
             # attention is very slow for each length that it has not seen, and all are new here.
@@ -49,6 +55,11 @@ def read_model(config: Any, tensors: Tensors, device: torch.device, dtype: torch
         name, found, expected = mismatched[0]
         raise ValueError(f"{name} has the shape {tuple(found)}, but config.json implies {tuple(expected)}")
     return model.to(device).requires_grad_(False)
+
+
+def _widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """At once, so that no weight is held twice. Only transformers knows which ones may be narrowed."""
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.itemsize < dtype.itemsize else tensor
 
 
 def open_backend(model: Any, max_seq: int, max_batch: int) -> TorchBackend:

@@ -1,6 +1,7 @@
 """A loaded voice. It keeps no state between calls, so several engines may share one."""
 
 import json
+import re
 import reprlib
 from pathlib import Path
 
@@ -17,6 +18,8 @@ Samples = NDArray[np.float32]
 
 _PHONEME_TYPES = (PhonemeType.ESPEAK, PhonemeType.TEXT)
 _SPEAKERS_LISTED = 10
+# Piper's phonemes have no dash, so there would be no pause for one.
+_DASH = re.compile(r"(?<=\w)(?: ?—+| (?:–|--?)(?= |\Z)|--(?=\w)) ?")
 
 
 def find_model(artifact: Path) -> Path:
@@ -83,7 +86,7 @@ class Voice:
 
     def phonemize(self, text: str) -> list[str]:
         # eSpeak is one per process; `phonemize` selects its language and uses it under Piper's global lock.
-        sentences = self._piper.phonemize(text)
+        sentences = self._piper.phonemize(_DASH.sub(", ", text))
         # eSpeak sees a sentence's end in "J. Smith", but the piece is one utterance.
         return [phoneme for sentence in sentences for phoneme in (" ", *sentence)][1:]
 

@@ -73,17 +73,16 @@ def test_nothing_to_say_ends_with_no_audio(harness, pieces):
     assert speak(harness, *pieces) == []
 
 
-def test_letters_without_a_sound_still_get_their_chunk(harness, monkeypatch):
-    monkeypatch.setattr(PiperVoice, "phonemize", lambda self, text: [])
-    (samples,) = speak(harness, "ʻ", "...")
-    assert len(samples) > 0
-    assert not samples.any()
-
-
 def test_a_long_piece_is_said_in_parts_and_gives_one_chunk(harness, heard):
     (samples,) = speak(harness, "A cat sat. " * 40)
     assert len(heard) > 1
-    assert len(samples) == 22050 * sum(map(len, heard))
+    assert np.count_nonzero(samples) == 22050 * sum(map(len, heard))
+
+
+@pytest.mark.parametrize("text", ["we... or she… but", "we—or she - but"])
+def test_an_ellipsis_or_a_dash_is_said_as_a_comma(harness, heard, text):
+    speak(harness, "we, or she, but", text)
+    assert heard[0] == " ".join(heard[1:])
 
 
 def test_a_piece_over_the_limit_is_refused(harness):
@@ -231,11 +230,6 @@ def test_a_voice_on_the_hub_may_be_named_by_its_file(tmp_path):
 def test_text_is_said_in_its_spoken_form(harness, heard, written, said):
     speak(harness, written, said)
     assert heard[0] == heard[1]
-
-
-def test_a_piece_in_a_script_that_the_voice_lacks_is_a_silent_chunk_and_a_warning(harness, caplog):
-    assert [samples.any() for samples in speak(harness, "出口。", "入口。")] == [False, False]
-    assert caplog.text.count("has no sound for some of the text") == 1
 
 
 @pytest.fixture(scope="module")

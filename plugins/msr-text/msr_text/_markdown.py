@@ -3,13 +3,15 @@
 A Markdown parser needs a whole block before it says anything, which is too late for speech.
 """
 
+import html
 import re
 from collections.abc import Iterator
+from html.entities import html5
 
 from msr_text._math import MATH, is_in_block, is_in_formula
 from msr_text._words import LONGEST_WORD, Word, split_words
 
-_BREAK = Word("", "\n")
+_BREAK, _PARAGRAPH = Word("", "\n"), Word("", "\n\n")
 # A shorter line was ended on purpose; a longer one may be wrapped prose.
 _WRAPPED_LINE = 40
 # How far to look for the end of a link's label or a code span, and of a link's address.
@@ -27,6 +29,7 @@ _INLINE = re.compile(
     | (?<!`)`++(?P<code>[^`]+)`+
     | !?\[(?P<label>[^\[\]]*)\]\((?:[^\s()]|\([^\s()]*\)){0,2000}+(?:\ "[^"]*")?\)
     | <(?P<address>https?://[^\s<>]+)>
+    | (?P<entity>&(?:\#[0-9]{1,7}|\#[xX][0-9a-fA-F]{1,6}|[a-zA-Z][a-zA-Z0-9]{1,31});)
     | (?P<space><br\ ?/?>)
     | (?P<arithmetic>(?<=[a-zA-Z0-9])\*(?=[a-zA-Z0-9]) | (?<=\d)\*\*(?=\d) | (?<!\S)\*(?=\ )
         | (?<=\))\*(?=[\d(]) | (?<=\d)\*(?=\())
@@ -48,6 +51,9 @@ def _plain(mark: re.Match[str]) -> str:
             return ""
         case "space":
             return " "
+        case "entity":
+            # `unescape` alone would also find "&not" in "&nothing;".
+            return html.unescape(mark[0]) if mark[0][1] == "#" else html5.get(mark[0][1:], mark[0])
         case "label":
             return _INLINE.sub(_plain, mark["label"])
         case kept:
@@ -75,7 +81,7 @@ class MarkdownFilter:
     def __init__(self) -> None:
         self._fence = ""
         self._held = ""
-        self._in_long_address = False
+        self._in_long_address = self._in_query = False
         self._start_line()
 
     def feed(self, word: Word) -> Iterator[Word]:
@@ -83,7 +89,9 @@ class MarkdownFilter:
             yield from self._read(word)
         if word.gap == "\n" and not (word.text and is_in_block(self._held)):
             yield from self._release()
-            if self._fence or self._marks[:1] in ("#", "|") or self._length < _WRAPPED_LINE:
+            if not self._length or self._marks.startswith("#"):
+                yield _PARAGRAPH
+            elif self._fence or self._marks.startswith("|") or self._length < _WRAPPED_LINE:
                 yield _BREAK
             self._start_line()
 
@@ -104,7 +112,7 @@ class MarkdownFilter:
                     yield from split_words(word.text.lstrip("`~") + word.gap)
                 return
             if self._take_block_mark(word.text):
-                yield _BREAK
+                yield _PARAGRAPH if word.text.startswith("#") else _BREAK
                 return
             if word.text.startswith("|"):
                 self._marks = "|"
@@ -147,11 +155,13 @@ class MarkdownFilter:
             yield from self._shortened(split_words(_INLINE.sub(_plain, text), whole=MATH))
 
     def _shortened(self, words: list[Word]) -> Iterator[Word]:
-        """Without the end of a web address that is too long for one piece: alone, it would be gibberish."""
+        """Without the rest of a long web address's query. A voice leaves that out, if it can tell it."""
         for word in words:
             goes_on = len(word.text) >= LONGEST_WORD and not word.gap
-            if not self._in_long_address:
-                self._in_long_address = goes_on and "://" in word.text[:20]
-                yield Word(word.text, " ") if self._in_long_address else word
-            else:
-                self._in_long_address = goes_on
+            was_in_query = self._in_query
+            self._in_long_address = self._in_long_address or (goes_on and "://" in word.text[:20])
+            self._in_query = self._in_long_address and (was_in_query or "?" in word.text or "#" in word.text)
+            if not was_in_query:
+                yield Word(word.text, " ") if self._in_query and goes_on else word
+            if not goes_on:
+                self._in_long_address = self._in_query = False

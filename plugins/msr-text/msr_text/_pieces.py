@@ -41,6 +41,7 @@ _NEVER_LAST = _words(
     "Mr. Mrs. Ms. Mx. Dr. Prof. St. Mt. Ft. Gen. Col. Capt. Lt. Sgt. Rev. Hon. Gov. Sen. Rep. Pres. Fr. "
     "Mme. Mlle. Sra. e.g. E.g. i.e. I.e. vs. v. cf. viz. approx. ca. bzw. z.B. d.h."
 )
+_TITLES_IN_CAPITALS = _words("MR. MRS. DR. PROF. VS.")
 _SOMETIMES_LAST = _words(
     "etc. al. inc. ltd. co. corp. jr. sr. ave. blvd. rd. dept. univ. est. ed. eds. ft. in. lb. lbs. oz. sq. "
     "tsp. tbsp. hr. hrs. min. max. sec. mi. fig. figs. eq. vol. ch. pp. nr. nos. tel. ext. usw. "
@@ -61,10 +62,14 @@ def _ending(word: str) -> str:
     return word.rstrip(_CLOSERS + _QUOTES)
 
 
+def has_sentence_mark(text: str) -> bool:
+    return _ending(text.rstrip()).endswith(_SENTENCE_MARKS)
+
+
 def _ends_sentence(word: str, following: str | None) -> bool | None:
     """None when only the following word can tell."""
     bare = _ending(word).lstrip(_OPENERS + _QUOTES)
-    if not bare.endswith(_SENTENCE_MARKS) or bare in _NEVER_LAST:
+    if not bare.endswith(_SENTENCE_MARKS) or bare in _NEVER_LAST or bare in _TITLES_IN_CAPITALS:
         return False
     initials = _DOTTED.fullmatch(bare) or (len(bare) == 2 and bare[0].isascii() and bare[0].isalpha())
     shortened = bare.lower() in _SOMETIMES_LAST or (initials and bare.endswith("."))
@@ -88,12 +93,16 @@ def _belong_together(word: str, following: str) -> bool:
     """Whether a voice may need both to say either, as with "$2.5 million", "Edward III" and "Dr. Lee"."""
     is_shortened = word in _NEVER_LAST or word.lower() in _SOMETIMES_LAST
     is_street = word.istitle() and following.startswith(("St.", "Dr.", "Ave.", "Blvd.", "Rd.", "Ln."))
-    return bool(is_shortened or is_street or _FIGURE.match(word) or _FIGURE.match(following))
+    # Alone, the last word of "COME WITH US" would be the country.
+    in_capitals = word.isupper() and following.isupper() and len(following) <= 3
+    return bool(is_shortened or is_street or in_capitals or _FIGURE.match(word) or _FIGURE.match(following))
 
 
 class Cutter:
-    def __init__(self) -> None:
-        self._wanted = _FIRST_SIZE
+    def __init__(self, hurried: bool) -> None:
+        self._wanted = _FIRST_SIZE if hurried else _SETTLED_SIZE
+        #: The line ends since the last piece. A sentence leaves before they come, so they open the next.
+        self._opening: str | None = None
         self._start_piece()
 
     def feed(self, word: Word) -> Iterator[str]:
@@ -106,6 +115,8 @@ class Cutter:
             self._add(word)
             if self._ends_here(None):
                 yield from self._cut()
+        elif self._opening is not None:
+            self._opening = max(self._opening, word.gap, key=len)
 
     def _start_piece(self) -> None:
         self._words: list[Word] = []
@@ -147,7 +158,7 @@ class Cutter:
         return following in _PREPOSITIONS and excess >= _BEFORE_PREPOSITION
 
     def _is_full(self, following: str) -> bool:
-        return self._size - self._wanted + spoken_size(following) > _ANYWHERE
+        return len(self._opening or "") + self._size - self._wanted + spoken_size(following) > _ANYWHERE
 
     def _may_subtract(self, following: str | None) -> bool:
         """Whether the dash that came last may be that of "9 - 4" or "10 - 15 km"."""
@@ -175,6 +186,7 @@ class Cutter:
 
     def _cut(self) -> Iterator[str]:
         if self._speakable:
-            yield "".join(word.text + word.gap for word in self._words)
+            yield (self._opening or "") + "".join(word.text + word.gap for word in self._words)
+            self._opening = ""
             self._wanted = min(self._wanted + _GROWTH * self._size, _SETTLED_SIZE)
         self._start_piece()

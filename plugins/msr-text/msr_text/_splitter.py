@@ -14,12 +14,13 @@ from msr_text._words import Word, WordReader
 
 
 class Splitter:
-    def __init__(self) -> None:
+    def __init__(self, hurried: bool = True) -> None:
+        """If `hurried`, the first pieces are short."""
         self._newlines = io.IncrementalNewlineDecoder(None, translate=True)
         self._reasoning = ReasoningFilter()
         self._reader = WordReader()
         self._markdown = MarkdownFilter()
-        self._cutter = Cutter()
+        self._cutter = Cutter(hurried)
 
     def feed(self, text: str) -> list[str]:
         """The pieces that `text` completes."""

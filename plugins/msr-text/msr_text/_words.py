@@ -13,8 +13,8 @@ _WIDE_STOPS = "。！？，、；：｡"
 class Word(NamedTuple):
     text: str
     """Empty for a line's end that follows white space."""
-    gap: Literal["", " ", "\n"]
-    """What separates it from the next word."""
+    gap: Literal["", " ", "\n", "\n\n"]
+    """What separates it from the next word. Only the Markdown filter tells a paragraph's end."""
 
 
 def spoken_size(text: str) -> int:

@@ -82,6 +82,19 @@ def test_markdown_marks_are_not_read(text, pieces):
     assert [piece.strip() for piece in split(OPENING + "\n\n" + text)[1:]] == pieces
 
 
+def test_a_piece_opens_with_the_end_of_the_line_or_paragraph_before_it():
+    pieces = split("\n\n# Tea\nBoil it. Wait. \n\n\n- a cup\n- a spoon\n## Then\nDrink.\n\n")
+    assert pieces == [
+        "Tea ",
+        "\n\nBoil it. ",
+        "Wait. ",
+        "\n\na cup ",
+        "\na spoon ",
+        "\n\nThen ",
+        "\n\nDrink. ",
+    ]
+
+
 def test_wrapped_prose_is_not_cut_at_its_line_ends():
     line = "This line is long enough to have been wrapped by"
     assert split(f"{OPENING}{line}\nan editor.")[1:] == [f"{line} an editor."]

@@ -66,6 +66,15 @@ def test_a_web_address_too_long_for_a_piece_is_said_without_its_end():
     assert heard(f"See https://example.com/a?id={'x7' * 400} now.") == "See example dot com slash a now."
 
 
+def test_a_long_web_address_keeps_all_of_its_path():
+    assert heard(f"See https://example.com/{'word/' * 90}end?id={'x7' * 400} now.").count("word") == 90
+
+
+def test_a_sentence_in_capitals_keeps_its_pronoun_wherever_a_piece_fills_up():
+    for count in range(60):
+        assert heard(f"{'RUN ' * count}GO WITH US.").endswith("WITH us."), count
+
+
 def test_a_dash_that_opens_a_line_is_a_list_mark_only_with_a_space():
     assert heard("Lows:\n-7 here\n- 2 there\n- -3") == "Lows: minus seven here two there minus three"
 
@@ -90,12 +99,15 @@ def test_other_languages_get_no_english_words(language):
         ("de", "Am 9.3.2031 kostet es 18,40 € bei -5 °C.", None),
         ("cmn", "出口在2031年。", None),
         ("ja", "出口はコーヒー。", None),
+        ("ru", "Привет, hello, 出口.", "Привет hello."),
+        ("de", "𝐆𝐮𝐭 &amp; ＫＬＡＲ… ①", "Gut & KLAR 1"),
+        ("el", "Καλημέρα σας", None),
         ("fa", "می\u200cخواهم", None),
         ("hi", "क्\u200dष", None),
         ("de", r"**Gut** 🎉 ist \(x + 1\)", "Gut ist x + 1"),
     ],
 )
-def test_other_languages_lose_only_marks_and_emoji(language, written, said):
+def test_other_languages_lose_only_marks_emoji_and_foreign_scripts(language, written, said):
     assert spoken_form(written, language).replace(",", "") == (said or written).replace(",", "")
 
 
@@ -124,6 +136,10 @@ def test_no_mixture_of_forms_fails_or_loses_a_plain_word():
         "a@",
         "www.a(",
         "<http://",
+        "IT ",
+        ". ",
+        "&a",
+        "αβ ",
     ],
 )
 def test_the_cost_is_linear_in_the_length(unit):

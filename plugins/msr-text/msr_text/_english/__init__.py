@@ -2,7 +2,7 @@
 
 import functools
 
-from msr_text._english import addresses, calendar, latex, money, names, numbers, sums, units
+from msr_text._english import addresses, calendar, capitals, latex, money, names, numbers, sums, units
 from msr_text._english.rules import Rule
 
 
@@ -11,6 +11,7 @@ def _rules(american: bool) -> list[Rule]:
     """The most particular come first: 2031-03-09 is a date before it is a code or a range."""
     return [
         *latex.FORMULAS,
+        *capitals.SENTENCES,
         *addresses.WEB,
         *calendar.date_rules(american),
         *names.ABBREVIATIONS,

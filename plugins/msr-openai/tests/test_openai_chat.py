@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import msr_framework as msr
+import msr_live
 from msr_framework import testing
 
 FULL = "context_length_exceeded"
@@ -329,6 +330,17 @@ def test_each_servers_way_to_say_that_the_context_is_full_gives_one_code(mock, t
         {"request:prompt": "Hi"}, msr.Sinks(text=msr.StreamChannel())
     )
     assert not request.result().ok and request.result().code == code
+
+
+def test_a_live_talk_goes_on_when_a_server_has_no_more_room(mock, tmp_path):
+    full = {"error": {"code": 400, "type": "exceed_context_size_error", "message": "No room."}}
+    mock.answer = lambda call: call.whole(full, 400) if len(call.body["messages"]) > 6 else call.usual()
+    with msr_live.Conversation(mock.engine(tmp_path, "chat")) as talk:
+        for turn in range(10):
+            talk.send_text(f"turn {turn}")
+            end = next(event for event in talk if isinstance(event, msr_live.ReplyEnded))
+            assert end.messages[0].text == f"You said: turn {turn}"
+        assert 2 < len(talk.messages) <= 6
 
 
 def test_it_states_its_context_and_all_the_servers_counts_and_takes_no_guess(mock, tmp_path):

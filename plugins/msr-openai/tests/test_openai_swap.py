@@ -75,7 +75,9 @@ def question():
 )
 def test_a_remote_runner_has_the_inputs_and_ports_of_the_local_one(local, far):
     runners = msr.StageRegistry.discover()
-    assert (runners[far].inputs, runners[far].ports) == (runners[local].inputs, runners[local].ports)
+    # A remote model has no encoder in front of it, so it takes the pictures themselves too.
+    inputs = {name: given for name, given in runners[far].inputs.items() if name != "images"}
+    assert (inputs, runners[far].ports) == (runners[local].inputs, runners[local].ports)
 
 
 def test_word_times_come_through_a_server(remote, question):

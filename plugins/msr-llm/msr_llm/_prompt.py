@@ -1,6 +1,5 @@
 """Renders messages as tokens, with the checkpoint's own tokenizer and chat template."""
 
-import functools
 import inspect
 import re
 import reprlib
@@ -24,6 +23,8 @@ _CUT, _ESCAPED_CUT = "\ud800", r"\ud800"
 _CUTS = re.compile(f"{_CUT}|{re.escape(_ESCAPED_CUT)}")
 # Some tokenizers put a space before every text. One of these, which joins nothing after it, takes that space.
 _LEADS = ("\n", "0", "\ue000")
+# A template that is meant only for tools fails unless it is given an empty list of them, in its own way.
+_NO_TOOLS: tuple[Mapping[str, Any], ...] = ({}, {"tools": []}, {"functions": "[]", "datetime": ""})
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
 _BARRED = re.compile(r"<[|｜].+[|｜]>")
@@ -57,6 +58,9 @@ class ChatTemplate:
         )
         self._normalizer = self.tokenizer.normalizer if finds else None
         self._levels: dict[tuple[str, str], str | None] = {}
+        # Trying one renders, which reads this.
+        self._no_tools: Mapping[str, Any] = {}
+        self._no_tools = next(filter(self._takes, _NO_TOOLS), {})
 
     def encode(
         self,
@@ -137,6 +141,7 @@ class ChatTemplate:
         if self._placeholder is not None:
             turns = [turn | {"content": _as_parts(turn["content"])} for turn in turns]
         options = {"add_generation_prompt": not options.get("continue_final_message")} | options
+        options |= {name: value for name, value in self._no_tools.items() if options.get(name) is None}
         try:
             text: str = self._renderer.apply_chat_template(
                 turns, tokenize=False, **self._special_tokens | options
@@ -171,13 +176,12 @@ class ChatTemplate:
                 # A template may take any word, and yet reason unless it gets its own for the least.
                 named = re.findall(r"""['"](\w+)['"]""", self._source)
                 near = [it for it in ("none", "no_think", "minimal", "low") if it in named] + near
-            takes = functools.partial(self._takes, variable)
-            self._levels[variable, effort] = next(filter(takes, near), None)
+            self._levels[variable, effort] = next((it for it in near if self._takes({variable: it})), None)
         return self._levels[variable, effort]
 
-    def _takes(self, variable: str, value: str) -> bool:
+    def _takes(self, variables: Mapping[str, Any]) -> bool:
         try:
-            self._render([{"role": "user", "content": "Hi"}], **{variable: value})
+            self._render([{"role": "user", "content": "Hi"}], **variables)
         except ValueError:
             return False
         return True

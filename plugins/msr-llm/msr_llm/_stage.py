@@ -146,7 +146,7 @@ class Backbone(msr.IStage):
             plan[seat] = seat.state.next_feed(seat.state.row, self._backend.max_feed_tokens)
         except ValueError as error:
             # One request's grammar must not fail its neighbours.
-            seat.fail(str(error))
+            seat.refuse(str(error))
             return 0
         return len(plan[seat].tokens)
 
@@ -182,7 +182,7 @@ class Backbone(msr.IStage):
                 self._rows.advance(reply, 1)
                 token = cast(Speculating, self._backend).draw_after(feed.row, right, reply.reader.allowed())
         except ValueError as error:
-            seat.fail(str(error))
+            seat.refuse(str(error))
         if feed.guesses and self._draft is not None:
             self._draft.note(reply, right)
 

@@ -39,7 +39,7 @@ class AudioEncoder(msr.IStage):
     def step(self, seat: msr.Seat) -> msr.Step:
         audio = seat.inputs["audio"].value
         if fault := self._fault(audio):
-            return seat.fail(fault)
+            return seat.refuse(fault)
         seat.emit("embeds", self._encode(audio))
         return msr.Step.DONE
 
@@ -93,7 +93,7 @@ class VisionEncoder(msr.IStage):
     def step(self, seat: msr.Seat) -> msr.Step:
         image = seat.inputs["image"].value
         if fault := _image_fault(image):
-            return seat.fail(fault)
+            return seat.refuse(fault)
         seat.emit("features", self._encode(image))
         return msr.Step.DONE
 

@@ -1,5 +1,6 @@
 """A stage that answers with its process id, so that a test can tell the replicas apart."""
 
+import ctypes
 import os
 import time
 
@@ -10,13 +11,15 @@ import msr_server
 
 
 class Whoami(msr.IStage):
-    """The prompt is the number of chunks, or "fault"."""
+    """The prompt is the number of chunks, "fault" or "crash"."""
 
     def prepare(self, seat):
         seat.state = {"sent": 0}
 
     def step(self, seat):
         prompt = seat.inputs["prompt"].value
+        if prompt == "crash":
+            ctypes.string_at(0)
         if prompt == "fault":
             # Only a device fault kills a lane, and a CPU has none to offer.
             self.ctx._placement.fault = lambda: "the device fell off the bus"
@@ -39,6 +42,14 @@ class Greeter(msr_server.Extension):
             await socket.accept("realtime")
             await socket.send_text(f"{server.options['greeting']} {os.getpid()}")
             await socket.close()
+
+        @server.router.websocket("/v1/linger")
+        async def linger(socket: WebSocket):
+            with server.shutdown.hold():
+                await socket.accept()
+                await server.shutdown.begun.wait()
+                await socket.send_text("goodbye")
+                await socket.close()
 
 
 @msr.hookimpl

@@ -44,7 +44,8 @@ def launch(tmp_path_factory):
         "[msr]\ntoy = msr_ray_toy\n[msr.serve]\ntoy = msr_ray_toy:Greeter\n"
     )
     command = [Path(sys.executable).with_name("msr"), "serve", HERE / "whoami.toml", "--port", "0"]
-    environment = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{HERE}"}
+    paths = filter(None, [str(folder), str(HERE), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     processes = []
 
     def start(*options):
@@ -69,7 +70,7 @@ def served(launch):
     ready = re.search(r"Serving whoami at (\S+)", log.read_text())
     assert ready, log.read_text()
     with openai.OpenAI(base_url=f"{ready[1]}/v1", api_key="secret", max_retries=0, timeout=60) as client:
-        yield types.SimpleNamespace(process=process, url=ready[1], client=client)
+        yield types.SimpleNamespace(process=process, url=ready[1], client=client, log=log)
 
 
 def ask(served, prompt, **options):
@@ -174,10 +175,20 @@ def test_a_replica_whose_lane_has_died_is_replaced(served):
     assert len(two_replicas(served) & before) == 1
 
 
+def test_a_native_crash_in_a_replica_leaves_a_traceback_in_the_log(served):
+    with pytest.raises(openai.APIError):
+        ask(served, "crash")
+    eventually(lambda: re.search(r'msr_ray_toy\.py", line \d+ in step', served.log.read_text()), 30)
+
+
 def test_sigterm_drains_and_leaves_no_process_behind(served):
+    two_replicas(served)
     family = served.process.children(recursive=True)
     stream, _ = begin(served, 250)
-    served.process.terminate()
+    key = {"Authorization": "Bearer secret"}
+    with connect(f"ws{served.url[4:]}/v1/linger", additional_headers=key, proxy=None) as socket:
+        served.process.terminate()
+        assert socket.recv(60) == "goodbye"
     assert rest(stream) == 249
     assert served.process.wait(90) == 0
 

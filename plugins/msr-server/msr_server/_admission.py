@@ -129,7 +129,9 @@ class Ticket:
         future = threads.submit(function)
         self.keep()
         future.add_done_callback(lambda _: self.let_go())
-        return await asyncio.shield(asyncio.wrap_future(future))
+        # asyncio would log an exception that nobody waits for any more.
+        (awaited := asyncio.wrap_future(future)).add_done_callback(lambda done: done.exception())
+        return await asyncio.shield(awaited)
 
     @contextlib.contextmanager
     def waiting_for_client(self) -> Iterator[None]:

@@ -174,7 +174,9 @@ class _CountedBody:
         self._size += len(piece)
         if self._size > self._most:
             raise _too_large(self._most)
-        self._count(len(piece), 0 if self._on_disk else sum(map(piece.count, b",[{")))
+        # Looking is far quicker than counting, and base64 has none of these.
+        marks = b"" if self._on_disk else b",[{"
+        self._count(len(piece), sum(piece.count(mark) for mark in marks if mark in piece))
         if self._size > _limits.BULKY_BODY_BYTES:
             ticket.bulky = True
             await ticket.admission.pace(len(piece))

@@ -34,7 +34,7 @@ FREE_BYTES = 64 << 10
 #: Past these sizes of its body or its decoded media, a request's work gives way to that of others.
 BULKY_BODY_BYTES = 1 << 20
 BULKY_MEDIA_BYTES = 8 << 20
-PACED_BYTES_PER_CORE = 16 << 20
+PACED_BYTES_PER_CORE = 8 << 20
 #: A client that takes longer than this to move a piece loses its room to a request that needs it.
 PIECE_BYTES = 64 << 10
 SLOW_SECONDS = 5.0

@@ -109,7 +109,7 @@ class Run:
             await self._submit()
             await self._see_out()
         except ApiError as error:
-            self._error = error
+            self._error = error.bare()
         except Exception:
             _log.exception("a request to %s failed in the server", self._model.name)
             self._error = our_fault()
@@ -174,7 +174,7 @@ class Run:
             if not self._ticket.answered:
                 self._ticket.admission.answers.add(self._ticket, size)
         except ApiError as error:
-            self._error = error
+            self._error = error.bare()
             self._cancel()
 
     def _refusal(self, error: msr.Refused) -> ApiError:

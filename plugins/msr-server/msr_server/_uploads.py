@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import io
-import itertools
 import string
 import threading
 import time
@@ -22,9 +21,10 @@ Progress = Callable[[int], None]
 
 _PIECE_CHARACTERS = 1 << 20
 _WHITESPACE = string.whitespace.encode()
-#: A bulky file is decoded in slices. While others wait for answers, it rests for three times as long as each.
+#: A bulky file is decoded in slices. While others wait for answers, it rests between them, and so takes a
+#: sixteenth of the cores, or half of one at most. A model's threads move in step: to delay one delays all.
 _SLICE_SECONDS = 0.005
-_REST_RATIO = 3
+_REST_RATIO = max(1, 16 / CORES - 1)
 
 # The first measure all media and decode the small. Most of the second wait for their turn.
 _decoders, _bulk_decoders = ThreadPoolExecutor(4, "msr-decode"), ThreadPoolExecutor(32, "msr-decode-bulk")
@@ -87,7 +87,7 @@ class _Decoding:
     """Takes room for media before they are decoded, and moves bulky ones out of the way of the rest."""
 
     def __init__(self, ticket: Ticket) -> None:
-        self._ticket, self._size = ticket, 0
+        self._ticket, self._size, self._asked_at = ticket, 0, time.monotonic()
         self._turn_began: float | None = None
 
     async def run(self, decode: Callable[[Progress], T]) -> T:
@@ -116,32 +116,31 @@ class _Decoding:
 
     def _in_turn(self, size: int) -> None:
         self._count(size)
-        if self._turn_began is None or time.monotonic() - self._turn_began > _SLICE_SECONDS:
+        if self._turn_began is None or time.thread_time() - self._turn_began > _SLICE_SECONDS:
             with _turns.changed:
                 self._end_turn()
-                _turns.take(self._size)
+                _turns.take((self._size, self._asked_at))
             _turns.rest(lambda: not self._ticket.answered and self._ticket.admission.others_at_work())
-            self._turn_began = time.monotonic()
+            self._turn_began = time.thread_time()
             self._count(size)
 
     def _end_turn(self) -> None:
         if self._turn_began is not None:
-            _turns.give(time.monotonic() - self._turn_began)
+            _turns.give(time.thread_time() - self._turn_began)
             self._turn_began = None
 
 
 class _Turns:
-    """Lets a few threads decode at once, those with the least to do first."""
+    """Lets a few threads decode at once, the smallest files first, and of those the earliest."""
 
     def __init__(self, count: int) -> None:
         self.changed = threading.Condition()
         self._free, self._rest_until = count, 0.0
-        self._waiting: list[tuple[int, int]] = []
-        self._numbers = itertools.count()
+        self._waiting: list[tuple[int, float]] = []
 
-    def take(self, size: int) -> None:
+    def take(self, rank: tuple[int, float]) -> None:
         with self.changed:
-            self._waiting.append(rank := (size, next(self._numbers)))
+            self._waiting.append(rank)
             self.changed.wait_for(lambda: self._free and min(self._waiting) == rank)
             self._waiting.remove(rank)
             self._free -= 1

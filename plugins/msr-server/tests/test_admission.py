@@ -160,15 +160,16 @@ def test_media_are_freed_with_their_request_and_not_by_the_collector(start, medi
         for words, status in ("fine", 200), ("crash", 500):
             parts = [media.audio_part(1), media.image_part(9, 9), {"type": "text", "text": words}]
             assert server.fetch(CHAT, asking(parts)).status == status
+        assert server.fetch(CHAT, asking(parts, top_k=-1)).status == 400
         assert server.fetch(HEAR, *form({"model": "omni"}, media.wav(1))).status == 200
         server.chat("and one with no media")
-        eventually(lambda: len(decoded) == 5 and all(value() is None for value in decoded))
+        eventually(lambda: len(decoded) == 7 and all(value() is None for value in decoded))
     finally:
         gc.enable()
 
 
 def test_a_long_decoding_gives_way_to_a_shorter_and_ends_with_its_client(
-    start, begin, eventually, monkeypatch
+    start, begin, eventually, monkeypatch, caplog
 ):
     monkeypatch.setattr(_uploads, "_turns", _uploads._Turns(1))
     server, going = start("hear"), threading.Event()
@@ -187,6 +188,8 @@ def test_a_long_decoding_gives_way_to_a_shorter_and_ends_with_its_client(
         assert going.wait(30)
         assert server.fetch(HEAR, *form({"model": "hear"}, b"20")).status == 200
     eventually(lambda: held(server, "media") == held(server, "uploads") == 0)
+    gc.collect()
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("room", ["bodies", "uploads"])

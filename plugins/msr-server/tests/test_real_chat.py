@@ -30,7 +30,8 @@ TOOLS = [openai.pydantic_function_tool(Weather)]
 
 @pytest.fixture(scope="module")
 def server(serving):
-    engines = msr_server.load_engines(["chat"], SMALL) | msr_server.load_engines(["vision-chat"])
+    engines = msr_server.load_engines(["chat"], SMALL)
+    engines |= msr_server.load_engines(["vision-chat"], {"stages.vision.config.tiles_per_side": 1})
     with serving(engines) as handle:
         yield handle
 

@@ -1,5 +1,7 @@
 """Finds given strings in text that comes in pieces."""
 
+import bisect
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,6 +36,31 @@ class Scanner:
         """The text that was held back in case it began a match."""
         held, self._held = self._held, ""
         return held
+
+
+class LooseScanner(Scanner):
+    """Takes no notice of white space, within a match or just before it. It gives the string that matched."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self._given = {"".join(string.split()): string for string in strings}
+        super().__init__(sorted(self._given))
+        self._first = re.compile("|".join({r"\s*" + re.escape(it[0]) for it in self._given}) or "(?!)")
+
+    def push(self, fresh: str, may_match: bool = True) -> Scanned:
+        text, self._held = self._held + fresh, ""
+        for first in self._first.finditer(text):
+            start, seen = first.start(), ""
+            for end in range(first.end() - 1, len(text)):
+                seen += text[end].strip()
+                if may_match and seen in self._given:
+                    return Scanned(text[:start], self._given[seen], text[end + 1 :])
+                index = bisect.bisect_left(self._strings, seen)
+                if index == len(self._strings) or not self._strings[index].startswith(seen):
+                    break
+            else:
+                self._held = text[start:]
+                return Scanned(text[:start])
+        return Scanned(text)
 
 
 def _possible_start(text: str, string: str) -> int:

@@ -12,6 +12,7 @@ import msr_framework as msr
 from msr_framework import testing
 from msr_llm._chat.formats import GENERAL, CallFormat, own_format
 from msr_llm._chat.loops import LoopGuard
+from msr_llm._chat.repeats import KeyGuard, Quotes
 from msr_llm._prompt import ChatTemplate
 from msr_llm._torch._backend import PortableBackend
 
@@ -196,6 +197,131 @@ def test_with_tools_and_a_schema_the_reply_is_one_or_the_other(load, family):
     assert model.run("{}", sampling, tools=TOOLS) == "{}"
     assert model.run(FAMILIES[family][1], sampling, tools=TOOLS) == ""
     assert model.calls[0] == CALLS[0]
+
+
+def tool(name, strict=None, **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": strict}}
+
+
+NUMBER = {"type": "integer"}
+POINT = {"type": "object", "properties": {"x": NUMBER, "y": NUMBER, "z": NUMBER}, "required": ["y"]}
+PATH = {
+    "allOf": [{"properties": {"from": {"$ref": "#/$defs/point"}}}, {"properties": {"via": {"items": POINT}}}],
+    "$defs": {"point": POINT},
+}
+
+
+@pytest.mark.parametrize("layout", [{}, {"indent": 4}, {"indent": "\t"}, {"separators": (",", ":")}])
+def test_white_space_and_the_order_of_keys_are_the_models_own(load, layout):
+    path = {"via": [{"z": 1, "y": 2}, {"y": 3, "x": 4}], "from": {"z": 5, "y": 6, "x": 7}}
+    model, text = load(), json.dumps(path, **layout)
+    assert model.run(text, {"json_schema": PATH, "stop": "\n"}) == text
+    tools = [{"type": "function", "function": {"name": "walk", "parameters": PATH}}]
+    calls = json.dumps([{"name": "walk", "arguments": path}] * 2, **layout)
+    assert model.run(f"<tool_call>\n{calls}\n</tool_call>", tools=tools) == ""
+    assert model.calls == [("walk", path)] * 2
+
+
+def test_any_order_holds_for_64_keys_and_within_each_64_of_more(load):
+    model, keys = load(), [f"k{n}" for n in range(100)]
+    for count, order in ((64, keys[63::-1]), (100, keys[63::-1] + keys[:63:-1])):
+        schema = {"properties": dict.fromkeys(keys[:count], NUMBER), "required": keys[:count]}
+        text = json.dumps(dict.fromkeys(order, 1))
+        assert model.run(text, {"json_schema": schema}) == text
+
+
+@pytest.mark.parametrize(
+    ("schema", "start", "barred"),
+    [
+        (POINT, '{"x": 1, "z": 2', "}"),
+        (POINT, '{"y": 1, "', "y"),
+        (POINT, '{"y": 1, "x": 1, "z": 1', ","),
+        (POINT | {"additionalProperties": True}, '{"y": 1, "y', '"'),
+        ({"type": "object"}, '{"a": {"a": "a", "b": ["a", "a"]}, "b": "}", "a', '"'),
+        ({"type": "object", "minProperties": 2}, '{"a": 1', "}"),
+        (POINT, "{" + " " * 64 + '"y":' + " " * 64, " "),
+        (POINT, "{\n\n" + '"y":\n\n', "\n"),
+    ],
+)
+def test_no_key_is_left_out_or_repeated_and_white_space_ends(load, schema, start, barred):
+    text = load().run(start + barred, {"json_schema": schema, "max_tokens": len(start) + 1})
+    assert text[:-1] == start and text[-1] != barred
+
+
+def test_a_token_that_holds_a_whole_key_cannot_repeat_it():
+    guard = KeyGuard(Quotes([b',"id":', b'id"', b'ids"', b'"id"']))
+    guard.take(b'{"id": 1')
+    assert guard.barred() == [0]
+    guard.take(b', "')
+    assert guard.barred() == [1]
+
+
+@pytest.mark.parametrize("lead", ["\n", " ", "```json\n", "\n```\n"])
+def test_a_blank_or_a_fence_before_json_is_allowed_and_left_out(load, lead):
+    model = load()
+    assert model.run(lead + '{"y": 1}\n```', {"json_schema": POINT}, tools=TOOLS) == '{"y": 1}'
+    assert json.loads(model.run(lead + "42\n```", {"json_schema": NUMBER})) == 42
+    assert model.run(lead + '"Z\\u00fcrich"', {"json_schema": {"type": "string"}}) == '"Z\\u00fcrich"'
+
+
+@pytest.mark.parametrize(
+    ("hard", "value", "cause"),
+    [
+        ({"type": "array", "items": NUMBER, "contains": {"const": 1}}, [2], "'contains'"),
+        ({"type": "string", "maxLength": 3, "pattern": "(?<=a)b"}, "ab", "look-behind"),
+        ({"type": "integer", "not": {"const": 3}}, 4, "'not'"),
+        ({"type": "float"}, 0.5, "type cannot be 'float'"),
+        ({"$ref": "#/$defs/lost"}, None, "lost"),
+    ],
+)
+def test_a_tool_is_held_to_what_can_be_enforced_unless_it_is_strict(load, caplog, hard, value, cause):
+    model, tools = load("llama"), [*TOOLS, tool("odd", n=NUMBER, v=hard)]
+    assert model.run("Hello.", tools=tools) == "Hello."
+    assert "'odd'" in caplog.text and cause in caplog.text
+    call = json.dumps({"name": "odd", "parameters": {"v": value, "n": 1}})
+    model.run(call, tools=tools)
+    assert model.calls == [("odd", {"v": value, "n": 1})]
+    model.run(call.replace('"n": 1', '"n": "1"'), tools=tools)
+    assert all(isinstance(arguments["n"], int) for _, arguments in model.calls)
+    with pytest.raises(msr.Refused, match=f"the tool 'odd' cannot be used: .*{cause}"):
+        model.run("Hello.", tools=[*TOOLS, tool("odd", strict=True, v=hard)])
+    model.run("Hello.", tools=[tool("plain", strict=True, n=NUMBER)])
+    assert "strict" not in model.read
+
+
+@pytest.mark.parametrize(
+    "text", ['{"river": "Nile"}', '{"name": "Ada", "parameters": 2}', '{"name": "add"}', 'So: {"name": "ad']
+)
+def test_with_no_marker_json_that_is_no_call_is_text(load, text):
+    model = load("llama")
+    assert (model.run(text, tools=TOOLS), model.calls, model.reason) == (text, [], "stop")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        '{"name": "add", "parameters": {"n": 1}}',
+        '{\n  "name":"add",\n  "arguments": {"n": 1}\n}',
+        '{"type": "function", "name": "add", "parameters": {"n": 1}}',
+    ],
+)
+def test_with_no_marker_a_call_may_follow_words(load, call):
+    model = load("llama")
+    assert (model.run("I {will} add." + call, tools=TOOLS), model.calls) == ("I {will} add.", CALLS[:1])
+    assert (model.run("\n" + call, tools=TOOLS), model.calls) == ("", CALLS[:1])
+
+
+def test_reasoning_tokens_are_counted_with_their_tags(load):
+    model = load()
+    model.run("<think>Hm.</think>Blue.")
+    assert (model.out.diagnostics["reasoning_tokens"], model.out.diagnostics["completion_tokens"]) == (5, 11)
+
+
+def test_a_schema_that_turns_out_too_hard_is_refused(load):
+    schema = {"properties": {f"k{n}": {} for n in range(2500)}, "type": "object"}
+    with pytest.raises(msr.Refused, match="too hard to follow"):
+        load().run('{"k1": 1}', {"json_schema": schema})
 
 
 @pytest.mark.parametrize("opened", [False, True])

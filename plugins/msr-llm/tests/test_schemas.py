@@ -39,8 +39,8 @@ class Visit(BaseModel):
     pets: list[Annotated[Cat | Dog, Field(discriminator="kind")]] = Field(min_length=1, max_length=2)
 
 
-def tool(name, parameters):
-    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+def tool(name, parameters, **more):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
 
 
 @pytest.fixture(scope="module")
@@ -74,9 +74,9 @@ def test_hot_calls_fit_their_tools(harness):
 
 def test_json_that_is_cut_off_says_so(harness):
     reply = harness.run(
-        {"prompt": "Hi", "sampling": {"json_schema": Visit.model_json_schema(), "max_tokens": 3}}
+        {"prompt": "Hi", "sampling": {"json_schema": Visit.model_json_schema(), "max_tokens": 6}}
     )
-    assert reply.values["text"].startswith('{"city') and reply.diagnostics["stop_reason"] == "length"
+    assert reply.values["text"].startswith("{") and reply.diagnostics["stop_reason"] == "length"
 
 
 @pytest.mark.parametrize(
@@ -114,9 +114,10 @@ def test_other_schemas_work_too(harness, schema, kind):
         ({"sampling": {"json_schema": {"const": {1, 2}}}}, "not plain JSON"),
         ({"sampling": {"json_schema": "object"}}, "json_schema must be"),
         (
-            {"tools": [tool("a", {}), tool("b", {"properties": {"x": {"type": "text"}}})]},
+            {"tools": [tool("a", {}), tool("b", {"properties": {"x": {"type": "text"}}}, strict=True)]},
             "the tool 'b' cannot.*text",
         ),
+        ({"tools": [tool("a", {}, strict="yes")]}, "strict must be true or false"),
         ({"tools": [tool("a", {}), tool("a", {})]}, "two tools are named 'a'"),
         ({"tools": [tool('a"', {})]}, "letters, digits"),
         ({"tools": [tool("a", {"type": "string"})]}, "schema of an object"),

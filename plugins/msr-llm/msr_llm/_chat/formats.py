@@ -15,6 +15,8 @@ from msr_llm._messages import Turn
 #: Mistral's templates take no other ids than nine letters and digits.
 ID_LENGTH = 9
 _MARKER = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
+_PIECE = re.compile(rf'{_MARKER.pattern}|"\w+"|[\w<|>]+|\S')
+_BRACE = re.compile(r'"(?:[^"\\]|\\.)*"|[{}]')
 _NAME, _ARGUMENTS, _ID = "probe_name", {"probe_key": "probe_value"}, "probe0id0"
 _CALL = re.compile(_NAME + r'(?P<between>.*?)\{"probe_key": ?"probe_value"\}', re.DOTALL)
 # Templates write back the id that we give a call, which the model need not make up.
@@ -33,18 +35,19 @@ class CallFormat:
 
     @property
     def marker(self) -> str | None:
-        """What announces calls anywhere in a reply. Without one, a reply is either a call or text."""
+        """What announces calls anywhere in a reply. Without one, see `starts`."""
         if self == GENERAL:
             # A small model is apt to go on with "response>", and make up the tool's result.
             return "<tool_"
         found = _MARKER.match(self.opening)
         return found[0] if found else None
 
-    @property
-    def trigger(self) -> str:
-        """The start of the opening that shows a call has begun."""
-        # Llama 3 does not always begin its object with the same key.
-        return self.marker or ('{"' if self.opening.startswith('{"') else self.opening.partition(":")[0])
+    def starts(self, name: str) -> dict[str, str]:
+        """With no marker, what tells a call from other JSON: each way to begin it, and the right one."""
+        start = self.opening + name + self.between.rstrip(": ")
+        # Llama 3 also borrows from the form in which it is shown its tools, and from other families.
+        ways = [start, start.replace('{"', '{"type": "function", "', 1)]
+        return dict.fromkeys([*ways, *(way.replace('"parameters"', '"arguments"') for way in ways)], start)
 
     def write(self, calls: Sequence[dict[str, Any]]) -> str:
         functions = (call["function"] for call in calls)
@@ -55,18 +58,35 @@ class CallFormat:
 
     def read(self, text: str) -> list[dict[str, Any]]:
         """OpenAI's `tool_calls`, from a text that the grammar has held to this format."""
-        calls, start = [], text.index(self.opening) + len(self.opening)
-        while (middle := text.find(self.between + "{", start)) >= 0:
-            brace = middle + len(self.between)
-            _, end = json.JSONDecoder(parse_int=str).raw_decode(text, brace)
-            function = {"name": text[start:middle], "arguments": text[brace:end]}
+        parts = self.opening, self.between, self.separator or ""
+        opening, between, separator = (r"\s*".join(map(re.escape, pieces(part))) for part in parts)
+        first, later = (re.compile(rf"\s*{it}\s*(\S+?){between}\s*(?=\{{)") for it in (opening, separator))
+        calls, head = [], first.match(text)
+        while head:
+            end = _end_of_object(text, head.end())
+            function = {"name": head[1], "arguments": text[head.end() : end]}
             calls.append({"id": new_id(), "type": "function", "function": function})
-            start = end + len(self.closing if self.separator is None else self.separator)
+            head = later.match(text, end)
         return calls
 
 
 #: For a template that knows no tools, or writes arguments in something other than JSON. It is SmolLM2's own.
 GENERAL = CallFormat('<tool_call>[{"name": "', '", "arguments": ', '}, {"name": "', "}]</tool_call>")
+
+
+def pieces(part: str) -> list[str]:
+    """The markers, words and signs of a part of a format. White space between them is free."""
+    return _PIECE.findall(part)
+
+
+def _end_of_object(text: str, start: int) -> int:
+    # Python's own reader gives up on deep JSON.
+    depth = 0
+    for sign in _BRACE.finditer(text, start):
+        depth += (sign[0] == "{") - (sign[0] == "}")
+        if not depth:
+            break
+    return sign.end()
 
 
 def new_id() -> str:

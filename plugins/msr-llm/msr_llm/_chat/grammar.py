@@ -1,23 +1,41 @@
 """Holds a reply to a schema or to its tools, with llguidance."""
 
 import functools
-import json
+import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import attrs
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from msr_llm._chat.formats import CallFormat
-from msr_llm._chat.schemas import prepared
+from msr_llm._chat.formats import CallFormat, pieces
+from msr_llm._chat.lark import Lark, literal
+from msr_llm._chat.repeats import KeyGuard, Quotes
+from msr_llm._chat.scalars import LIMITS, reason
+from msr_llm._chat.schemas import Budget, as_json, read_schema
 from msr_llm._chat.tools import Tool
 
+_log = logging.getLogger("msr_llm")
 Mask = NDArray[np.int32]
-_LIMITS = LLParserLimits(verbose_errors=False)
+#: What a model may write before its JSON, out of habit. It is no part of the reply.
+LEAD = re.compile(r"\s*(`+[a-z]*\s*)?")
+_LEAD = r'WS? ("```" "json"? /\r?\n/)?'
+_RECENT = 32
+
+
+@attrs.frozen(eq=False)
+class _Compiled:
+    """A grammar at its start."""
+
+    matcher: LLMatcher
+    quotes: Quotes | None
+    """Set if it has keys that it does not name, and so could repeat."""
 
 
 class Constraint:
@@ -25,16 +43,32 @@ class Constraint:
 
     def __init__(
         self,
-        matchers: list[LLMatcher],
+        json: _Compiled | None,
+        calls: _Compiled | None,
         words: LLTokenizer,
         controls: Mapping[str, int],
         form: CallFormat,
         vocab: int,
     ) -> None:
-        self._matchers, self._words, self._controls, self._form = matchers, words, controls, form
+        # While a waiting request keeps these, the lane does not have to compile them again.
+        self._compiled = json, calls
+        self._json, self._calls = (it.matcher.deep_copy() if it else None for it in self._compiled)
+        self._matchers = [it for it in (self._json, self._calls) if it is not None]
+        self._words, self._controls, self._form = words, controls, form
         self._size = -(-vocab // 32)
-        #: All that it has taken, but for control tokens.
-        self._written = bytearray()
+        self._taken: list[int] = []
+        self._guard = next((KeyGuard(it.quotes) for it in self._compiled if it and it.quotes), None)
+
+    @property
+    def may_be_json(self) -> bool:
+        return self._json in self._matchers
+
+    @property
+    def may_be_calls(self) -> bool:
+        return self._calls in self._matchers
+
+    def keep_to_calls(self) -> None:
+        self._matchers = [it for it in self._matchers if it is self._calls]
 
     @property
     def complete(self) -> bool:
@@ -46,18 +80,23 @@ class Constraint:
         return all(matcher.is_stopped() for matcher in self._matchers)
 
     def calls(self) -> list[dict[str, Any]]:
-        parts = attrs.astuple(self._form)
-        plain = CallFormat(*(part and "".join(_split(part, self._controls)[::2]) for part in parts))
-        return plain.read(self._written.decode())
+        controls = {number: text.encode() for text, number in self._controls.items()}
+        written = b"".join(controls.get(it) or self._words.decode_bytes([it]) for it in self._taken)
+        return self._form.read(written.decode())
 
     def allowed(self, also: int | None = None) -> Mask:
         bits, *others = (np.frombuffer(bytearray(it.compute_bitmask()), np.uint8) for it in self._matchers)
         self._check()
         for other in others:
             bits |= other
+        bits = bits[: 4 * self._size]
+        if self._guard is not None and (barred := self._guard.barred()):
+            fewer = bits & self.all_but(barred).view(np.uint8)
+            # A pattern may leave no other key.
+            bits = fewer if fewer.any() else bits
         if also is not None:
             bits[also // 8] |= 1 << also % 8
-        return bits.view(np.int32)[: self._size]
+        return bits.view(np.int32)
 
     def all_but(self, tokens: Collection[int]) -> Mask:
         bits = bytearray(b"\xff" * 4 * self._size)
@@ -71,8 +110,9 @@ class Constraint:
         for matcher in self._matchers:
             matcher.consume_token(token)
         self._check()
-        if not self._words.is_special_token(token):
-            self._written += self._words.decode_bytes([token])
+        self._taken.append(token)
+        if self._guard is not None:
+            self._guard.take(self._words.decode_bytes([token]))
 
     def begin(self, text: str) -> None:
         """Takes the start of a call that was written freely, as far as it fits."""
@@ -85,7 +125,7 @@ class Constraint:
     def _check(self) -> None:
         for matcher in self._matchers:
             if matcher.is_error():
-                raise ValueError(f"the schema is too hard to follow: {_reason(matcher)}")
+                raise ValueError(f"the schema is too hard to follow: {reason(matcher)}")
 
 
 class Grammars:
@@ -93,7 +133,8 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, eos: Collection[int]) -> None:
         self._tokenizer, self._vocab, self._eos = tokenizer, vocab, sorted(eos)
-        self._compiled: dict[str, LLMatcher] = {}
+        self._compiled = weakref.WeakValueDictionary[Hashable, _Compiled]()
+        self._recent: list[_Compiled] = []
 
     @functools.cached_property
     def _words(self) -> LLTokenizer:
@@ -107,66 +148,101 @@ class Grammars:
         added = self._tokenizer.get_added_tokens_decoder()
         return {token.content: n for n, token in added.items() if self._words.is_special_token(n)}
 
+    @functools.cached_property
+    def _quotes(self) -> Quotes:
+        return Quotes(self._words.decode_bytes([token]) for token in range(self._vocab))
+
     def constraint(
         self, schema: Mapping[str, Any] | None, tools: Sequence[Tool], form: CallFormat, parallel: bool
     ) -> Constraint:
         """For a reply that is JSON or calls, whichever of the two are given. Raises ValueError."""
-        schemas = {f"the tool {it['function']['name']!r}": it["function"]["parameters"] for it in tools}
+        budget, json, calls = Budget(len(tools)), None, None
+        # Not one grammar: where a call starts as JSON does, its lexer would always settle for the call.
         if schema is not None:
-            schemas["json_schema"] = schema
-        try:
-            # Not one grammar: where a call starts as JSON does, its lexer would always settle for the call.
-            larks = [] if schema is None else [_json_lark(schema)]
-            larks += [self._calls_lark(tools, form, parallel)] if tools else []
-            matchers = [self._matcher(lark) for lark in larks]
-            return Constraint(matchers, self._words, self._controls, form, self._vocab)
-        except ValueError as error:
-            for name, own in schemas.items():
-                try:
-                    self._matcher(_json_lark(own))
-                except ValueError as cause:
-                    raise ValueError(f"{name} cannot be used: {cause}") from None
-            raise ValueError(f"these tools cannot be used together: {error}") from None
+            with _blaming("json_schema"):
+                text = as_json(schema)
+                json = self._compile(text, lambda lark: _json_start(lark, text, budget))
+        if tools:
+            offers = tuple(map(_offer, tools))
+            key = offers, form, parallel
+            calls = self._compile(key, lambda lark: self._calls_start(lark, offers, form, parallel, budget))
+        return Constraint(json, calls, self._words, self._controls, form, self._vocab)
 
-    def _matcher(self, lark: str) -> LLMatcher:
-        if (matcher := self._compiled.get(lark)) is None:
-            matcher = LLMatcher(self._words, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
+    def _compile(self, key: Hashable, write: Callable[[Lark], str]) -> _Compiled:
+        """`write` adds its rules, and gives the one to start with."""
+        if (compiled := self._compiled.get(key)) is None:
+            lark = Lark()
+            matcher = LLMatcher(self._words, lark.text(write(lark)), log_level=0, limits=LIMITS)
             matcher.compute_bitmask()
             if matcher.is_error():
-                raise ValueError(_reason(matcher))
-            self._compiled = dict([*list(self._compiled.items())[-31:], (lark, matcher)])
-        return matcher.deep_copy()
+                raise ValueError(f"the schema is too hard to follow: {reason(matcher)}")
+            compiled = self._compiled[key] = _Compiled(matcher, self._quotes if lark.is_open else None)
+        self._recent = [compiled, *(it for it in self._recent if it is not compiled)][:_RECENT]
+        return compiled
 
-    def _calls_lark(self, tools: Sequence[Tool], form: CallFormat, parallel: bool) -> str:
-        more = f"({self._literal(form.separator)} call)*" if parallel and form.separator else ""
-        rules = {
-            "start": f"{self._literal(form.opening)} call {more} {self._literal(form.closing)}",
-            "call": " | ".join(f"tool_{index}" for index in range(len(tools))),
-        }
-        for index, function in enumerate(tool["function"] for tool in tools):
-            rules[f"tool_{index}"] = f"{self._literal(function['name'] + form.between)} arguments_{index}"
-            rules[f"arguments_{index}"] = f"%json {prepared(function['parameters'])}"
-        return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
+    def _calls_start(
+        self,
+        lark: Lark,
+        offers: Sequence[tuple[str, str, bool]],
+        form: CallFormat,
+        parallel: bool,
+        budget: Budget,
+    ) -> str:
+        between, calls = self._spaced(form.between), []
+        for name, parameters, strict in offers:
+            with _blaming(f"the tool {name!r}"):
+                lapses: list[str] = []
+                arguments = read_schema(parameters, budget, _refuse if strict else lapses.append)
+                arguments = arguments or read_schema('{"type": "object"}', budget, _refuse)
+                calls.append(f"{literal(name)} {between} WS? {lark.value(arguments)}")
+            if lapses:
+                _log.warning("calls of the tool %r are held to only part of its schema: %r", name, lapses[0])
+        call, closing = lark.rule(calls), self._spaced(form.closing)
+        end = f"WS? {closing}" if closing else ""
+        if parallel and form.separator:
+            # A model that begins a new line may mean to end there, as well as to make another call.
+            may_go_on = form.separator.startswith(form.closing)
+            end = f"(WS? {self._spaced(form.separator)} {call})* {end} {'WS?' * may_go_on}"
+        return f"WS? {self._spaced(form.opening)} {call} {end}"
 
-    def _literal(self, text: str) -> str:
-        return " ".join(
-            f"<[{self._controls[part]}]>" if index % 2 else json.dumps(part, ensure_ascii=False)
-            for index, part in enumerate(_split(text, self._controls))
-            if part
+    def _spaced(self, text: str) -> str:
+        """A part of a call's format, with free white space within it."""
+        return " WS? ".join(
+            " ".join(
+                f"<[{self._controls[part]}]>" if index % 2 else literal(part)
+                for index, part in enumerate(_split(piece, self._controls))
+                if part
+            )
+            for piece in pieces(text)
         )
 
 
-def _json_lark(schema: Mapping[str, Any]) -> str:
-    return f"start: %json {prepared(schema)}"
+def _json_start(lark: Lark, schema: str, budget: Budget) -> str:
+    value = read_schema(schema, budget, _refuse)
+    # Nothing closes a number, and a model that may not end its line would add digits instead.
+    end = '"\\n"?' if any(it["type"] in ("integer", "number") for it in value.scalars) else ""
+    return f"{_LEAD} {lark.value(value)} {end}"
+
+
+def _offer(tool: Tool) -> tuple[str, str, bool]:
+    name = tool["function"]["name"]
+    with _blaming(f"the tool {name!r}"):
+        return name, as_json(tool["function"]["parameters"]), tool.strict
+
+
+def _refuse(lapse: str) -> None:
+    raise ValueError(lapse)
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be used: {error}") from None
 
 
 def _split(text: str, controls: Collection[str]) -> list[str]:
     """Plain text and control tokens, in turns."""
     found = sorted((control for control in controls if control in text), key=len, reverse=True)
     return re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
-
-
-def _reason(matcher: LLMatcher) -> str:
-    """The first line, without its place in a grammar that the user never saw."""
-    line = matcher.get_error().partition("\n")[0]
-    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", line)[:500]

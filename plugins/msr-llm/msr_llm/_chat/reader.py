@@ -7,12 +7,12 @@ import attrs
 from tokenizers import Tokenizer
 
 from msr_llm._chat.formats import CallFormat
-from msr_llm._chat.grammar import Constraint, Mask
+from msr_llm._chat.grammar import LEAD, Constraint, Mask
 from msr_llm._chat.loops import LoopGuard
 from msr_llm._config import Options
 from msr_llm._detokenizer import Detokenizer
 from msr_llm._prompt import END_THINK, THINK
-from msr_llm._scanner import Scanner
+from msr_llm._scanner import LooseScanner, Scanner
 
 StopReason = Literal["stop", "length", "tool_calls", "loop", "empty_input"]
 
@@ -34,8 +34,8 @@ class Rules:
     separate_reasoning: bool
     form: CallFormat | None
     """Set if the model might write a call, whether it may or not."""
-    call_starts: tuple[str, ...]
-    """How each call that it may make begins, up to the arguments."""
+    call_starts: Mapping[str, str]
+    """If no marker announces calls: each way in which one may begin, and the format's own way."""
     constraint: Constraint | None
     from_the_start: bool
     """Whether the constraint holds for the whole answer, and not only for a call that the model begins."""
@@ -54,7 +54,12 @@ class Reader:
         for token in rules.context:
             self._tokens.push(token)
         self._stops, self._thought = Scanner(rules.options.stop), Scanner([END_THINK])
-        self._calls = Scanner([rules.form.marker] if rules.form and rules.form.marker else [])
+        self._marker = rules.form.marker if rules.form else None
+        self._calls = (
+            LooseScanner(list(rules.call_starts))
+            if rules.call_starts
+            else Scanner([self._marker] if self._marker else [])
+        )
         self._loops = LoopGuard() if rules.options.stop_loops and self._least < limit else None
         self._chunks: list[tuple[str, Any]] = []
         self._port, self._held, self._trims = "text", "", False
@@ -104,12 +109,12 @@ class Reader:
         return chunks
 
     def _read_start(self, text: str) -> None:
-        """Until it is clear whether the reply opens with reasoning, or is a call that has no marker."""
-        form, self._held = self._rules.form, self._held + text
+        """Until it is clear whether the reply opens with reasoning, or with a call."""
+        self._held += text
         start = self._held.lstrip()
         openings = [] if self._has_thought else [THINK]
-        if form is not None and self.constrained:
-            openings.append(form.trigger)
+        if self._marker and self.constrained:
+            openings.append(self._marker)
         opening = next((it for it in openings if start.startswith(it)), None)
         if opening is None and any(it.startswith(start) for it in openings):
             return
@@ -148,7 +153,7 @@ class Reader:
         before, marker, after = self._calls.push(text)
         self._send(before)
         if marker and not self.stop_reason:
-            self._begin_call(marker + after)
+            self._begin_call(self._rules.call_starts.get(marker, marker) + after)
 
     def _begin_call(self, start: str) -> None:
         if self._rules.constraint is None:
@@ -159,18 +164,21 @@ class Reader:
         return self._holding.begin(start)
 
     def _begin_answer(self) -> None:
-        # JSON may well repeat itself, and half of it is of no use.
+        # JSON may well repeat itself or hold a stop string, and half of it is of no use.
         self._flush()
-        self._holding, self._loops = self._rules.constraint, None
+        self._holding, self._loops, self._stops = self._rules.constraint, None, Scanner(())
         self._read = self._read_call if self._rules.options.json_schema is None else self._read_json_or_call
 
     def _read_json_or_call(self, text: str) -> None:
-        held = self._held = self._held + text
-        if held.startswith(self._rules.call_starts):
+        assert self._holding is not None
+        holding, self._held = self._holding, self._held + text
+        if not holding.may_be_calls:
+            if start := LEAD.sub("", self._held, count=1):
+                self._held, self._read = "", self._send
+                self._send(start)
+        elif not holding.may_be_json or LooseScanner(list(self._rules.call_starts)).push(self._held).match:
+            holding.keep_to_calls()
             self._held, self._read = "", self._read_call
-        elif not any(start.startswith(held) for start in self._rules.call_starts):
-            self._held, self._read = "", self._send
-            self._send(held)
 
     def _read_call(self, text: str) -> None:
         """The constraint keeps a call's text."""
@@ -204,9 +212,9 @@ class Reader:
             self._chunks.append((self._port, held))
 
     def _end(self, reason: StopReason) -> None:
-        # At the token limit, the start of what could only have become a call is left out.
-        is_cut_call = reason == "length" and self._read == self._read_json_or_call
-        self._send(("" if is_cut_call else self._held) + self._thought.flush() + self._calls.flush())
+        # At the token limit, a start that is not yet known to be JSON is left out.
+        if self._read != self._read_json_or_call:
+            self._send(self._held + self._thought.flush() + self._calls.flush())
         if self.stop_reason:
             return
         self._flush()

@@ -42,6 +42,7 @@ class Rulebook:
             # As with OpenAI, to name a tool is to ask for exactly one call.
             parallel = options.parallel_tool_calls and options.tool_choice in ("auto", "required")
             constraint = self._grammars.constraint(schema, allowed, form or GENERAL, parallel)
+        names = [it["function"]["name"] for it in allowed if form and not form.marker]
         written = "".join(filter(None, attrs.astuple(form))) if form else ""
         return Rules(
             options=attrs.evolve(options, json_schema=None) if must_call else options,
@@ -54,7 +55,7 @@ class Rulebook:
             # Reasoning in the text would spoil its JSON.
             separate_reasoning=separate_reasoning or schema is not None,
             form=form,
-            call_starts=tuple(form.opening + it["function"]["name"] + form.between for it in allowed if form),
+            call_starts={way: start for name in names if form for way, start in form.starts(name).items()},
             constraint=constraint,
             from_the_start=must_call or schema is not None,
         )

@@ -6,11 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 MAX_TOOLS = 512
-#: OpenAI's form, with `parameters` always there.
-Tool = dict[str, Any]
-
 # What can stand in any call format without being escaped.
 _NAME = re.compile(r"[\w.:/-]{1,128}")
+
+
+class Tool(dict[str, Any]):
+    """OpenAI's form, with `parameters` always there. It is all that a template shows the model."""
+
+    #: Whether a schema that cannot be wholly enforced is refused.
+    strict = False
 
 
 def read_tools(tools: object) -> list[Tool]:
@@ -22,10 +26,10 @@ def read_tools(tools: object) -> list[Tool]:
         raise ValueError(f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}")
     found: dict[str, Tool] = {}
     for index, tool in enumerate(tools):
-        function = _read_function(tool, f"tools[{index}]")
-        if function["name"] in found:
-            raise ValueError(f"two tools are named {function['name']!r}")
-        found[function["name"]] = {"type": "function", "function": function}
+        read = _read_tool(tool, f"tools[{index}]")
+        if (name := read["function"]["name"]) in found:
+            raise ValueError(f"two tools are named {name!r}")
+        found[name] = read
     return list(found.values())
 
 
@@ -45,7 +49,7 @@ def callable_tools(tools: Sequence[Tool], choice: str | Mapping[str, Any]) -> tu
     raise ValueError(f"tool_choice is {reprlib.repr(choice)}; the choices are auto, none, required, {names}")
 
 
-def _read_function(tool: object, where: str) -> dict[str, Any]:
+def _read_tool(tool: object, where: str) -> Tool:
     match tool:
         case {"type": "function", "function": {"name": str(name), **rest}}:
             description, parameters = rest.get("description") or "", rest.get("parameters")
@@ -55,16 +59,20 @@ def _read_function(tool: object, where: str) -> dict[str, Any]:
         raise ValueError(
             f"{where} is named {reprlib.repr(name)}; use up to 128 letters, digits and _ - . : /"
         )
-    # Every call is held to its schema, so `strict` asks for nothing more.
     if unknown := [
         key for key, value in rest.items() if key not in ("description", "parameters", "strict") and value
     ]:
         raise ValueError(
-            f"{where}.function has {reprlib.repr(unknown[0])}; it takes a name, description, parameters"
+            f"{where}.function has {reprlib.repr(unknown[0])}; it takes name, description, parameters, strict"
         )
+    if not isinstance(strict := rest.get("strict"), bool | None):
+        raise ValueError(f"{where}.function.strict must be true or false")
     if not isinstance(description, str):
         raise ValueError(f"{where}.function.description must be a string")
     parameters = parameters or {"type": "object", "properties": {}}
     if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
         raise ValueError(f"{where}.function.parameters must be the JSON schema of an object")
-    return {"name": name, "description": description, "parameters": {"type": "object", **parameters}}
+    function = {"name": name, "description": description, "parameters": {"type": "object", **parameters}}
+    read = Tool(type="function", function=function)
+    read.strict = bool(strict)
+    return read

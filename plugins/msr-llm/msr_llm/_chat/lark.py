@@ -1,0 +1,162 @@
+"""Writes llguidance's grammar for JSON of given shapes, with free white space and keys in any order."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+from msr_llm._chat.scalars import ENDLESS, HEADER, rule_for
+from msr_llm._chat.schemas import MAX_COUNT, MAX_COUNTED_KEYS, MAX_DEPTH, TOO_DEEP, Array, Object, Value
+
+MAX_GRAMMAR_CHARACTERS = 2_000_000
+# White space is bounded, or a small model can write it for ever. No line breaks before a comma: a model that
+# may not close its object yet would break the line as if to close it, and be lost.
+_TERMINALS = r"""
+WS: /([ \t]{0,2}\r?\n){1,2}[ \t]{0,64}|[ \t]{1,64}/
+COMMA: /[ \t]{0,2},/ WS?
+COLON: /[ \t]{0,2}:/ WS?
+OPEN_ARRAY: "[" WS?
+CLOSE_ARRAY: WS? "]"
+OPEN: "{" WS?
+CLOSE: WS? "}"
+"""
+_BITS = 64
+_COUNT = f"[{MAX_COUNTED_KEYS}:{_BITS}]"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text)
+
+
+class Lark:
+    """One grammar's rules. Its methods raise ValueError past a limit.
+
+    llguidance follows the rules by recursion, from left to right. They are written in that same order, so the
+    depth that is counted here bounds its stack.
+    """
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._names: dict[Value | str, str] = {}
+        self._count = self._size = 0
+        #: Whether some object may have keys that the grammar does not name.
+        self.is_open = False
+
+    def text(self, start: str) -> str:
+        return "\n".join([HEADER, f"start: {start}", *self._lines, _TERMINALS])
+
+    def rule(self, choices: Iterable[str], name: str = "") -> str:
+        name = name or self._new_name()
+        self._lines.append(f"{name}: " + "\n | ".join(choices))
+        self._size += len(self._lines[-1])
+        if self._size > MAX_GRAMMAR_CHARACTERS:
+            raise ValueError(f"it is too large: the grammar has over {MAX_GRAMMAR_CHARACTERS} characters")
+        return name
+
+    def value(self, value: Value, depth: int = 0) -> str:
+        if value not in self._names:
+            if depth > MAX_DEPTH:
+                raise ValueError(TOO_DEEP)
+            name = self._names[value] = self._new_name()
+            choices = [self._shared(rule_for(value.scalars))] if value.scalars else []
+            if value.literals:
+                choices.append(self._shared(" | ".join(map(literal, value.literals)), is_terminal=True))
+            choices += [self._array(shape, depth + 1) for shape in value.arrays]
+            choices += [self._object(shape, depth + 1) for shape in value.objects]
+            self.rule(choices, name)
+        return self._names[value]
+
+    def _new_name(self) -> str:
+        self._count += 1
+        return f"r{self._count}"
+
+    def _shared(self, body: str, is_terminal: bool = False) -> str:
+        if body not in self._names:
+            name = self._new_name()
+            self._names[body] = self.rule([body], name.upper() if is_terminal else name)
+        return self._names[body]
+
+    def _array(self, shape: Array, depth: int) -> str:
+        count = len(shape.first) + (shape.most > len(shape.first))
+        # Each item that may be left out nests the rest of the array one deeper.
+        if depth + count - shape.least > MAX_DEPTH + 1:
+            raise ValueError(TOO_DEEP)
+        items = [
+            self.value(item, depth + max(index - shape.least, 0))
+            for index, item in enumerate([*shape.first, shape.rest][:count])
+        ]
+        if shape.most > count:
+            most = "" if shape.most == ENDLESS else shape.most - count
+            items[-1] += f" (COMMA {items[-1]}){{{max(shape.least - count, 0)},{most}}}"
+        items[1:] = [f"COMMA {item}" for item in items[1:]]
+        optional = ""
+        for item in reversed(items[shape.least :]):
+            optional = self.rule([f"{item} {optional}"]) + "?"
+        return f"OPEN_ARRAY {' '.join(items[: shape.least])} {optional} CLOSE_ARRAY"
+
+    def _object(self, shape: Object, depth: int) -> str:
+        """A rule's parameter has a bit for each key that was written. More keys come group after group."""
+        pairs = [
+            f"{self._shared(key, is_terminal=True) if isinstance(key, str) else self.value(key, depth)} "
+            f"COLON {self.value(value, depth)}"
+            for key, value in shape.others
+        ]
+        self.is_open |= bool(pairs)
+        other, names = self.rule(pairs) if pairs else "", list(shape.named)
+        starts = [] if shape.required or shape.least else ["CLOSE"]
+        if shape.least or shape.most < ENDLESS:
+            if names or other:
+                starts.append(self._counted(shape, other, depth) + "::0")
+            return "OPEN " + self.rule(starts)
+        others = f"(COMMA {other})*" if other else ""
+        groups = [names[start : start + _BITS] for start in range(0, len(names), _BITS)]
+        members = [self._new_name() for _ in groups]
+        for index, group in enumerate(groups):
+            after, is_last = self._new_name(), index == len(groups) - 1
+            keys, has_required = self._keys(shape, group, depth + index)
+            choices = [f"{pair} {others} {after}::set_bit({n}) %if bit_clear({n})" for n, pair in keys]
+            ends = [f"COMMA {members[index]}::_" + f" %if not({_all_set(len(group))})" * is_last]
+            if not is_last:
+                choices.append(f"{members[index + 1]}::0 %if {has_required}")
+            if shape.required.isdisjoint(names[(index + 1) * _BITS :]):
+                ends.append(f"CLOSE %if {has_required}")
+            self.rule(choices, members[index] + "::_")
+            self.rule(ends, after + "::_")
+        if other:
+            starts += [f"{other} {others} {end}" for end in starts + [f"COMMA {it}::0" for it in members[:1]]]
+        return "OPEN " + self.rule(starts + [f"{it}::0" for it in members[:1]])
+
+    def _counted(self, shape: Object, other: str, depth: int) -> str:
+        """The members of an object that bounds their number. The parameter's top bits count them."""
+        member, count, after = (self._new_name() for _ in range(3))
+        keys, has_required = self._keys(shape, list(shape.named), depth)
+        has_room = "true" if shape.most == ENDLESS else f"lt({_COUNT}, {min(shape.most, MAX_COUNT)})"
+        choices = [f"{other} {count}::_ %if {has_room}"] if other else []
+        for n, pair in keys:
+            if n < len(shape.required):
+                choices.append(f"{pair} {after}::set_bit({n}) %if bit_clear({n})")
+            else:
+                choices.append(f"{pair} {count}::set_bit({n}) %if and(bit_clear({n}), {has_room})")
+        has_more = has_room if other else f"and({has_room}, not({_all_set(len(keys))}))"
+        ends = [
+            f"COMMA {member}::_ %if or(not({has_required}), {has_more})",
+            f"CLOSE %if and({has_required}, ge({_COUNT}, {shape.least}))",
+        ]
+        self.rule(choices, member + "::_")
+        # With one choice and no condition, llguidance would take the rule for an alias and count nothing.
+        full = f"is_ones({_COUNT})"
+        self.rule([f"{after}::incr({_COUNT}) %if not({full})", f"{after}::_ %if {full}"], count + "::_")
+        self.rule(ends, after + "::_")
+        return member
+
+    def _keys(self, shape: Object, names: Sequence[str], depth: int) -> tuple[list[tuple[int, str]], str]:
+        """Each key with its value and its bit, and the condition that the required ones were written."""
+        if depth > MAX_DEPTH:
+            raise ValueError(TOO_DEEP)
+        pairs = [
+            f"{literal(json.dumps(name, ensure_ascii=False))} COLON {self.value(shape.named[name], depth)}"
+            for name in sorted(names, key=lambda name: name not in shape.required)
+        ]
+        return list(enumerate(pairs)), _all_set(len(shape.required.intersection(names)))
+
+
+def _all_set(bits: int) -> str:
+    return f"is_ones([0:{bits}])" if bits else "true"

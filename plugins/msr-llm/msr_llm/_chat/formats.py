@@ -60,7 +60,7 @@ class CallFormat:
         """OpenAI's `tool_calls`, from a text that the grammar has held to this format."""
         parts = self.opening, self.between, self.separator or ""
         opening, between, separator = (r"\s*".join(map(re.escape, pieces(part))) for part in parts)
-        first, later = (re.compile(rf"\s*{it}\s*(\S+?){between}\s*(?=\{{)") for it in (opening, separator))
+        first, later = (re.compile(rf"\s*{it}\s*(\S+?)\s*{between}\s*(?=\{{)") for it in (opening, separator))
         calls, head = [], first.match(text)
         while head:
             end = _end_of_object(text, head.end())

@@ -188,13 +188,15 @@ class Grammars:
         parallel: bool,
         budget: Budget,
     ) -> str:
-        between, calls = self._spaced(form.between), []
+        calls, between = [], self._spaced(form.between) + " WS?"
+        if form.between[:1].isspace() and form.between.strip():
+            between = "WS? " + between
         for name, parameters, strict in offers:
             with _blaming(f"the tool {name!r}"):
                 lapses: list[str] = []
                 arguments = read_schema(parameters, budget, _refuse if strict else lapses.append)
                 arguments = arguments or read_schema('{"type": "object"}', budget, _refuse)
-                calls.append(f"{literal(name)} {between} WS? {lark.value(arguments)}")
+                calls.append(f"{literal(name)} {between} {lark.value(arguments)}")
             if lapses:
                 _log.warning("calls of the tool %r are held to only part of its schema: %r", name, lapses[0])
         call, closing = lark.rule(calls), self._spaced(form.closing)
@@ -202,19 +204,18 @@ class Grammars:
         if parallel and form.separator:
             # A model that begins a new line may mean to end there, as well as to make another call.
             may_go_on = form.separator.startswith(form.closing)
-            end = f"(WS? {self._spaced(form.separator)} {call})* {end} {'WS?' * may_go_on}"
-        return f"WS? {self._spaced(form.opening)} {call} {end}"
+            end = f"(WS? {self._before_name(form.separator)} {call})* {end} {'WS?' * may_go_on}"
+        return f"WS? {self._before_name(form.opening)} {call} {end}"
 
     def _spaced(self, text: str) -> str:
         """A part of a call's format, with free white space within it."""
-        return " WS? ".join(
-            " ".join(
-                f"<[{self._controls[part]}]>" if index % 2 else literal(part)
-                for index, part in enumerate(_split(piece, self._controls))
-                if part
-            )
-            for piece in pieces(text)
-        )
+        rules = []
+        for index, part in enumerate(_split(text, self._controls)):
+            rules += [f"<[{self._controls[part]}]>"] if index % 2 else map(literal, pieces(part))
+        return " WS? ".join(rules)
+
+    def _before_name(self, text: str) -> str:
+        return self._spaced(text) + " WS?" * (text != text.rstrip() and not text.isspace())
 
 
 def _json_start(lark: Lark, schema: str, budget: Budget) -> str:

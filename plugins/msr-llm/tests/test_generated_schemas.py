@@ -139,6 +139,7 @@ EXTREMES = {
     "many keys": (wide(200), None),
     "many keys and others": (wide(130, additionalProperties={"type": "null"}), None),
     "a full rule of keys": (wide(64), None),
+    "too many keys, found late": (wide(2500, required=["k2499"]), "too hard to follow"),
     "many keys to count": (wide(200, maxProperties=9), "number of keys"),
     "many constants": (holding({"oneOf": [{"const": f"c{n}"} for n in range(1200)]}), None),
     "choices that multiply": (
@@ -251,8 +252,10 @@ def test_an_extreme_schema_is_followed_or_refused_with_the_reason(ask, name):
     schema, cause = EXTREMES[name]
     for way in ("reply", "strict"):
         if cause is not None:
-            with pytest.raises(msr.Refused, match=cause):
+            with pytest.raises((msr.Refused, msr.RequestFailed), match=cause) as caught:
                 ask(schema, way)
+            # `generate` raises the second for a request that was accepted, and refused later.
+            assert caught.type is msr.Refused or "refused the request" in str(caught.value)
         # A validator follows each of that chain's 2**40 ways.
         elif (text := ask(schema, way)) is not None and name != "a chain that doubles":
             check(schema, text)

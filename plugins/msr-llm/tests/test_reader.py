@@ -223,6 +223,13 @@ def test_white_space_and_the_order_of_keys_are_the_models_own(load, layout):
     assert model.calls == [("walk", path)] * 2
 
 
+@pytest.mark.parametrize("reference", ["#spot", "#/definitions/a~1b%20c", "point.json", "urn:path#spot"])
+def test_a_reference_may_be_a_pointer_an_anchor_or_an_id(load, reference):
+    point = POINT | ({"$id": reference} if reference == "point.json" else {"$anchor": "spot"})
+    schema = {"$id": "urn:path", "$ref": reference, "definitions": {"a/b c": point}}
+    assert load().run('{"y": 1}', {"json_schema": schema}) == '{"y": 1}'
+
+
 def test_any_order_holds_for_64_keys_and_within_each_64_of_more(load):
     model, keys = load(), [f"k{n}" for n in range(100)]
     for count, order in ((64, keys[63::-1]), (100, keys[63::-1] + keys[:63:-1])):
@@ -316,12 +323,6 @@ def test_reasoning_tokens_are_counted_with_their_tags(load):
     model = load()
     model.run("<think>Hm.</think>Blue.")
     assert (model.out.diagnostics["reasoning_tokens"], model.out.diagnostics["completion_tokens"]) == (5, 11)
-
-
-def test_a_schema_that_turns_out_too_hard_is_refused(load):
-    schema = {"properties": {f"k{n}": {} for n in range(2500)}, "type": "object"}
-    with pytest.raises(msr.Refused, match="too hard to follow"):
-        load().run('{"k1": 1}', {"json_schema": schema})
 
 
 @pytest.mark.parametrize("opened", [False, True])

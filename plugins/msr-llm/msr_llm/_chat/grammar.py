@@ -209,7 +209,7 @@ class Grammars:
 
     def _spaced(self, text: str) -> str:
         """A part of a call's format, with free white space within it."""
-        rules = []
+        rules: list[str] = []
         for index, part in enumerate(_split(text, self._controls)):
             rules += [f"<[{self._controls[part]}]>"] if index % 2 else map(literal, pieces(part))
         return " WS? ".join(rules)

@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterable, Sequence
 
 from msr_llm._chat.scalars import ENDLESS, HEADER, rule_for
-from msr_llm._chat.schemas import MAX_COUNT, MAX_COUNTED_KEYS, MAX_DEPTH, TOO_DEEP, Array, Object, Value
+from msr_llm._chat.schemas import MAX_COUNT, MAX_COUNTED_KEYS, MAX_DEPTH, TOO_DEEP
+from msr_llm._chat.values import Array, Object, Value
 
 MAX_GRAMMAR_CHARACTERS = 2_000_000
 # White space is bounded, or a small model can write it for ever. No line breaks before a comma: a model that

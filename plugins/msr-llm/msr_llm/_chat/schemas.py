@@ -13,10 +13,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
-import attrs
-
 from msr_llm._chat import scalars
 from msr_llm._chat.scalars import ENDLESS, Scalar, Trial
+from msr_llm._chat.values import Array, Object, Value, prune
 
 MAX_SCHEMA_CHARACTERS = 1_000_000
 MAX_DEPTH = 100
@@ -63,38 +62,6 @@ _OWN: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(_UNENFORCED["array"] + _UNENFORCED["object"], lambda _: True),
 }
 _COMBINING = {"$ref": _is(str), **dict.fromkeys(("allOf", "anyOf", "oneOf", "enum"), _is(list))}
-
-
-@attrs.define(eq=False)
-class Value:
-    """Any one of these. It may be among its own parts. It is false if nothing fits."""
-
-    literals: list[str] = attrs.Factory(list)
-    scalars: list[Scalar] = attrs.Factory(list)
-    arrays: list["Array"] = attrs.Factory(list)
-    objects: list["Object"] = attrs.Factory(list)
-
-    def __bool__(self) -> bool:
-        return bool(self.literals or self.scalars or self.arrays or self.objects)
-
-
-@attrs.frozen(eq=False)
-class Array:
-    first: list[Value]
-    rest: Value
-    least: int
-    most: int
-
-
-@attrs.frozen(eq=False)
-class Object:
-    named: dict[str, Value]
-    required: frozenset[str]
-    others: list[tuple[str | Value, Value]]
-    """The keys that have no name, as a terminal or as a string's shape, with their values."""
-    least: int
-    most: int
-    """These two count the keys that are not required."""
 
 
 class Budget:
@@ -160,7 +127,7 @@ class _Reading:
         while self._one_ofs:
             if not self._exclusive(self._one_ofs.pop()):
                 self._lapse("a value could fit two branches of its oneOf; use anyOf")
-        _prune(list(self._values.values()), self._budget)
+        prune(list(self._values.values()), self._budget.check)
         if not root:
             self._lapse(f"no value fits it{self._emptiness}")
         return root
@@ -232,8 +199,10 @@ class _Reading:
                 self._lapse(f"its keyword {keyword!r} cannot be enforced")
 
     def _target(self, schema: dict[str, Any], reference: str | None) -> list[Any]:
+        if reference is None:
+            return []
         try:
-            return [] if reference is None else [self._addresses.find(schema, reference)]
+            return [self._addresses.find(schema, reference)]
         except (LookupError, TypeError, ValueError):
             self._lapse(f"its $ref {reference[:200]!r} leads to nothing within the schema")
             return []
@@ -292,8 +261,8 @@ class _Reading:
         value.scalars += filter(None, shapes.values())
         if "array" in kinds:
             value.arrays.append(self._array(parts))
-        if "object" in kinds and (shape := self._object(parts)):
-            value.objects.append(shape)
+        if "object" in kinds and (members := self._object(parts)):
+            value.objects.append(members)
 
     def _scalar(self, kind: str, parts: list[_Part]) -> Scalar | None:
         keywords = scalars.KEYWORDS.get("number" if kind == "integer" else kind, ())
@@ -436,8 +405,8 @@ class _Addresses:
                 if isinstance(name := node.get("$id"), str):
                     base, anchor = urldefrag(_joined(base, name))
                     self._named[f"{base}#{anchor}" if anchor else base] = node
-                if isinstance(anchor := node.get("$anchor"), str):
-                    self._named[f"{base}#{anchor}"] = node
+                if isinstance(name := node.get("$anchor"), str):
+                    self._named[f"{base}#{name}"] = node
                 self._bases[id(node)] = base
             children = node.values() if isinstance(node, dict) else node
             waiting += [(it, base) for it in children if isinstance(it, dict | list)]
@@ -489,35 +458,3 @@ def _member_schemas(parts: list[_Part], name: str | None, matches: Callable[[str
             own.append(part["properties"][name])
         schemas += own or [part.get("additionalProperties", True)]
     return schemas
-
-
-def _prune(values: list[Value], budget: Budget) -> None:
-    """Takes out every shape that could be begun and never finished."""
-    possible = {value for value in values if value.literals or value.scalars}
-
-    def array(shape: Array) -> Array | None:
-        first = list(itertools.takewhile(possible.__contains__, shape.first))
-        goes_on = len(first) == len(shape.first) and shape.rest in possible
-        most = shape.most if goes_on else min(shape.most, len(first))
-        return Array(first[:most], shape.rest, shape.least, most) if shape.least <= most else None
-
-    def members(shape: Object) -> Object | None:
-        named = {
-            name: value
-            for name, value in shape.named.items()
-            if value in possible and (shape.most or name in shape.required)
-        }
-        others = [(key, value) for key, value in shape.others if value in possible and shape.most]
-        if shape.required <= named.keys() and (others or len(named) - len(shape.required) >= shape.least):
-            return attrs.evolve(shape, named=named, others=others)
-        return None
-
-    count = -1
-    while count != (count := len(possible)):
-        for value in reversed(values):
-            budget.check()
-            if value not in possible and (any(map(array, value.arrays)) or any(map(members, value.objects))):
-                possible.add(value)
-    for value in values:
-        value.arrays = list(filter(None, map(array, value.arrays)))
-        value.objects = list(filter(None, map(members, value.objects)))

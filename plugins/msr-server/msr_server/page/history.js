@@ -1,6 +1,6 @@
 // The one history. The screen, every request and the live line are all drawn from `given`.
 
-// For a reply whose sound is unfinished, so that its own pace is not known.
+// For a reply of which it is not known how far its sound has got.
 const CHARACTERS_PER_SECOND = 15;
 // What a picture and a message's wrapping count for beside the characters, when room is made.
 const [PICTURE_SIZE, TURN_SIZE] = [1000, 20];
@@ -30,10 +30,10 @@ class Turn {
   transcript = "";
   transcribed = false;
   thought = "";
-  /** A reply's speech, in pieces, and whether that covers all of its text. */
+  /** A reply's speech, in pieces, and how many of its characters that says, once that is known. */
   sound = [];
   seconds = 0;
-  whole = false;
+  voiced = null;
   /** For a spoken reply that was cut off: the seconds and the characters that were heard. */
   heard = null;
   remark = "";
@@ -67,9 +67,9 @@ class Turn {
 
   /** Keeps the words in these first seconds of its speech, by estimate. What was heard once stays heard. */
   hearOnly(seconds) {
-    if (this.whole && seconds > this.seconds - 0.05) return this.set({ heard: null, remark: "" });
-    const length = this.whole ? this.seconds : Math.max(this.seconds, this.text.length / CHARACTERS_PER_SECOND);
-    const word = new Intl.Segmenter([], { granularity: "word" }).segment(this.text).containing((this.text.length * seconds) / length);
+    const voiced = this.voiced ?? Math.min(this.text.length, this.seconds * CHARACTERS_PER_SECOND);
+    const share = seconds && (seconds > this.seconds - 0.05 ? 1 : seconds / this.seconds);
+    const word = new Intl.Segmenter([], { granularity: "word" }).segment(this.text).containing(voiced * share);
     this.set({ heard: { seconds, characters: Math.max(word?.index ?? this.text.length, this.heard?.characters ?? 0) } });
   }
 }

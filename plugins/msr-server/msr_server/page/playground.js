@@ -156,8 +156,7 @@ function finishRecording() {
 }
 
 function playAgain(turn) {
-  // Another turn's sound takes the speaker from a live reply, which is then as good as interrupted.
-  if (turn !== history.all().at(-1)) handsFree.talk()?.stop();
+  handsFree.talk()?.makeWayFor(turn);
   sound.playAgain(turn);
 }
 

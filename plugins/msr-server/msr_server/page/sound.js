@@ -44,10 +44,10 @@ export function unlock() {
 }
 
 /** Adds a piece from the server to a turn, and plays it after those before. */
-export function receive(base64, turn) {
+export function receive(base64, turn, { silently = false } = {}) {
   const samples = decode(base64);
   turn.addSound(samples, secondsOf([samples]));
-  play(samples, turn);
+  if (!silently) play(samples, turn);
 }
 
 /** From its start. Pieces that are yet to come follow on. */

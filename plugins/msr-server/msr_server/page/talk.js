@@ -30,6 +30,8 @@ export class Talk {
   /** The response that is being written, and the latest one, which may still be playing. */
   #writing = null;
   #latest = null;
+  /** The last spoken response that was cut off while it was being written. */
+  #silenced = null;
   #progress = null;
 
   constructor(model, send) {
@@ -89,6 +91,11 @@ export class Talk {
     this.#cutReply("Interrupted");
   }
 
+  /** A turn that is played again takes the speaker from any other reply, which is then as good as interrupted. */
+  makeWayFor(turn) {
+    if (this.#latest?.turn?.seconds && this.#latest.turn !== turn) this.stop();
+  }
+
   /** As the line goes. What has been said and has no words yet stays in the history, as a recording. */
   end(failure) {
     if (this.#writing || this.#unanswered.size) this.#progress?.end(failure ? "Failed" : "Stopped");
@@ -102,7 +109,9 @@ export class Talk {
   /** Throws what the user should be told. The talk can go on after that. */
   receive(event) {
     this.#tape.markJudged();
-    if (this.#writing && this.#writing.id === (event.response_id ?? event.response?.id)) return this.#receiveReply(event, this.#writing);
+    const responseId = event.response_id ?? event.response?.id ?? null;
+    if (responseId === this.#writing?.id) return this.#receiveReply(event, this.#writing);
+    if (responseId === this.#silenced?.id) return receiveSilenced(event, this.#silenced.turn);
     const [turn, item] = this.#find(event.item_id ?? event.item?.id ?? event.error?.event_id);
     switch (event.type) {
       case "input_audio_buffer.speech_started":
@@ -183,13 +192,13 @@ export class Talk {
     }
   }
 
-  #replyEnds(turn, { status, status_details, output }) {
+  #replyEnds(turn, response) {
+    const { status, status_details } = response;
     this.#writing = null;
     this.#progress?.end(status === "failed" ? "Failed" : "Done");
     const remarks = { incomplete: "Cut off at the token limit", failed: "Broke off", cancelled: "Broke off" };
-    turn?.set({ busy: false, whole: status === "completed" || status === "incomplete", remark: remarks[status] ?? "" });
-    const { text, transcript } = output[0]?.content[0] ?? {};
-    if (this.#items.has(turn)) this.#items.get(turn).words = (text ?? transcript ?? "").trim();
+    turn?.set({ busy: false, voiced: wordsOf(response).length, remark: remarks[status] ?? "" });
+    if (this.#items.has(turn)) this.#items.get(turn).words = wordsOf(response);
     if (status !== "failed") return this.#settleTyped();
     const error = new ServerError(status_details.error, status_details.error.type === "server_error" ? 500 : 400);
     if (!this.#typed) throw error;
@@ -202,7 +211,7 @@ export class Talk {
     const seconds = turn && sound.secondsHeard(turn);
     sound.stop();
     this.#settleTyped();
-    // What is still on its way for this reply is then passed over.
+    if (unfinished && this.#items.get(turn)?.spoken) this.#silenced = this.#writing;
     this.#writing = this.#latest = null;
     if (!turn || !(unfinished || seconds < turn.seconds - 0.001)) return;
     const item = this.#items.get(turn);
@@ -249,6 +258,19 @@ export class Talk {
     this.#typed.reject(error);
     this.#settleTyped();
   }
+}
+
+/** Of a spoken response that ended early, these are the words whose sound was sent. */
+function wordsOf({ output }) {
+  const { text, transcript } = output[0]?.content[0] ?? {};
+  return (text ?? transcript ?? "").trim();
+}
+
+/** What was already on its way is kept, so that it is known which words Play again says. */
+function receiveSilenced({ type, delta, response }, turn) {
+  if (type === "response.output_audio_transcript.delta") turn.write("text", delta);
+  if (type === "response.output_audio.delta") sound.receive(delta, turn, { silently: true });
+  if (type === "response.done") turn.set({ voiced: wordsOf(response).length });
 }
 
 /** The microphone's latest sound, kept until the server has turned it into words. Times are the server's, in seconds. */

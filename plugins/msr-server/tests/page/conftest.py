@@ -89,11 +89,18 @@ def browser(launch):
         yield browser
 
 
+@pytest.fixture(scope="module")
+def context(browser):
+    """Shared, since a new one is slow to start and the page stores nothing."""
+    with browser.new_context() as context:
+        yield context
+
+
 @pytest.fixture
-def page(browser):
+def page(context):
     """Every test also shows that the page raises nothing, breaks no policy and asks no other host."""
     faults, urls = [], []
-    with browser.new_page() as page:
+    with context.new_page() as page:
         page.on("pageerror", lambda error: faults.append(error.message))
         page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
         page.on("request", lambda request: urls.append(request.url))

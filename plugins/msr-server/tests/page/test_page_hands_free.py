@@ -283,22 +283,26 @@ def test_a_question_that_hands_free_cuts_short_is_known_and_its_picture_is_marke
 
 
 def test_words_count_as_heard_when_they_are_played_again(page, serve):
-    page.visit(serve("talk", {"stages.count.config.length": 9}).url)
+    page.visit(serve("talk", {"stages.count.config.length": 5}).url)
     begin_muted(page)
-    first = page.locator(".assistant").first
-    page.ask("go")
-    first.get_by_role("button", name="Play again").click()
+    # In the page, so that it happens at each reply's first sound, however slow the test is.
+    page.evaluate("""() => {
+      let count = 0;
+      const replayFirst = () => {
+        const buttons = document.querySelectorAll(".assistant .tools :nth-child(2)");
+        if (buttons.length > count && count++ < 2) buttons[0].click();
+      };
+      new MutationObserver(replayFirst).observe(document, { childList: true, subtree: true });
+    }""")
+    first, second = (page.locator(".assistant").nth(index) for index in range(2))
+    expect(page.ask("go")).to_contain_text("Play again")
     expect(page.locator("#state")).to_have_text("Muted")
     page.ask("and on")
-    second = page.locator(".assistant").nth(1)
-    second.get_by_role("button", name="Play again").wait_for()
-    assert count_words(first) == [10, 0]
-    # This takes the speaker from the second reply, whose words are then not heard until it is played too.
-    page.evaluate("document.querySelector('.assistant .tools').children[1].click()")
     expect(second.locator(".unheard")).to_contain_text("word")
+    assert count_words(first) == [6, 0]
     second.get_by_role("button", name="Play again").click()
     expect(second.locator(".unheard")).to_be_empty()
-    expect(page.ask("last").locator(".words")).to_contain_text("Saw:1,10,2,10,1")
+    expect(page.ask("last").locator(".words")).to_contain_text("Saw:1,6,2,6,1")
 
 
 @pytest.mark.parametrize(
@@ -310,14 +314,14 @@ def test_words_count_as_heard_when_they_are_played_again(page, serve):
     ids=["ended", "lost"],
 )
 def test_a_reply_that_the_end_of_the_talk_cuts_off_keeps_only_what_was_heard(page, serve, ending, remark):
-    page.visit(serve("talk", {"stages.count.config.length": 499}).url)
+    page.visit(serve("talk", {"stages.count.config.length": 199}).url)
     begin_muted(page)
     expect(answer := page.ask("go")).to_have_attribute("aria-busy", "false")
     page.wait_for_function("() => secondsHeard() > 0.7")
     page.evaluate(ending)
     expect(answer).to_contain_text(remark)
     kept, unheard = count_words(answer)
-    assert kept + unheard == 500
+    assert kept + unheard == 200
     assert kept == pytest.approx(page.evaluate("heardAtStop") / 0.2, abs=2)
     expect(page.ask("more").locator(".words")).to_contain_text(f"Saw:1,{kept},1 ")
 

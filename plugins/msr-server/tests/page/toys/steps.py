@@ -72,4 +72,5 @@ class Cramped:
 def hum(text: str, speech: dict | None = None, *, voices: dict[str, float] | None = None) -> msr.Audio:
     """Each word takes the seconds that `voices` gives for the chosen voice."""
     seconds = voices[(speech or {}).get("voice", next(iter(voices)))] * len(text.split())
-    return msr.Audio(0.1 * np.sin(2 * np.pi * 220 * np.arange(round(24000 * seconds)) / 24000), 24000)
+    samples = 0.1 * np.sin(2 * np.pi * 220 * np.arange(round(24000 * seconds)) / 24000)
+    return msr.Audio(samples, 24000, text=text)

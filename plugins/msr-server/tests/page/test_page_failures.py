@@ -1,5 +1,6 @@
 import pytest
 
+pytestmark = pytest.mark.slow
 expect = pytest.importorskip("playwright.sync_api").expect
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import msr_framework as msr
 
+pytestmark = pytest.mark.slow
 expect = pytest.importorskip("playwright.sync_api").expect
 pytest.importorskip("msr_live")
 

@@ -100,7 +100,9 @@ def test_a_conversation_that_a_template_takes_whole_is_given_to_it_as_it_is(temp
             if all(word in own for word in talks.words(messages)):
                 taken += 1
                 # Some write the time of day.
-                assert re.sub(r"\d\d:\d\d", "", prompt(questions, messages)) == re.sub(r"\d\d:\d\d", "", own), name
+                assert re.sub(r"\d\d:\d\d", "", prompt(questions, messages)) == re.sub(
+                    r"\d\d:\d\d", "", own
+                ), name
     assert taken > 1000
 
 
@@ -121,7 +123,9 @@ def test_an_odd_start_is_written_alike_from_turn_to_turn(templates):
     # A few move the system message to the newest turn, whatever the talk is like.
     steady = {name: it for name, it in templates.items() if keeps_its_start(it, [system])}
     assert len(steady) > 65
-    assert [name for name, it in steady.items() if not all(keeps_its_start(it, start) for start in starts)] == []
+    assert [
+        name for name, it in steady.items() if not all(keeps_its_start(it, start) for start in starts)
+    ] == []
 
 
 def test_every_effort_is_taken_and_changes_the_prompt_of_a_template_that_has_a_switch(templates):

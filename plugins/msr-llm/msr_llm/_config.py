@@ -233,7 +233,7 @@ class Config(Options):
     max_seq: int | None = attrs.field(
         default=None,
         validator=attrs.validators.optional(_count(2)),
-        metadata={"help": "Tokens of prompt and reply a seat can hold: 4096, or the model's limit if lower."},
+        metadata={"help": "Tokens of prompt and reply: 4096, 8192 with images, or the model's lower limit."},
     )
     precision: Literal["auto", "int4", "int8", "bf16", "fp32"] = attrs.field(
         default="auto", metadata={"help": "The weights' format; auto is int8 on a CPU and bf16 on a GPU."}

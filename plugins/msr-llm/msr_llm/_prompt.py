@@ -50,7 +50,9 @@ class ChatTemplate:
         self._placeholder = None if image_token is None else self.tokenizer.id_to_token(image_token)
         self._source = str(source)
         controls = self._controls()
-        self._control = re.compile("|".join(map(re.escape, [*controls, _ESCAPED_CUT])))
+        # Templates drop all that comes before the end of reasoning, even where a message only speaks of it.
+        hidden = [*controls, _ESCAPED_CUT, *[END_THINK] * (END_THINK in self._source)]
+        self._control = re.compile("|".join(map(re.escape, hidden)))
         # These find a control token in what the normalizer makes of a text, such as full-width brackets.
         added = self.tokenizer.get_added_tokens_decoder().values()
         finds = isinstance(self.tokenizer.model, models.Unigram) or any(
@@ -251,16 +253,11 @@ class ChatTemplate:
         """Lets the template find a reply's reasoning, to show it or not, as its model expects."""
         if turn["role"] != "assistant":
             return {}
-        thought, content = "", turn["content"]
-        if content.lstrip().startswith(THINK):
-            space, _, rest = content.partition(THINK)
-            inner, end, content = rest.partition(END_THINK)
-            thought = space + THINK + self._as_text(inner) + end
-        content = self._as_text(content)
-        if END_THINK in self._source:
-            # Templates drop all that comes before this tag, though here it is only spoken of.
-            content = content.replace(END_THINK, END_THINK[0] + _CUT + END_THINK[1:])
-        own = {"content": thought + content}
+        own: Turn = {}
+        if turn["content"].lstrip().startswith(THINK):
+            space, _, rest = turn["content"].partition(THINK)
+            thought, end, answer = rest.partition(END_THINK)
+            own["content"] = space + THINK + self._as_text(thought) + end + self._as_text(answer)
         if "reasoning_content" in turn and "reasoning_content" not in self._source:
             own |= dict.fromkeys(("reasoning", "thinking"), self._as_text(turn["reasoning_content"]))
         return own

@@ -46,14 +46,27 @@ SHAPES = {
     "the user twice": _roles("user user"),
     "the assistant twice": _roles("user assistant assistant user"),
     "the assistant last": _roles("user assistant"),
-    "no content": [say("system", ""), say("user", None), say("assistant", None), say("user", []), say("user")],
+    "no content": [
+        say("system", ""),
+        say("user", None),
+        say("assistant", None),
+        say("user", []),
+        say("user"),
+    ],
     "a tag that ends reasoning": [say("user"), say("assistant", f"{word()} </think> {word()}"), say("user")],
     "a call": [*_roles("system user"), calling("a"), result("a")],
     "a call first": [calling("a"), result("a")],
     "a call with words": [say("user"), calling("a", content=word()), result("a"), *_roles("assistant user")],
     "results out of order": [say("user"), calling("a", "b", "c"), *map(result, "cab")],
     "a question after a result": [say("user"), calling("a"), result("a", ""), say("user")],
-    "one id for all calls": [say("user"), calling("a", "a"), result("a"), result("a"), calling("a"), result("a")],
+    "one id for all calls": [
+        say("user"),
+        calling("a", "a"),
+        result("a"),
+        result("a"),
+        calling("a"),
+        result("a"),
+    ],
 }
 
 

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 import attrs
-from attrs.validators import and_, ge, gt, le
+from attrs.validators import and_, ge, gt, le, optional
 
 from msr_llm.parts import ChatSampling
 
@@ -24,7 +24,7 @@ class AudioConfig:
 @attrs.frozen(kw_only=True)
 class VisionConfig:
     precision: Precision = attrs.field(default="auto", metadata=_PRECISION)
-    max_tokens: int = _key(1280, "A larger image is scaled down to this many 32-pixel squares.", ge(4))
+    max_tokens: int = _key(2304, "A larger image is scaled down to this many 32-pixel squares.", ge(4))
 
 
 @attrs.frozen(kw_only=True)
@@ -39,7 +39,9 @@ class TalkerConfig:
     precision: Precision = attrs.field(default="auto", metadata=_PRECISION)
     speaker: str = _key("Ethan", "The voice of a request that names none.")
     max_prompt: int = _key(4096, "Tokens of the user's turns that a seat can hold.", ge(1))
-    max_frames: int = _key(4096, "Speech is cut after this many frames of 80 ms.", ge(1))
+    max_frames: int | None = _key(
+        None, "Speech is cut after this many frames of 80 ms. Unset, over 4096 are refused.", optional(ge(1))
+    )
     temperature: float = _key(0.9, "0 takes the likeliest codes; higher is more random.", ge(0), le(100))
     repetition_penalty: float = _key(1.05, "Above 1, a code that has been used is less likely.", gt(0))
 

@@ -17,6 +17,7 @@ from msr_qwen_omni._voice import Voice
 
 # The reply's header and the choice of voice, which follow the user's turns in the talker's prompt.
 _OPENING = 8
+_MOST_FRAMES = 4096
 
 
 @attrs.define
@@ -51,7 +52,8 @@ class Talker(msr.IStage):
         self._model = checkpoint.config.talker_config
         self._speaker(None)
         self._voice = checkpoint.load(lambda weights: Voice.read(weights, self._model), "talker.")
-        max_seq = self._config.max_prompt + _OPENING + self._config.max_frames + 1
+        self._most_frames = self._config.max_frames or _MOST_FRAMES
+        max_seq = self._config.max_prompt + _OPENING + self._most_frames + 1
         self._frames = Frames(self._voice, self._config, ctx.max_batch, max_seq)
 
     def preallocate(self) -> None:
@@ -97,7 +99,7 @@ class Talker(msr.IStage):
                 speech.script = self._script(context, _options(seat))
                 self._frames.begin(speech.slot, context.seed)
         except ValueError as error:
-            return seat.fail(str(error))
+            return seat.refuse(str(error))
         for chunk in embeds.read():
             speech.text.extend(chunk)
         speech.text_ended = embeds.ended
@@ -145,6 +147,11 @@ class Talker(msr.IStage):
             speech.stop_reason = "stop"
         elif speech.frames == self._config.max_frames:
             speech.stop_reason = "length"
+        elif speech.frames == self._most_frames:
+            seat.refuse(
+                f"the speech is longer than {speech.frames} frames of 80 ms; "
+                "ask for a shorter reply, or set the talker's max_frames"
+            )
         else:
             speech.frames += 1
             seat.emit("codes", frame[None])

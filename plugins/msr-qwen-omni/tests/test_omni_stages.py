@@ -1,7 +1,9 @@
 """Each runner on its own."""
 
 import itertools
+import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,9 +11,10 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_llm.parts import Sampler
+from msr_llm.parts import ChatSampling, Readers, Sampler
 from msr_qwen_omni._config import TalkerConfig
 from msr_qwen_omni._frames import sampling_of
+from msr_qwen_omni._reply import Reply
 
 
 @pytest.fixture(scope="module")
@@ -139,6 +142,63 @@ def test_the_system_prompt_stands_in_for_a_missing_system_message(run):
     told = run("thinker", {"prompt": "Hi", "messages": [{"role": "system", "content": "Sing"}]}, max_tokens=4)
     configured = run("thinker", {"prompt": "Hi"}, max_tokens=4, system_prompt="Sing")
     assert (configured.values["text"], configured.diagnostics) == (told.values["text"], told.diagnostics)
+
+
+@pytest.fixture
+def changed(runners, seeded, folder, tmp_path):
+    """Runs the thinker on a checkpoint with more in its template, or with sampling settings."""
+
+    def run(inputs, before="", generation=None):
+        shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+        (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": before + seeded.TEMPLATE}))
+        (tmp_path / "generation_config.json").write_text(json.dumps(generation or {}))
+        return testing.run(runners["thinker"], inputs, artifact=tmp_path, config={"max_tokens": 8})
+
+    return run
+
+
+def test_a_strict_template_takes_any_conversation_and_calls_are_told_in_words(run, changed):
+    check = "{{ raise_exception('no') if m.role != loop.cycle('user', 'assistant') }}"
+    check = "{% for m in messages %}" + check + "{% endfor %}"
+    call = {"id": "a", "function": {"name": "add", "arguments": "{}"}, "extra_content": {"maker": {}}}
+    messages = [
+        {"role": "developer", "content": "Sing"},
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": None, "tool_calls": [call], "reasoning_content": "Hm"},
+        {"role": "tool", "tool_call_id": "a", "content": "Two"},
+    ]
+    strict = changed({"messages": messages, "prompt": "Well?"}, before=check)
+    plain = run(
+        "thinker", {"prompt": "Sing\n\nHi\n\nThe result of add for {} is: Two\n\nWell?"}, max_tokens=8
+    )
+    assert (strict.values["text"], strict.diagnostics) == (plain.values["text"], plain.diagnostics)
+
+
+def test_the_checkpoints_sampling_settings_are_the_thinkers_defaults(run, changed):
+    settings = {"temperature": 1.5, "top_k": 40}
+    own = changed({"prompt": "Hi", "sampling": {"seed": 3}}, generation={"do_sample": True} | settings)
+    asked, greedy = (run("thinker", {"prompt": "Hi"}, max_tokens=8, seed=3, **it) for it in (settings, {}))
+    assert own.values["text"] == asked.values["text"] != greedy.values["text"]
+
+
+def test_reasoning_is_apart_from_the_text_and_is_not_spoken(reference):
+    tokenizer = reference.tokenizer.backend_tokenizer
+    thought, answer = (tokenizer.encode(it).ids for it in ("<think>Hm</think>", " Hello there"))
+    eos = [tokenizer.token_to_id("<|im_end|>")]
+    readers = Readers(SimpleNamespace(tokenizer=tokenizer), tokenizer.get_vocab_size(), eos)
+    reply = Reply(tokenizer, readers(answer, ChatSampling().with_options(None), 99), eos)
+    chunks, spoken = (
+        [*itertools.chain(*it)] for it in zip(*map(reply.take, thought + answer + eos), strict=True)
+    )
+    sent = {port: "".join(text for its, text in chunks if its == port) for port in ("text", "reasoning")}
+    assert sent == {"text": "Hello there", "reasoning": "Hm"}
+    assert tokenizer.decode(spoken) == "Hello there"
+
+
+def test_speech_that_is_too_long_is_not_cut_in_silence(run, examples, monkeypatch):
+    monkeypatch.setattr("msr_qwen_omni._talker._MOST_FRAMES", 2)
+    with pytest.raises(msr.RequestFailed, match="refused the request: the speech is longer than 2 frames"):
+        run("talker", examples["talker"][0][0])
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,6 @@
+import json
+import shutil
+
 """What a user of the topology sees: routes, overlap, limits and refusals."""
 
 import subprocess
@@ -100,3 +103,31 @@ def test_checking_the_topology_imports_no_torch():
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_a_recording_that_the_context_cannot_hold_is_refused(load):
+    with load({"stages.thinker.config.max_seq": 32}) as engine:
+        payload = {"request:audio": msr.Audio(torch.zeros(3 * 16000), 16000)}
+        response = engine.submit(payload, msr.Sinks(text=msr.StreamChannel())).result()
+    assert response.refused
+    assert "no room to reply in max_seq (32)" in response.error
+
+
+def test_the_effort_reaches_the_template_but_never_keeps_the_talker_from_speaking(
+    load, seeded, folder, tmp_path
+):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    template = seeded.TEMPLATE + "{{ '<think></think>' if enable_thinking is false }}"
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    with load(artifact=tmp_path) as engine:
+        plain, unthinking, spoken = (
+            engine.generate(prompt="Hello", sampling=sampling, outputs=outputs)
+            for sampling, outputs in (
+                ({}, ["text"]),
+                ({"reasoning_effort": "none"}, ["text"]),
+                ({}, ["text", "audio"]),
+            )
+        )
+    assert unthinking.response.usage["thinker"].prompt_tokens > plain.response.usage["thinker"].prompt_tokens
+    assert spoken.text == plain.text
+    assert spoken.audio.duration > 0

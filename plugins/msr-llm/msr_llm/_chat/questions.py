@@ -65,13 +65,18 @@ class Questions:
         coming = "transcript" in given or any(n in awaited or given.get(n, "").strip() for n in texts)
         if not (coming or "messages" in awaited or turns):
             raise ValueError("there is nothing to answer: give a prompt or messages")
-        if "messages" in awaited or "tools" in awaited:
+        if "tools" in awaited:
             return None
+        tools = read_tools(given.get("tools"))
+        if "messages" in awaited:
+            # Any question shows what is wrong with the tools or the schema.
+            options = attrs.evolve(options, continue_final_message=False)
+            return self._question([{"role": "user", "content": "Hi"}], [], tools, options)
         images = (
             [""] * marked if "image_text" in awaited else image_texts(given.get("image_text", ""), marked)
         )
         turns = self._conversation(turns, given, len(images) - marked, coming)
-        return self._question(turns, images, read_tools(given.get("tools")), options)
+        return self._question(turns, images, tools, options)
 
     def ask(self, given: Mapping[str, Any], spoken: bool) -> Question | None:
         """None if there is nothing to answer."""

@@ -26,9 +26,11 @@ def fitted(turns: list[Turn], render: Render) -> list[Turn]:
     needed, best = list(_REPAIRS), _repaired(turns, _REPAIRS)
     if _fault(best, render):
         raise ValueError(fault)
+    # What the reply to a result will need is mended now, or the next turn would find the prompt changed.
+    endings = [[], [_filler("assistant")]] if turns[-1]["role"] == "tool" else [[]]
     for repair in _REPAIRS:
-        others = [it for it in needed if it is not repair]
-        if (tried := _repaired(turns, others)) == best or not _fault(tried, render):
+        tried = _repaired(turns, others := [it for it in needed if it is not repair])
+        if tried == best or not any(_fault(tried + ending, render) for ending in endings):
             needed, best = others, tried
     return best
 
@@ -182,6 +184,10 @@ def _none_blank(turns: list[Turn]) -> list[Turn]:
     ]
 
 
+def _all_with_reasoning(turns: list[Turn]) -> list[Turn]:
+    return [{"reasoning_content": ""} | it if it["role"] == "assistant" else it for it in turns]
+
+
 #: In the order in which they apply. Of two that would each do, the later one is kept.
 _REPAIRS: tuple[_Repair, ...] = (
     _no_system_role,
@@ -193,4 +199,5 @@ _REPAIRS: tuple[_Repair, ...] = (
     _no_words_beside_calls,
     _turns_around_calls,
     _none_blank,
+    _all_with_reasoning,
 )

@@ -115,7 +115,8 @@ class ChatTemplate:
                     turn["content"] = "".join(next(waiting) if it is None else it for it in turn["content"])
         text = self._render_whole(turns, self._as_text(options))
         _check_size(len(text), max_seq)
-        if sampling.reasoning_effort == "none" and text.rstrip().endswith(THINK):
+        opens = text.rstrip().endswith(THINK) and not options.get("continue_final_message")
+        if opens and sampling.reasoning_effort == "none":
             # Some templates have no switch, and open the section in every prompt.
             text += f"\n{END_THINK}\n\n"
         if self._placeholder is None:

@@ -160,7 +160,7 @@ def test_an_input_that_comes_late_and_is_wrong_is_refused(roomy, tmp_path):
     (tmp_path / "late.toml").write_text('schema_version = 1\nextends = "chat"\n' + stages)
     with (
         msr.Engine.load(tmp_path / "late.toml") as engine,
-        pytest.raises(msr.RequestFailed, match="refused the request: .*not valid Unicode"),
+        pytest.raises(msr.RequestFailed, match=r"refused the request: .*not valid Unicode"),
     ):
         engine.generate(text="Hi")
 

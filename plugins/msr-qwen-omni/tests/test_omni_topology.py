@@ -1,8 +1,7 @@
-import json
-import shutil
-
 """What a user of the topology sees: routes, overlap, limits and refusals."""
 
+import json
+import shutil
 import subprocess
 import sys
 

@@ -104,9 +104,10 @@ def test_any_conversation_is_answered_and_loses_no_word_in_the_stage_or_through_
         for messages in [*talks.SHAPES.values(), *(talks.conversation(rng) for _ in range(15))]:
             fields = rng.choice([{}, {"tools": talks.TOOLS}])
             direct = model.prompt(messages, **fields)
-            # OpenAI takes null only beside calls.
+            # As OpenAI's does, the server wants a content from the user and the system.
             messages = [
-                it if "tool_calls" in it else it | {"content": it["content"] or ""} for it in messages
+                it if it["role"] in ("assistant", "tool") else it | {"content": it["content"] or ""}
+                for it in messages
             ]
             answer = client.post(
                 "/v1/chat/completions", json={"model": "chat", "messages": messages} | fields

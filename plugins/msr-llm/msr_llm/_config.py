@@ -142,7 +142,7 @@ def _unset(key: str, default: str) -> Any:
     )
 
 
-def _effort(_: object, __: object, value: object) -> None:
+def _effort(_: object, __: Any, value: Any) -> None:
     if value is not None and value not in EFFORTS:
         raise ValueError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {reprlib.repr(value)}")
 
@@ -173,7 +173,8 @@ class ChatSampling(Sampling):
 
     def with_checkpoint(self, generation: Mapping[str, Any]) -> Self:
         """With the settings of a `generation_config.json` for the keys that are unset."""
-        asked = {key: generation.get(key) for key in ("temperature", "top_p", "top_k", "repetition_penalty")}
+        keys = ("temperature", "top_p", "top_k", "repetition_penalty")
+        asked: dict[str, Any] = {key: generation.get(key) for key in keys}
         if not generation.get("do_sample"):
             asked["temperature"] = None
         elif asked["temperature"] is None:

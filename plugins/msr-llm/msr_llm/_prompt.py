@@ -10,9 +10,9 @@ from typing import Any
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from msr_llm._shapes import as_one_message, fitted
 from msr_llm._config import EFFORTS, THINKING_LEVELS, ChatSampling
 from msr_llm._messages import Content, Message, Turn, images_in, too_long
+from msr_llm._shapes import as_one_message, fitted
 from msr_llm._vocabulary import read_vocabulary
 
 # Prose has about four characters a token. Past this many, a prompt is refused without being tokenised.

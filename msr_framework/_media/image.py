@@ -51,8 +51,10 @@ def load_image(source: Source) -> torch.Tensor:
         if image.mode.startswith("I;16"):
             # Pillow's conversion clips 16-bit grey where it should scale it.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return as_image(np.array(image.convert("RGB")))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image if image.mode == "RGB" else image.convert("RGB")
+    return as_image(np.array(image))
 
 
 def count_pixels(source: Source) -> int:

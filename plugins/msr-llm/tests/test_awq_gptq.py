@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from damage import overwrite
 from safetensors.torch import load_file, save_file
 
 import msr_framework as msr
@@ -123,6 +124,14 @@ def test_four_bits_run_as_they_are_and_answer_as_their_widened_weights_do(
 def test_another_layout_is_refused_by_name(backbone, tiny, tmp_path, scheme, changes, cause):
     with pytest.raises(msr.LoadError, match=cause):
         testing.run(backbone, REQUEST, artifact=write_pair(tiny, tmp_path, scheme, **changes)[0])
+
+
+def test_a_loaded_checkpoint_may_be_overwritten(backbone, tiny, tmp_path):
+    small, _ = write_pair(tiny, tmp_path, GPTQ)
+    expected = testing.run(backbone, REQUEST, artifact=small).values
+    with testing.Harness(backbone, artifact=small) as harness:
+        overwrite(small)
+        assert harness.run(REQUEST).values == expected
 
 
 def test_a_model_that_runs_through_transformers_is_refused(backbone, make_checkpoint, tmp_path):

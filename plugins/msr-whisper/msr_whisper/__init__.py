@@ -29,7 +29,9 @@ class _Config:
     )
     vad: bool = attrs.field(
         default=True,
-        metadata={"help": "Whether to leave out what a speech detector takes for music or noise."},
+        metadata={
+            "help": "Whether what a speech detector takes for music or noise needs clear words to count."
+        },
     )
 
 

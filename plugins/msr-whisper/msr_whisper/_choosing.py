@@ -1,5 +1,7 @@
 """Choosing a token under the rules for timestamps, or by chance. The plain greedy choice is the decoder's."""
 
+import statistics
+
 import numpy as np
 
 from msr_whisper._options import Options
@@ -11,6 +13,12 @@ class Chooser:
     def __init__(self, vocabulary: Vocabulary, options: Options) -> None:
         self._vocabulary, self._options = vocabulary, options
         self._random = np.random.default_rng()
+        self._log_probabilities: list[float] = []
+
+    @property
+    def mean_log_probability(self) -> float:
+        """Of its choices, each among the tokens that were allowed."""
+        return statistics.fmean(self._log_probabilities)
 
     def choose(self, scores: Scores, written: list[int]) -> int:
         vocabulary, allowed = self._vocabulary, scores.copy()
@@ -22,12 +30,13 @@ class Chooser:
             self._keep_times_in_order(allowed, written)
         else:
             allowed[vocabulary.first_time :] = -np.inf
+        drawn = allowed
         if self._options.temperature:
             # The best score after Gumbel noise is a draw from the softmax.
-            return int(
-                (allowed + self._options.temperature * self._random.gumbel(size=len(allowed))).argmax()
-            )
-        return int(allowed.argmax())
+            drawn = allowed + self._options.temperature * self._random.gumbel(size=len(allowed))
+        token, best = int(drawn.argmax()), allowed.max()
+        self._log_probabilities.append(float(allowed[token] - best - np.log(np.exp(allowed - best).sum())))
+        return token
 
     def _keep_times_in_order(self, scores: Scores, written: list[int]) -> None:
         """A segment is a time, some text, and a later time. The next begins no earlier than that."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from msr_whisper._decoder import Attend
 from msr_whisper._layers import causal_bias
 from msr_whisper._model import Model
 from msr_whisper._rows import Heard, Scores
@@ -13,11 +14,7 @@ from msr_whisper._speech import Span
 
 def language_scores(model: Model, heard: Heard, frames: int, spans: Sequence[Span]) -> Scores:
     """`[spans, languages]`: the probabilities when the decoder hears only one span, and the padding."""
-    bias = torch.zeros(len(spans), heard.layers.shape[3])
-    bias[:, : frames // 2] = -torch.inf
-    for row, (start, end) in zip(bias, spans, strict=True):
-        row[start // 2 : end // 2] = 0
-    bias = (bias if heard.bias is None else bias + heard.bias[0, 0]).to(model.device)
+    bias = _hearing(model, heard, frames, spans)
 
     def own(layer: int, qkv: Tensor) -> Tensor:
         # Each span has one token, which attends only to itself.
@@ -34,13 +31,7 @@ def language_scores(model: Model, heard: Heard, frames: int, spans: Sequence[Spa
 
 def attention_to_sound(model: Model, heard: Heard, frames: int, tokens: list[int]) -> Tensor:
     """`[heads, tokens, positions]`, for the heads that follow the speech as it is written down."""
-    causal = causal_bias(len(tokens), len(tokens)).to(model.device)
-    heads = model.shape.decoder_attention_heads
     found: list[Tensor] = []
-
-    def own(layer: int, qkv: Tensor) -> Tensor:
-        queries, keys, values = qkv.chunk(3, dim=1)
-        return _mix(_weights(queries, _by_head(keys, heads), causal), _by_head(values, heads))
 
     def cross(layer: int, queries: Tensor) -> Tensor:
         keys, values = heard.layers[layer]
@@ -49,9 +40,41 @@ def attention_to_sound(model: Model, heard: Heard, frames: int, tokens: list[int
         found.extend(weights[head, :, : frames // 2].clone() for head in chosen)
         return _mix(weights, values)
 
-    ids = torch.tensor(tokens, device=model.device)
-    model.decoder.advance(ids, torch.arange(len(tokens), device=model.device), own, cross)
+    _read(model, tokens, cross)
     return torch.stack(found)
+
+
+def token_scores(model: Model, heard: Heard, frames: int, span: Span, tokens: list[int]) -> Scores:
+    """The log probability of each token but the first, when the decoder hears one span and the padding."""
+    bias = _hearing(model, heard, frames, [span])
+
+    def cross(layer: int, queries: Tensor) -> Tensor:
+        keys, values = heard.layers[layer]
+        return _mix(_weights(queries, keys, bias), values)
+
+    scores = model.decoder.scores(_read(model, tokens[:-1], cross))
+    return scores[range(len(scores)), tokens[1:]].cpu().numpy()
+
+
+def _hearing(model: Model, heard: Heard, frames: int, spans: Sequence[Span]) -> Tensor:
+    """For each span, the bias that hides the rest of the sound."""
+    bias = torch.zeros(len(spans), heard.layers.shape[3])
+    bias[:, : frames // 2] = -torch.inf
+    for row, (start, end) in zip(bias, spans, strict=True):
+        row[start // 2 : end // 2] = 0
+    return (bias if heard.bias is None else bias + heard.bias[0, 0]).to(model.device)
+
+
+def _read(model: Model, tokens: list[int], cross: Attend) -> Tensor:
+    causal = causal_bias(len(tokens), len(tokens)).to(model.device)
+    heads = model.shape.decoder_attention_heads
+
+    def own(layer: int, qkv: Tensor) -> Tensor:
+        queries, keys, values = qkv.chunk(3, dim=1)
+        return _mix(_weights(queries, _by_head(keys, heads), causal), _by_head(values, heads))
+
+    ids = torch.tensor(tokens, device=model.device)
+    return model.decoder.advance(ids, torch.arange(len(tokens), device=model.device), own, cross)
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:

@@ -2,8 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,12 +11,13 @@ from msr_whisper._choosing import Chooser
 from msr_whisper._decoder import Choice
 from msr_whisper._encoder import thin_padding
 from msr_whisper._features import FRAMES_PER_SECOND
-from msr_whisper._inspection import attention_to_sound, language_scores
+from msr_whisper._inspection import attention_to_sound, language_scores, token_scores
 from msr_whisper._language import find_change, language_of
 from msr_whisper._model import Model
 from msr_whisper._options import Options
 from msr_whisper._rows import Answer, Feed, Rows, Scores
 from msr_whisper._segments import Segment, Timing, stopped_after, stretches_of
+from msr_whisper._speech import Span
 from msr_whisper._vocabulary import UNSPACED
 from msr_whisper._windows import Window
 
@@ -31,6 +31,9 @@ _DRIFT_FRAMES = 150
 _NO_SPEECH = 0.6
 _SURE_OF_LANGUAGE = 0.6
 _UNSURE_LOG_PROBABILITY = -1.0
+#: Words in what the detector took for music need this log probability each, and this much from the sound.
+_SUNG_LOG_PROBABILITY = -1.2
+_EVIDENCE = 12.0
 
 
 class Reading:
@@ -76,6 +79,22 @@ class Reading:
         text = self._vocabulary.text(words)
         return "" if (self._no_speech > _NO_SPEECH and unsure) or not any(map(str.isalnum, text)) else text
 
+    def is_grounded(self) -> bool:
+        """Whether its words come from the sound. Those that Whisper makes up for music fit any part of it."""
+        words, frames = self._words(), self.window.frames
+        if not words or self._log_probability / (len(words) + 1) < _SUNG_LOG_PROBABILITY:
+            return False
+        # With no prompt and no times, which would lend the words or take from them a likelihood of their own.
+        opening = self._vocabulary.opening(self.language or "", self._options.task, [], timed=False)
+        heard, tokens = self._rows.heard(self.row), opening + words
+
+        def likelihood(span: Span) -> float:
+            return float(token_scores(self._model, heard, frames, span, tokens)[-len(words) :].sum())
+
+        whole = likelihood((0, frames))
+        ends = (0, frames // 4), (3 * frames // 4, frames)
+        return any(whole - likelihood(span) >= _EVIDENCE for span in ends)
+
     def segments(self, duration: float) -> tuple[list[Segment], int | None]:
         """And the frame from which the window is yet to be read, if any. `duration` is the recording's."""
         window, ends, rest = self.window, None, None
@@ -93,7 +112,18 @@ class Reading:
         limit = min(duration, window.start + (rest or window.frames) / FRAMES_PER_SECOND)
         word_ends = ends if self._options.timestamps == "word" else None
         timing = Timing(self._vocabulary, window, self._written, word_ends, self.spaced)
-        return timing.segments(stretches, limit), rest
+        measures = self._measures()
+        return [segment | measures for segment in timing.segments(stretches, limit)], rest
+
+    def _measures(self) -> Segment:
+        """Those of the window, by the names of OpenAI's API."""
+        assert self._chooser is not None
+        return {
+            "temperature": self._options.temperature,
+            "avg_logprob": self._chooser.mean_log_probability,
+            "compression_ratio": _compression(self._vocabulary.text(self._words())),
+            "no_speech_prob": self._no_speech,
+        }
 
     def feed(self) -> Feed:
         position = self._position
@@ -140,13 +170,19 @@ class Reading:
         self._position = 0 if options.prompt else 1
 
     def _detect(self, scores: Scores) -> str:
-        codes, tokens = list(self._vocabulary.languages), list(self._vocabulary.languages.values())
+        codes, known = self._options.languages, list(self._vocabulary.languages)
+        tokens = [self._vocabulary.languages[code] for code in codes]
         probabilities = np.exp(scores[tokens] - np.logaddexp.reduce(scores[tokens]))
         best = language_of(self.window, probabilities, codes.index(self.language) if self.language else None)
-        heard = self._rows.heard(self.row)
-        self.change = find_change(
-            self.window, partial(language_scores, self._model, heard, self.window.frames)
-        )
+        if self.window.not_speech:
+            return codes[best]
+
+        def scores_of(spans: Sequence[Span]) -> Scores:
+            of_all = language_scores(self._model, self._rows.heard(self.row), self.window.frames, spans)
+            possible: Scores = of_all[:, [known.index(code) for code in codes]] + np.float32(1e-30)
+            return possible / possible.sum(1, keepdims=True)
+
+        self.change = find_change(self.window, scores_of)
         # A wrong language spoils every word, so a close call is left to the whole padding.
         close = codes[best] != self.language and probabilities[best] < _SURE_OF_LANGUAGE
         self.stuck = self.thinned and close and self._no_speech <= _NO_SPEECH and self.change is None
@@ -156,5 +192,8 @@ class Reading:
         return [token for token in self._written if token < self._vocabulary.end]
 
     def _loops(self) -> bool:
-        recent = self._vocabulary.text(self._words()[-96:]).encode()
-        return len(recent) > _LOOP_COMPRESSION * len(zlib.compress(recent))
+        return _compression(self._vocabulary.text(self._words()[-96:])) > _LOOP_COMPRESSION
+
+
+def _compression(text: str) -> float:
+    return len(data := text.encode()) / len(zlib.compress(data))

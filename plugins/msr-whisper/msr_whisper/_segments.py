@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from msr_whisper._features import FRAMES_PER_SECOND
+from msr_whisper._speech import Span
 from msr_whisper._vocabulary import Vocabulary
 from msr_whisper._windows import Window
 
@@ -59,12 +60,16 @@ class Timing:
         found: list[Segment] = []
         for stretch in stretches:
             text = self._vocabulary.text(self._tokens[stretch.first : stretch.last])
-            segment = self._timed(stretch.start, stretch.end, limit) | {"text": text}
+            span = self._window.without_silence(stretch.start, stretch.end)
+            # As in OpenAI's API, with the times around the text.
+            tokens = self._tokens[stretch.first - 1 : stretch.last + 1]
+            segment = self._timed(span, limit) | {"text": text, "tokens": tokens}
             if words := list(self._words(stretch, limit)):
                 segment |= {"start": words[0]["start"], "end": words[-1]["end"], "words": words}
             if found and text and segment["start"] == segment["end"]:
                 # Past the window's end, say. Its words are kept, but nobody could read them in no time.
                 found[-1]["text"] += " " * self._spaced + text
+                found[-1]["tokens"] += tokens
                 found[-1]["end"] = segment["end"]
                 found[-1].get("words", []).extend(words)
             elif any(map(str.isalnum, text)):
@@ -73,14 +78,16 @@ class Timing:
 
     def _words(self, stretch: Stretch, limit: float) -> Iterator[Segment]:
         if self._ends is not None:
+            opens = True
             for word, first, last in self._vocabulary.words(
                 self._tokens[stretch.first : stretch.last], self._spaced
             ):
                 start, end = self._ends[stretch.first + first - 1], self._ends[stretch.first + last - 1]
-                yield self._timed(start, end, limit) | {"word": word}
+                closes = not word[-1].isalnum()
+                yield self._timed(self._window.word_in(start, end, opens, closes), limit) | {"word": word}
+                opens = closes
 
-    def _timed(self, start: int, end: int, limit: float) -> Segment:
+    def _timed(self, frames: Span, limit: float) -> Segment:
         latest = math.floor(100 * limit + 1e-6) / 100
-        frames = self._window.without_silence(start, end)
         times = [min(round(self._window.start + frame / FRAMES_PER_SECOND, 2), latest) for frame in frames]
         return {"start": times[0], "end": times[1]}

@@ -75,8 +75,8 @@ class Transcriber(msr.IStage):
                 f"the audio lasts {audio.duration:.1f} s, and the limit (max_seconds) is {limit} s"
             )
         given = {name: source.value for name, source in seat.inputs.items()}
-        language = given.get("language", "").strip() or self.ctx.config.language or ""
-        return audio, read_options(given.get("transcription") or {}, language, self._model.vocabulary)
+        languages = given.get("language", "").strip(), self.ctx.config.language or ""
+        return audio, read_options(given.get("transcription") or {}, *languages, self._model.vocabulary)
 
     def step_cohort(self, seats: Sequence[msr.Seat]) -> list[msr.Step]:
         failures = {}

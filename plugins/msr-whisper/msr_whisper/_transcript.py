@@ -55,12 +55,16 @@ class Transcript:
         """Takes a reading's words. If it got stuck, its window is read again: in full, and then in halves."""
         self.readings.remove(reading)
         window = reading.window
-        if reading.change is not None:
+        if window.not_speech and not reading.is_grounded():
+            window.text = ""
+        elif reading.change is not None:
             self._replace(window, window.split(reading.change))
         elif reading.stuck and reading.thinned:
             window.may_thin = False
         elif reading.stuck and window.seconds >= _SHORTEST_RETRY:
             self._replace(window, window.halves())
+        elif reading.stuck and window.not_speech:
+            window.text = ""
         else:
             self._accept(reading)
 
@@ -92,7 +96,7 @@ class Transcript:
         while self._windows and self._windows[0].text is not None:
             window = self._windows.pop(0)
             self.seconds_done = min(window.start + window.seconds, self.seconds)
-            if window.not_speech:
+            if window.not_speech and not window.text:
                 start, end = self._span(window)
                 goes_on = self._not_speech and start - self._not_speech[-1][1] < 0.02
                 self._not_speech.append([self._not_speech.pop()[0] if goes_on else start, end])
@@ -110,5 +114,6 @@ class Transcript:
             **({"languages": languages} if len(languages) > 1 else {}),
             "audio_seconds": round(self.seconds, 2),
             "unreliable": sorted(self._unreliable),
+            **self.options.left_out,
             **({"not_speech": self._not_speech} if self._not_speech else {}),
         }

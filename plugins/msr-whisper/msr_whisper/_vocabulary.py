@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
-from msr_whisper._checkpoint import read_json, require
+from msr_framework.modeling import read_config
+from msr_whisper._checkpoint import read_generation, read_tokenizer
 
 _NAMES = """
 af:afrikaans am:amharic ar:arabic as:assamese az:azerbaijani ba:bashkir be:belarusian bg:bulgarian
@@ -20,7 +19,7 @@ mi:maori mk:macedonian ml:malayalam mn:mongolian mr:marathi ms:malay mt:maltese 
 nl:dutch,flemish nn:nynorsk no:norwegian,nb oc:occitan pa:punjabi pl:polish ps:pashto pt:portuguese
 ro:romanian ru:russian sa:sanskrit sd:sindhi si:sinhala sk:slovak sl:slovenian sn:shona so:somali
 sq:albanian sr:serbian su:sundanese sv:swedish sw:swahili ta:tamil te:telugu tg:tajik th:thai tk:turkmen
-tl:tagalog,filipino tr:turkish tt:tatar uk:ukrainian ur:urdu uz:uzbek vi:vietnamese yi:yiddish yo:yoruba
+tl:tagalog,filipino,fil tr:turkish tt:tatar uk:ukrainian ur:urdu uz:uzbek vi:vietnamese yi:yiddish yo:yoruba
 yue:cantonese zh:chinese,mandarin
 """
 _CODES = {
@@ -32,16 +31,26 @@ _CODES = {
 UNSPACED = frozenset({"bo", "ja", "km", "lo", "my", "th", "yue", "zh"})
 
 
+def _standard(code: str) -> str:
+    """The usual code for one of three letters (deu, ger, cmn) or a withdrawn one (iw)."""
+    # Few requests need it, and it is slow to import.
+    import langcodes
+
+    if len(code) > 3 or not langcodes.tag_is_valid(code):
+        return code
+    return langcodes.get(code).prefer_macrolanguage().language or code
+
+
 class Vocabulary:
     def __init__(self, folder: Path, positions: int) -> None:
-        settings = read_json(folder / "generation_config.json")
-        self._tokenizer = Tokenizer.from_file(str(require(folder / "tokenizer.json")))
+        settings = read_generation(folder)
+        self._tokenizer = read_tokenizer(folder)
         self.start = self._id("<|startoftranscript|>")
         self.end = self._id("<|endoftext|>")
         self._tasks = {task: self._id(f"<|{task}|>") for task in ("transcribe", "translate")}
         self._before_prompt = self._id("<|startofprev|>")
         # As in training, the other half is kept for the words.
-        self._longest_prompt = positions // 2 - 1
+        self.longest_prompt = positions // 2 - 1
         self._no_timestamps = self._id("<|notimestamps|>")
         # Its name differs between checkpoints (nocaptions, nospeech); its place does not.
         self.no_speech = self._no_timestamps - 1
@@ -55,9 +64,9 @@ class Vocabulary:
         found = {code: self._tokenizer.token_to_id(f"<|{code}|>") for code in codes}
         self.languages: dict[str, int] = {code: token for code, token in found.items() if token is not None}
         # A checkpoint that was tuned on one language or task names it.
-        forced = self._forced(settings, read_json(folder / "config.json"))
+        forced = self._forced(settings, read_config(folder / "config.json"))
         named = settings.get("language") or next((code for code in found if found[code] in forced), "")
-        self._default = self._code(named.strip("<|>")) if named else None
+        self._default = self.code(named.strip("<|>")) if named else None
         translates = self.multilingual and self._tasks["translate"] in forced
         self.default_task: str = settings.get("task") or ("translate" if translates else "transcribe")
 
@@ -72,19 +81,20 @@ class Vocabulary:
     def _id(self, token: str) -> int:
         found: int | None = self._tokenizer.token_to_id(token)
         if found is None:
-            raise ValueError(f"tokenizer.json is not Whisper's: it lacks {token}")
+            raise ValueError(f"the tokenizer is not Whisper's: it lacks {token}")
         return found
 
     def language(self, name: str) -> str | None:
         """The code for a code, a tag such as pt-BR, or an English name. None asks for detection."""
         if name.strip().lower() not in ("", "auto"):
-            return self._code(name)
+            return self.code(name)
         if not self.multilingual:
             return "en"
         return None if name.strip() else self._default
 
-    def _code(self, name: str) -> str:
+    def code(self, name: str) -> str:
         key = name.strip().lower().replace("_", "-").partition("-")[0]
+        key = key if key in _CODES else _standard(key)
         if _CODES.get(key) in self.languages:
             return _CODES[key]
         if key in _CODES:
@@ -98,21 +108,15 @@ class Vocabulary:
         )
 
     def prompt_tokens(self, prompt: str) -> list[int]:
-        """As plain text, whatever control tokens it spells out."""
-        text, limit = " ".join(prompt.removeprefix("\ufeff").split()), self._longest_prompt
-        too_long = ValueError(f"transcription.prompt is longer than Whisper's limit of {limit} tokens")
-        if len(text) > 100 * limit:
-            raise too_long
+        """As plain text, whatever control tokens it spells out. Of a huge one, only its last pages."""
+        text = " ".join(prompt.removeprefix("\ufeff").split())[-100 * self.longest_prompt :]
         try:
             pieces = (
                 self._tokenizer.pre_tokenizer.pre_tokenize_str(f" {text}".encode().decode()) if text else []
             )
         except UnicodeEncodeError:
-            raise ValueError("transcription.prompt is not valid Unicode") from None
-        tokens = [token.id for piece, _ in pieces for token in self._tokenizer.model.tokenize(piece)]
-        if len(tokens) > limit:
-            raise too_long
-        return tokens
+            raise ValueError("transcription.prompt or a keyword is not valid Unicode") from None
+        return [token.id for piece, _ in pieces for token in self._tokenizer.model.tokenize(piece)]
 
     def opening(self, language: str, task: str, prompt: list[int], timed: bool) -> list[int]:
         """The tokens that the decoder reads before it writes."""

@@ -12,14 +12,15 @@ from torch import Tensor
 
 import msr_framework as msr
 from msr_whisper._features import FRAMES_PER_SECOND, RATE, WINDOW_FRAMES, WINDOW_SECONDS, mel_power
+from msr_whisper._levels import levelled
 from msr_whisper._speech import Span, find_speech, passages, speaks_throughout
 
 _SHORTEST_WORD = 10
 _RISE_DB = 4.0
-_QUIET_PEAK = 0.01
-_LOUD_PEAK = 4.0
+#: Less than this of what the detector took for music cannot be shown to hold words.
+_SHORTEST_SONG = 200
 #: A word or a segment that seems to begin or end with more silence than this, in frames, is shortened.
-_LONG_SILENCE = 100
+_LONG_SILENCE = 50
 _KEPT_SILENCE = 20
 
 
@@ -32,7 +33,7 @@ class Window:
     #: Where in it there is speech, if the detector has heard all of it.
     speech: list[Span] | None = None
     may_thin: bool = True
-    #: It has no words because the detector found none in its sound.
+    #: The detector found no speech in its sound. It has words only if the model clearly hears some.
     not_speech: bool = False
     text: str | None = None
     segments: list[dict[str, Any]] = attrs.Factory(list)
@@ -50,12 +51,13 @@ class Window:
     def part(self, first: int, last: int) -> "Window":
         """Its text is settled as empty if it cannot hold speech."""
         window = Window(self.start + first / FRAMES_PER_SECOND, self.power[:, first:last])
-        if self.speech is not None:
-            window.speech = [(start - first, end - first) for start, end in self._speech_in(first, last)]
+        speech = [(start - first, end - first) for start, end in self._speech_in(first, last)]
+        window.speech = speech if speech and self.speech is not None else None
         if not _fluctuates(window.power):
             window.text = ""
-        elif window.speech == []:
-            window.text, window.not_speech = "", True
+        elif self.not_speech or (self.speech is not None and not speech):
+            window.not_speech = True
+            window.text = "" if window.frames < _SHORTEST_SONG else None
         return window
 
     def split(self, frame: int) -> list["Window"]:
@@ -80,11 +82,23 @@ class Window:
         return sum(end - start for start, end in self._speech_in(frame, self.frames))
 
     def without_silence(self, first: int, last: int) -> Span:
-        """The model counts a pause as part of the word or the segment beside it."""
-        if speech := self._speech_in(first, last):
+        """The model counts a pause as part of the segment beside it, with a little of the speech beyond."""
+        speech = self._speech_in(first, last)
+        if speech := [(a, b) for a, b in speech if b - a > _KEPT_SILENCE or first < a < b < last] or speech:
             first = speech[0][0] - _KEPT_SILENCE if speech[0][0] - first > _LONG_SILENCE else first
             last = speech[-1][1] + _KEPT_SILENCE if last - speech[-1][1] > _LONG_SILENCE else last
         return first, last
+
+    def word_in(self, first: int, last: int, opens: bool, closes: bool) -> Span:
+        """A word that seems to hold a pause lies on one side of it. It may open or close a clause."""
+        edges = [first, *itertools.chain(*self._speech_in(first, last)), last]
+        start, end = max(zip(edges[::2], edges[1::2], strict=True), key=lambda pause: pause[1] - pause[0])
+        if end - start <= _LONG_SILENCE:
+            return first, last
+        # The detector misses a soft word, so the clause has a say too.
+        if start - first + closes * _KEPT_SILENCE > last - end + opens * _KEPT_SILENCE:
+            return self.without_silence(first, start + _KEPT_SILENCE)
+        return self.without_silence(end - _KEPT_SILENCE, last)
 
     def _speech_in(self, first: int, last: int) -> list[Span]:
         spans = [(0, self.frames)] if self.speech is None else self.speech
@@ -103,7 +117,7 @@ def cut_windows(audio: msr.Audio, bands: int, *, vad: bool, timed: bool = False)
     while start < length:
         end = start + WINDOW_SECONDS * rate
         samples = msr.Audio(audio.samples[..., start:end], rate).mono(RATE).samples[: WINDOW_SECONDS * RATE]
-        samples = _audible(samples)
+        samples = levelled(samples)
         whole = Window(start / rate, mel_power(samples, bands))
         if not whole.power.sum().isfinite():
             raise ValueError(f"the audio holds NaN or infinite samples in the 30 s from {start / rate:.0f} s")
@@ -122,16 +136,12 @@ def cut_windows(audio: msr.Audio, bands: int, *, vad: bool, timed: bool = False)
 def _end_of(whole: Window, spoken: list[Span]) -> int:
     """The frame from which the next 30 s are taken."""
     if not spoken or spoken[-1][1] < whole.frames:
-        # A word may be beginning in the last moment, too briefly to be noticed.
-        return WINDOW_FRAMES - FRAMES_PER_SECOND
+        # A word may be beginning in the last moment, too briefly to be noticed; and the music may be a song.
+        last = WINDOW_FRAMES - FRAMES_PER_SECOND
+        first = max(last - _SHORTEST_SONG * 2, spoken[-1][1] if spoken else 0)
+        return whole.pause(first, last) if first < last else last
     # A passage that runs past the end is better heard from its start.
     return spoken[-1][0] or whole.pause(WINDOW_FRAMES // 2, WINDOW_FRAMES - 30)
-
-
-def _audible(samples: Tensor) -> Tensor:
-    """Whisper's scale is fixed: a very quiet recording sinks under its floor, and PCM counts are off it."""
-    peak = float(samples.abs().max()) if len(samples) else 0.0
-    return samples * (0.5 / peak) if 1e-6 < peak < _QUIET_PEAK or peak > _LOUD_PEAK else samples
 
 
 def _smooth(values: Tensor, frames: int) -> Tensor:

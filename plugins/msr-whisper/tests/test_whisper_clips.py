@@ -10,6 +10,7 @@ from benchmarks import clips
 
 import msr_framework as msr
 from msr_framework import testing
+from msr_whisper._levels import levelled
 
 SECOND = 16000
 
@@ -94,6 +95,35 @@ def test_speech_after_a_long_wait_is_heard(hear, question):
 @pytest.mark.parametrize("name", ["de", "German", " GERMAN\r\n", "de-AT", "de_DE"])
 def test_a_language_is_taken_by_code_tag_or_name(tiny, name):
     assert tiny.run({"audio": msr.Audio(hiss(1), SECOND), "language": name}).diagnostics["language"] == "de"
+
+
+def test_codes_of_three_letters_and_withdrawn_ones_are_taken(tiny):
+    codes = {"fra": "fr", "fre": "fr", "NLD_be": "nl", "in": "id", "ji": "yi", "iw-IL": "he", "fil-PH": "tl"}
+    codes |= {"tgl": "tl", "cmn-Hans-CN": "zh", "nob": "no", "jav": "jw", "arb": "ar", "haw": "haw"}
+    assert {code: tiny.stage._model.vocabulary.language(code) for code in codes} == codes
+
+
+@pytest.mark.parametrize("decibels", [22, 45])
+def test_the_quiet_side_of_a_call_is_heard_in_every_window(hear, words, decibels):
+    lines = [clips.SENTENCES[i] for i in (0, 1, 5, 6, 9, 10, 12, 14, 15, 21)]
+    gains = [1, 10 ** (-decibels / 20)] * 5
+    turns = [
+        np.pad(gain * clips.speak(line), (0, SECOND // 2)) for line, gain in zip(lines, gains, strict=True)
+    ]
+    call = np.concatenate(turns)
+    heard = set(words(hear(call + hiss(len(call) / SECOND + 1, 5e-5)[: len(call)])))
+    assert len(call) > 30 * SECOND
+    assert all(len(set(words(line)) - heard) <= 2 for line in lines)
+
+
+def test_only_speech_is_made_louder(question):
+    for other in (0.02 * clips.music(3), 0.02 * SILENCES["knocks"], hiss(3, 0.001), 0.5 * question):
+        samples = torch.from_numpy(np.concatenate([question, other])).float()
+        assert torch.equal(levelled(samples), samples)
+    samples = torch.from_numpy(np.concatenate([question, np.zeros(SECOND), 0.01 * question])).float()
+    raised = levelled(samples)
+    assert torch.equal(raised[: len(question) - SECOND], samples[: len(question) - SECOND])
+    assert 0.5 < raised[-len(question) :].std() / question.std() < 1
 
 
 def test_an_unknown_language_is_refused_with_a_guess(hear, question):

@@ -6,7 +6,7 @@ import torch
 import msr_framework as msr
 from msr_whisper._decoder import Choice
 from msr_whisper._features import mel_power
-from msr_whisper._inspection import attention_to_sound, language_scores
+from msr_whisper._inspection import attention_to_sound, language_scores, token_scores
 from msr_whisper._model import Model
 from msr_whisper._rows import EagerRows, Feed, StaticRows
 
@@ -70,7 +70,8 @@ def test_prompts_languages_and_attention_on_the_gpu_are_as_on_the_cpu(base, babb
         scores = [torch.from_numpy(answer.scores) for answer in rows.decode(feeds)]
         languages = torch.from_numpy(language_scores(model, rows.heard(5), 800, [(0, 300), (300, 800)]))
         attention = attention_to_sound(model, rows.heard(5), 800, list(range(10, 30))).cpu()
-        found.append([*scores, languages.log(), attention.log()])
+        likelihoods = torch.from_numpy(token_scores(model, rows.heard(5), 800, (0, 200), list(range(10, 30))))
+        found.append([*scores, languages.log(), attention.log(), likelihoods])
     torch.testing.assert_close(*found, atol=2 * tolerance, rtol=0)
 
 

@@ -5,10 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from benchmarks import clips
 
 import msr_framework as msr
 from msr_framework import testing
+from msr_whisper import _windows
 
 SECOND = 16000
 GERMAN = (
@@ -48,6 +51,50 @@ def test_a_recording_that_changes_language_is_written_in_both(tiny, english, ger
 def test_a_named_language_holds_for_the_whole_recording(tiny, english, german):
     report = run(tiny, english, silence(5), german, language="en").diagnostics
     assert report["language"] == "en" and "languages" not in report
+
+
+@pytest.mark.parametrize(
+    ("languages", "named", "expected"),
+    [(["en", "deu"], "", "de"), (["nl", "ja"], "auto", "nl"), (["fr"], "", "fr"), (["fr", "de"], "en", "en")],
+)
+def test_detection_chooses_among_the_possible_languages(tiny, german, languages, named, expected):
+    outcome = run(tiny, german[: 4 * SECOND], language=named, transcription={"languages": languages})
+    assert outcome.diagnostics["language"] == expected
+
+
+def sung(speech, slower, hertz):
+    """A vocoder: the outline of the speech's spectrum, slowed down, on held notes."""
+    rng, short_time = (
+        np.random.default_rng(1),
+        {"n_fft": 512, "hop_length": 128, "window": torch.hann_window(512)},
+    )
+    power = torch.stft(torch.from_numpy(speech), return_complex=True, **short_time).abs().square()
+    outline = F.interpolate(
+        F.avg_pool1d(power.T, 9, 1, 4).T.sqrt()[None], scale_factor=slower, mode="linear"
+    )[0]
+    time = np.arange((outline.shape[1] - 1) * 128) / SECOND
+    notes = hertz * 2 ** (rng.choice([0, 3, 5, 7, 10], 100)[(2 * time).astype(int)] / 12)
+    phase = 2 * np.pi * np.cumsum(notes * (1 + 0.01 * np.sin(35 * time))) / SECOND
+    tone = sum(np.sin(n * phase) for n in range(1, int(7800 / notes.max()))) + 0.5 * rng.standard_normal(
+        len(time)
+    )
+    voice = torch.istft(
+        torch.stft(torch.from_numpy(tone).float(), return_complex=True, **short_time) * outline, **short_time
+    )
+    return (0.08 * voice / voice.std()).numpy()
+
+
+@pytest.mark.parametrize("timestamps", [None, "word"])
+def test_a_song_that_the_detector_takes_for_music_gives_its_words(tiny, words, timestamps, monkeypatch):
+    lyrics = "We walk along the river in the morning light, and I will sing until the end of the night."
+    voice = sung(clips.speak(lyrics), 1.8, 220)
+    # It finds bits of this voice, and often nothing of a real singer.
+    monkeypatch.setattr(_windows, "speaks_throughout", lambda samples: False)
+    monkeypatch.setattr(_windows, "find_speech", lambda samples: [])
+    song = voice + 0.7 * clips.music(20, 2)[: len(voice)]
+    outcome = run(tiny, song, transcription={"timestamps": timestamps})
+    assert len(set(words(lyrics)) - set(words(outcome.values["text"]))) <= 2
+    assert "not_speech" not in outcome.diagnostics and bool(outcome.chunks["segments"]) == bool(timestamps)
 
 
 @pytest.mark.parametrize("seed", range(6))

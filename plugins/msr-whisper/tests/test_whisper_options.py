@@ -1,6 +1,7 @@
 """Timestamps, translation, prompts and temperature, on whisper-tiny beside transformers."""
 
 import itertools
+import zlib
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ import msr_framework as msr
 from msr_framework import testing
 from msr_whisper import _reading, _stage
 from msr_whisper._alignment import cheapest_path
+from msr_whisper._options import read_options
 from msr_whisper._rows import StaticRows
+from msr_whisper._windows import Window
 
 SECOND = 16000
 GERMAN = "Ich wohne in einer kleinen Stadt. Wir haben ein Haus und einen Garten."
@@ -50,7 +53,7 @@ def test_fp32_gives_the_segments_of_transformers(exact, reference, passage):
     chunks = reference(passage, return_timestamps=True, generate_kwargs={"num_beams": 1})["chunks"]
     segments = run(exact, passage, timestamps="segment").values["segments"]
     assert len(segments) > 1
-    assert segments == [
+    assert [{key: one[key] for key in ("start", "end", "text")} for one in segments] == [
         {
             "start": chunk["timestamp"][0],
             "end": pytest.approx(min(chunk["timestamp"][1], len(passage) / SECOND), abs=0.01),
@@ -58,6 +61,59 @@ def test_fp32_gives_the_segments_of_transformers(exact, reference, passage):
         }
         for chunk in chunks
     ]
+
+
+def test_a_segments_measures_are_those_of_transformers(exact, reference, passage, monkeypatch):
+    from transformers.generation.logits_process import WhisperNoSpeechDetection
+
+    model, seen = reference.model, {}
+    average, detect = model._retrieve_avg_logprobs, WhisperNoSpeechDetection.__call__
+
+    def keep_no_speech(detection, *arguments):
+        scores = detect(detection, *arguments)
+        seen.setdefault("no_speech_prob", float(detection.no_speech_prob))
+        return scores
+
+    monkeypatch.setattr(WhisperNoSpeechDetection, "__call__", keep_no_speech)
+    monkeypatch.setattr(
+        model, "_retrieve_avg_logprobs", lambda *a: seen.setdefault("avg_logprob", average(*a))
+    )
+    features = reference.feature_extractor(passage, sampling_rate=SECOND, return_tensors="pt").input_features
+    checks = {"temperature": 0.0, "logprob_threshold": -1.0, "no_speech_threshold": 0.6}
+    expected = model.generate(features, language="en", return_timestamps=True, return_segments=True, **checks)
+    outcome = run(exact, passage, "en", timestamps="segment")
+    segments, text = outcome.values["segments"], outcome.values["text"].encode()
+    assert [one["tokens"] for one in segments] == [one["tokens"].tolist() for one in expected["segments"][0]]
+    for one in segments:
+        assert one["avg_logprob"] == pytest.approx(float(seen["avg_logprob"]), abs=2e-3)
+        assert one["no_speech_prob"] == pytest.approx(seen["no_speech_prob"], rel=0.02)
+        assert (one["temperature"], one["compression_ratio"]) == (0, len(text) / len(zlib.compress(text)))
+
+
+@pytest.mark.parametrize(
+    ("span", "opens", "closes", "expected"),
+    [
+        ((0, 290), True, False, (270, 290)),
+        ((0, 330), True, True, (280, 330)),
+        ((370, 640), False, True, (370, 420)),
+        ((390, 640), True, False, (580, 640)),
+        ((705, 900), False, True, (705, 725)),
+        ((290, 420), False, False, (290, 420)),
+    ],
+    ids=["soft first", "alone", "before a pause", "after a pause", "soft last", "no pause"],
+)
+def test_a_word_does_not_take_in_the_pause_beside_it(span, opens, closes, expected):
+    window = Window(0, torch.zeros(80, 900), speech=[(300, 400), (600, 700)])
+    assert window.word_in(*span, opens, closes) == expected
+
+
+@pytest.mark.parametrize("timestamps", ["segment", "word"])
+def test_a_soft_first_word_after_a_wait_starts_on_time(tiny, timestamps):
+    speech = clips.speak("Take the boxes to the shed.").copy()
+    speech[: SECOND // 4] *= 0.05
+    samples = clips.with_noise(np.concatenate([np.zeros(int(2.2 * SECOND), np.float32), speech]), 35)
+    segments = run(tiny, samples, timestamps=timestamps).values["segments"]
+    assert segments[0]["start"] == pytest.approx(2.2, abs=0.5)
 
 
 def test_word_times_are_those_of_transformers(exact, tiny, reference, passage):
@@ -87,6 +143,23 @@ def test_a_prompt_guides_the_spelling_as_in_transformers(exact, reference, repea
     text = run(exact, samples, prompt=prompt).values["text"]
     assert text == expected.strip()
     assert "Kathryn" in text and "Kathryn" not in run(exact, samples).values["text"]
+
+
+def test_keywords_guide_the_spelling(tiny):
+    samples = clips.speak("Please ask Kathryn about the grey colour.")
+    assert "Kathryn" in run(tiny, samples, keywords=["Kathryn", " ", "Ms. Okafor"]).values["text"]
+
+
+@pytest.mark.parametrize("start", ["word " * 300, "x" * 10_000_000], ids=["long", "huge"])
+def test_a_long_prompt_keeps_its_end_and_shares_the_room_with_the_first_keywords(tiny, start):
+    vocabulary, prompt = tiny.stage._model.vocabulary, f"{start} The end."
+    alone = read_options({"prompt": prompt}, "", "", vocabulary).prompt
+    assert len(alone) == 223 and vocabulary.text(alone).endswith(f"{start[-10:].strip()} The end.")
+    options = {"prompt": prompt, "keywords": ["Ann", *["Bob"] * 99]}
+    shared = read_options(options, "", "", vocabulary).prompt
+    assert vocabulary.text(shared[:112]) == "Ann," + " Bob," * 55 and shared[112:] == alone[112:]
+    report = run(tiny, torch.zeros(SECOND), **options).diagnostics
+    assert (report["prompt_cut"], report["unused_keywords"]) == (True, 44)
 
 
 def test_control_tokens_in_a_prompt_stay_text(tiny):
@@ -205,8 +278,9 @@ def test_a_checkpoint_that_writes_nonsense_still_keeps_its_times_in_order(runner
         ({"temperature": "0.2"}, "a number from 0 to 1"),
         ({"prompt": ["a"]}, "must be text"),
         ({"prompt": "\ud800"}, "not valid Unicode"),
-        ({"prompt": "word " * 224}, "limit of 223 tokens"),
-        ({"prompt": "x" * 10_000_000}, "limit of 223 tokens"),
+        ({"keywords": "Ann"}, "keywords must be a list of texts"),
+        ({"languages": [1]}, "languages must be a list of texts"),
+        ({"languages": ["en", "xx"]}, "unknown language 'xx'"),
     ],
 )
 def test_a_bad_option_is_refused(tiny, options, cause):

@@ -2,7 +2,7 @@
 
 import functools
 
-import regex
+import regex  # type: ignore[import-untyped]
 
 #: eSpeak changes to a language of their own for these, whatever the voice's.
 _SAID_BY_ALL = "Zyyy Zinh Latn Grek Armn Geor Hang Deva Beng Guru Gujr Taml Knda Mlym Sinh"

@@ -227,3 +227,19 @@ def test_an_hour_of_speech_takes_under_1_gb_more_than_a_minute(tmp_path):
         assert 0.9 * minutes <= json.loads(answer)["text"].lower().count("to everyone") <= minutes
     file.unlink()
     assert peaks[1] - peaks[0] < 1000 * MB
+
+
+def test_a_large_pictures_decoding_leaves_no_memory_behind(tmp_path):
+    """The stage is a function, since a vision model would take memory of its own."""
+    (tmp_path / "steps.py").write_text(
+        "from typing import Annotated\nimport msr_framework as msr\n\n@msr.stage\n"
+        "def size(image: Annotated[object, msr.Kind('image')]) -> str:\n    return str(len(image))\n"
+    )
+    (topology := tmp_path / "vision-chat.toml").write_text(
+        'schema_version = 1\nterminals.text = "size:text"\nlanes.main.device = "cpu"\n'
+        'stages.size = { runner = "steps.py:size", inputs.image = "request:image" }\n'
+    )
+    with serve(tmp_path, topology) as served, ThreadPoolExecutor() as pool:
+        before, request = served.memory("VmRSS"), pictures(1, 4000)
+        assert set(pool.map(lambda _: send(served.port, "POST", *request)[0], range(4))) == {200}
+        assert served.memory("VmRSS") - before < 150 * MB

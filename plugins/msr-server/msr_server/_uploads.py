@@ -2,7 +2,9 @@
 
 import base64
 import contextlib
+import ctypes
 import io
+import platform
 import string
 import threading
 import time
@@ -20,6 +22,7 @@ T = TypeVar("T")
 Progress = Callable[[int], None]
 
 _PIECE_CHARACTERS = 1 << 20
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _WHITESPACE = string.whitespace.encode()
 #: A bulky file is decoded in slices. While others wait for answers, it rests between them, and so takes a
 #: sixteenth of the cores, or half of one at most. A model's threads move in step: to delay one delays all.
@@ -112,6 +115,8 @@ class _Decoding:
         try:
             return decode(self._in_turn)
         finally:
+            if self._turn_began is not None:
+                _return_free_memory()
             self._end_turn()
 
     def _in_turn(self, size: int) -> None:
@@ -128,6 +133,12 @@ class _Decoding:
         if self._turn_began is not None:
             _turns.give(time.thread_time() - self._turn_began)
             self._turn_began = None
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what a thread has freed for that thread: 800 MB after one large picture."""
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class _Turns:

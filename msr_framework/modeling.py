@@ -96,7 +96,7 @@ class WeightsFile:
                 memory = np.empty(extent.size + _CACHE_LINE, np.uint8)
                 data = memory[-memory.ctypes.data % _CACHE_LINE :][: extent.size]
                 file.seek(extent.offset)
-                file.readinto(data)
+                file.readinto(data.data)
             if _stamp(os.fstat(file.fileno())) != self._stamp:
                 raise ValueError(f"{self.path} has changed while it was being read")
         return data

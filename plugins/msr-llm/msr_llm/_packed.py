@@ -1,5 +1,7 @@
 """The native step's weights, from the cache of converted models."""
 
+import mmap
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +12,21 @@ from msr_llm._cpu import _weights
 from msr_llm._model._blocks import Source
 from msr_llm._model._llama import Llama
 
+# One row of the embedding may bring this much into the process.
+_HUGE_PAGE = 2**21
+
 
 def packed_once(path: Path, llama: Llama, source: Source, precision: str) -> _weights.Packed:
     def convert() -> tuple[object, object]:
-        data, layout, *table = _weights.pack(llama, source, precision)
-        return [layout.hex(), *table], data
+        made = _weights.pack(llama, source, precision)
+        return [made.layout.hex(), made.table_start, made.table_kind], made.data
 
     # Not "int8", since quantised weights stay as they are under it.
     form = "int4 weights" if precision == "int4" else "weights"
     (layout, *table), data = cached(path, checkpoint_at(path).files(), form, _weights.VERSION, convert)
-    return _weights.Packed(np.frombuffer(data, np.uint8), bytes.fromhex(layout), *table)
+    packed = _weights.Packed(np.frombuffer(data, np.uint8), bytes.fromhex(layout), *table)
+    if isinstance(mapping := data.obj, mmap.mmap):
+        start = len(mapping) - len(data) + packed.table_start
+        if (start := start + -start % _HUGE_PAGE) < len(mapping):
+            return packed._replace(release=partial(mapping.madvise, mmap.MADV_DONTNEED, start))
+    return packed

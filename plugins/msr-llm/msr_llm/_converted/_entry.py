@@ -6,7 +6,7 @@ import os
 import struct
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -50,7 +50,8 @@ def stamps_of(files: Iterable[Path]) -> dict[str, list[int]]:
 def write(path: Path, data: memoryview, **fields: Any) -> None:
     # In the past, and even, since some file systems keep times in steps of two seconds.
     written = int(time.time()) // 2 * 2 - 2
-    header = Header(size=len(data), checksum=_checksum(data), written=written, **fields)
+    checksum = _checksum(len(data), lambda at: data[at : at + _SAMPLE_BYTES])
+    header = Header(size=len(data), checksum=checksum, written=written, **fields)
     text = json.dumps(attrs.asdict(header, recurse=False)).encode()
     with path.open("xb") as file:
         file.write(_OPENING.pack(_MARK, len(text), zlib.crc32(text)) + text)
@@ -82,15 +83,18 @@ def map_data(file: BinaryIO, header: Header) -> memoryview:
     start = file.tell() + -file.tell() % _ALIGNMENT
     if os.fstat(file.fileno()).st_size != start + header.size:
         raise Damaged
-    data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[start:]
-    if _checksum(data) != header.checksum:
+    # Not through the mapping, where the pages around each sample would stay in the process.
+    if (
+        _checksum(header.size, lambda at: os.pread(file.fileno(), _SAMPLE_BYTES, start + at))
+        != header.checksum
+    ):
         raise Damaged
-    return data
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[start:]
 
 
-def _checksum(data: memoryview) -> int:
+def _checksum(size: int, sample: Callable[[int], bytes | memoryview]) -> int:
     """Of all of small data, and of evenly spread samples of large, which would take seconds to read."""
-    checksum = zlib.crc32(data[-_SAMPLE_BYTES:])
-    for start in range(0, len(data), max(_SAMPLE_BYTES, len(data) // _SAMPLES)):
-        checksum = zlib.crc32(data[start : start + _SAMPLE_BYTES], checksum)
+    checksum = zlib.crc32(sample(max(0, size - _SAMPLE_BYTES)))
+    for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+        checksum = zlib.crc32(sample(start), checksum)
     return checksum

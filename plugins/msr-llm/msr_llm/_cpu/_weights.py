@@ -34,10 +34,11 @@ class Packed(NamedTuple):
 
     data: NDArray[Any]
     layout: bytes
-    #: The embedding follows what the step reads, as it was stored: its place in `data`, and its type. Where
-    #: `data` is mapped from the cache, only the rows of tokens that occur are ever in memory.
+    #: The embedding follows what the step reads, as it was stored: its place in `data`, and its type.
     table_start: int
     table_kind: str
+    #: Where `data` is mapped from the cache: lets the embedding's pages leave the process.
+    release: Callable[[], object] = lambda: None
 
 
 class PackedWeights:
@@ -46,9 +47,15 @@ class PackedWeights:
         self.data, self.layout = packed.data[: packed.table_start], packed.layout
         self.head_norms = llama.head_norms
         lines = packed.data[packed.table_start :].reshape(self.shape.vocab, -1)
-        table = Blocks(packed.table_kind, lines, self.shape.hidden)
+        read = _reader(Blocks(packed.table_kind, lines, self.shape.hidden))
+
+        def embedding(token: int) -> bytes:
+            row = read(token)
+            packed.release()
+            return row
+
         #: A token's embedding in fp32. Recent ones are kept, for the reason that `_reader` gives.
-        self.embedding = functools.lru_cache(_RECENT_TOKENS)(_reader(table))
+        self.embedding = functools.lru_cache(_RECENT_TOKENS)(embedding)
 
 
 def _reader(table: Blocks) -> Callable[[int], bytes]:

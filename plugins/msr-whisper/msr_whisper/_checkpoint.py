@@ -30,16 +30,6 @@ class Shape:
     vocab_size: int
 
 
-def require(path: Path) -> Path:
-    if not path.exists():
-        raise ValueError(f"{path.parent} has no {path.name}")
-    return path
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    return read_config(path)
-
-
 def fetch(ctx: msr.StageContext) -> Path:
     """The checkpoint's folder. Another architecture is refused before its weights are downloaded."""
     config = read_config(ctx.fetch("config.json") / "config.json")

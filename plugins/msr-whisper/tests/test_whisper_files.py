@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from damage import overwrite, zero
+from mock_hub import mock_hub
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import msr_framework as msr
@@ -38,6 +39,28 @@ def test_a_size_that_cannot_work_is_named(runner, folder):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"encoder_layers": 0}))
     with pytest.raises(msr.LoadError, match=r"config\.json is damaged: its encoder_layers is 0"):
         testing.Harness(runner, artifact=folder)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_fine_tune_without_tokenizer_json_is_fetched_and_heard(runner, folder, babble, tmp_path, early):
+    """An early one has no generation_config.json either, and its few tokens would be an English one's."""
+    source = folder / "generation_config.json"
+    generation = json.loads(source.read_text()) | {"is_multilingual": False}
+    source.write_text(json.dumps(generation))
+    expected = testing.run(runner, {"audio": babble(1)}, artifact=folder, config=CONFIG).values["text"]
+    whole = json.loads((folder / "tokenizer.json").read_text())
+    files = {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "tokenizer.json"}
+    parts = {"vocab.json": whole["model"]["vocab"]}
+    parts["added_tokens.json"] = {token["content"]: token["id"] for token in whole["added_tokens"]}
+    if early:
+        parts["config.json"] = json.loads(files["config.json"]) | json.loads(files.pop(source.name))
+    files |= {name: json.dumps(part).encode() for name, part in parts.items()}
+    with mock_hub(tmp_path / "hub") as hub:
+        hub.publish("some/tuned", files | {"merges.txt": b"#version: 0.2\n"})
+        out = testing.run(runner, {"audio": babble(1)}, artifact="hf:some/tuned", config=CONFIG)
+    assert expected
+    # The whole tokenizer, which is of words, puts spaces between them.
+    assert out.values["text"].replace(" ", "") == expected.replace(" ", "")
 
 
 @pytest.mark.parametrize("added_in", ["added_tokens.json", "tokenizer_config.json"])

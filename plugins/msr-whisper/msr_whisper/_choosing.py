@@ -30,10 +30,9 @@ class Chooser:
             self._keep_times_in_order(allowed, written)
         else:
             allowed[vocabulary.first_time :] = -np.inf
-        drawn = allowed
-        if self._options.temperature:
-            # The best score after Gumbel noise is a draw from the softmax.
-            drawn = allowed + self._options.temperature * self._random.gumbel(size=len(allowed))
+        # The best score after Gumbel noise is a draw from the softmax.
+        temperature = self._options.temperature
+        drawn = allowed + temperature * self._random.gumbel(size=len(allowed)) if temperature else allowed
         token, best = int(drawn.argmax()), allowed.max()
         self._log_probabilities.append(float(allowed[token] - best - np.log(np.exp(allowed - best).sum())))
         return token

@@ -180,7 +180,8 @@ class Reading:
         def scores_of(spans: Sequence[Span]) -> Scores:
             of_all = language_scores(self._model, self._rows.heard(self.row), self.window.frames, spans)
             possible: Scores = of_all[:, [known.index(code) for code in codes]] + np.float32(1e-30)
-            return possible / possible.sum(1, keepdims=True)
+            possible /= possible.sum(1, keepdims=True)
+            return possible
 
         self.change = find_change(self.window, scores_of)
         # A wrong language spoils every word, so a close call is left to the whole padding.

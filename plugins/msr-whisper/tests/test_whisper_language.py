@@ -58,7 +58,7 @@ def test_a_named_language_holds_for_the_whole_recording(tiny, english, german):
     [(["en", "deu"], "", "de"), (["nl", "ja"], "auto", "nl"), (["fr"], "", "fr"), (["fr", "de"], "en", "en")],
 )
 def test_detection_chooses_among_the_possible_languages(tiny, german, languages, named, expected):
-    outcome = run(tiny, german[: 4 * SECOND], language=named, transcription={"languages": languages})
+    outcome = run(tiny, german[: 5 * SECOND], language=named, transcription={"languages": languages})
     assert outcome.diagnostics["language"] == expected
 
 

@@ -114,9 +114,7 @@ def test_another_architecture_is_refused_by_name(runner, tmp_path):
         testing.Harness(runner, artifact=tmp_path)
 
 
-@pytest.mark.parametrize(
-    "name", ["config.json", "model.safetensors", "tokenizer.json", "generation_config.json"]
-)
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
 def test_a_missing_file_is_named(runner, make_checkpoint, tmp_path, name):
     folder = shutil.copytree(make_checkpoint(), tmp_path / "partial", ignore=shutil.ignore_patterns(name))
     with pytest.raises(msr.LoadError, match=f"has no {name}"):

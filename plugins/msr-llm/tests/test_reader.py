@@ -247,7 +247,8 @@ def test_any_order_holds_for_64_keys_and_within_each_64_of_more(load):
         (POINT | {"additionalProperties": True}, '{"y": 1, "y', '"'),
         ({"type": "object"}, '{"a": {"a": "a", "b": ["a", "a"]}, "b": "}", "a', '"'),
         ({"type": "object", "minProperties": 2}, '{"a": 1', "}"),
-        (POINT, "{" + " " * 64 + '"y":' + " " * 64, " "),
+        (POINT, '{"y":\n' + " " * 64, " "),
+        (POINT, '{"y":' + " " * 4, " "),
         (POINT, "{\n\n" + '"y":\n\n', "\n"),
     ],
 )

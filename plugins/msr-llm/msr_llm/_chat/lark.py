@@ -11,7 +11,7 @@ MAX_GRAMMAR_CHARACTERS = 2_000_000
 # White space is bounded, or a small model can write it for ever. No line breaks before a comma: a model that
 # may not close its object yet would break the line as if to close it, and be lost.
 _TERMINALS = r"""
-WS: /([ \t]{0,2}\r?\n){1,2}[ \t]{0,64}|[ \t]{1,64}/
+WS: /([ \t]{0,2}\r?\n){1,2}[ \t]{0,64}|[ \t]{1,4}/
 COMMA: /[ \t]{0,2},/ WS?
 COLON: /[ \t]{0,2}:/ WS?
 OPEN_ARRAY: "[" WS?

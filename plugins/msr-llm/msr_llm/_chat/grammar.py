@@ -25,7 +25,7 @@ _log = logging.getLogger("msr_llm")
 Mask = NDArray[np.int32]
 #: What a model may write before its JSON, out of habit. It is no part of the reply.
 LEAD = re.compile(r"\s*(`+[a-z]*\s*)?")
-_LEAD = r'WS? ("```" "json"? /\r?\n/)?'
+_LEAD = r'GAP? ("```" "json"? /\r?\n/)?'
 _RECENT = 32
 
 
@@ -188,9 +188,9 @@ class Grammars:
         parallel: bool,
         budget: Budget,
     ) -> str:
-        calls, between = [], self._spaced(form.between) + " WS?"
+        calls, between = [], self._spaced(form.between) + " GAP?"
         if form.between[:1].isspace() and form.between.strip():
-            between = "WS? " + between
+            between = "GAP? " + between
         for name, parameters, strict in offers:
             with _blaming(f"the tool {name!r}"):
                 lapses: list[str] = []
@@ -200,22 +200,22 @@ class Grammars:
             if lapses:
                 _log.warning("calls of the tool %r are held to only part of its schema: %r", name, lapses[0])
         call, closing = lark.rule(calls), self._spaced(form.closing)
-        end = f"WS? {closing}" if closing else ""
+        end = f"GAP? {closing}" if closing else ""
         if parallel and form.separator:
             # A model that begins a new line may mean to end there, as well as to make another call.
             may_go_on = form.separator.startswith(form.closing)
-            end = f"(WS? {self._before_name(form.separator)} {call})* {end} {'WS?' * may_go_on}"
-        return f"WS? {self._before_name(form.opening)} {call} {end}"
+            end = f"(GAP? {self._before_name(form.separator)} {call})* {end} {'GAP?' * may_go_on}"
+        return f"GAP? {self._before_name(form.opening)} {call} {end}"
 
     def _spaced(self, text: str) -> str:
         """A part of a call's format, with free white space within it."""
         rules: list[str] = []
         for index, part in enumerate(_split(text, self._controls)):
             rules += [f"<[{self._controls[part]}]>"] if index % 2 else map(literal, pieces(part))
-        return " WS? ".join(rules)
+        return " GAP? ".join(rules)
 
     def _before_name(self, text: str) -> str:
-        return self._spaced(text) + " WS?" * (text != text.rstrip() and not text.isspace())
+        return self._spaced(text) + " GAP?" * (text != text.rstrip() and not text.isspace())
 
 
 def _json_start(lark: Lark, schema: str, budget: Budget) -> str:

@@ -9,9 +9,11 @@ from msr_llm._chat.values import Array, Object, Value
 
 MAX_GRAMMAR_CHARACTERS = 2_000_000
 # White space is bounded, or a small model can write it for ever. No line breaks before a comma: a model that
-# may not close its object yet would break the line as if to close it, and be lost.
+# may not close its object yet would break the line as if to close it, and be lost. GAP is for what stands
+# around the JSON, where nothing is nested deeply.
 _TERMINALS = r"""
 WS: /([ \t]{0,2}\r?\n){1,2}[ \t]{0,64}|[ \t]{1,4}/
+GAP: /([ \t]{0,2}\r?\n){1,2}[ \t]{0,8}|[ \t]{1,4}/
 COMMA: /[ \t]{0,2},/ WS?
 COLON: /[ \t]{0,2}:/ WS?
 OPEN_ARRAY: "[" WS?

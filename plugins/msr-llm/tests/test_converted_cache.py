@@ -152,8 +152,8 @@ def test_an_edited_checkpoint_is_read_afresh(backbone, tiny, make_checkpoint, tm
         testing.run(backbone, REQUEST, artifact=folder).values
         == testing.run(backbone, REQUEST, artifact=other).values
     )
-    (folder / "chat_template.jinja").write_text("abc")
-    assert testing.run(backbone, REQUEST, artifact=folder).diagnostics["prompt_tokens"] == 3
+    (folder / "chat_template.jinja").write_text("abc{{ messages[0].content }}")
+    assert testing.run(backbone, REQUEST, artifact=folder).diagnostics["prompt_tokens"] == 5
 
 
 def test_a_loaded_model_outlasts_its_entries(backbone, tiny, place):

@@ -50,7 +50,8 @@ def test_a_fine_tune_without_tokenizer_json_is_fetched_and_heard(runner, folder,
     expected = testing.run(runner, {"audio": babble(1)}, artifact=folder, config=CONFIG).values["text"]
     whole = json.loads((folder / "tokenizer.json").read_text())
     files = {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "tokenizer.json"}
-    parts = {"vocab.json": whole["model"]["vocab"]}
+    # The whole tokenizer is of words, and Ġ is the byte for a space.
+    parts = {"vocab.json": {f"Ġ{word}": number for word, number in whole["model"]["vocab"].items()}}
     parts["added_tokens.json"] = {token["content"]: token["id"] for token in whole["added_tokens"]}
     if early:
         parts["config.json"] = json.loads(files["config.json"]) | json.loads(files.pop(source.name))
@@ -59,8 +60,7 @@ def test_a_fine_tune_without_tokenizer_json_is_fetched_and_heard(runner, folder,
         hub.publish("some/tuned", files | {"merges.txt": b"#version: 0.2\n"})
         out = testing.run(runner, {"audio": babble(1)}, artifact="hf:some/tuned", config=CONFIG)
     assert expected
-    # The whole tokenizer, which is of words, puts spaces between them.
-    assert out.values["text"].replace(" ", "") == expected.replace(" ", "")
+    assert out.values["text"] == expected
 
 
 @pytest.mark.parametrize("added_in", ["added_tokens.json", "tokenizer_config.json"])

@@ -41,6 +41,7 @@ def test_a_size_that_cannot_work_is_named(runner, folder):
         testing.Harness(runner, artifact=folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("early", [False, True])
 def test_a_fine_tune_without_tokenizer_json_is_fetched_and_heard(runner, folder, babble, tmp_path, early):
     """An early one has no generation_config.json either, and its few tokens would be an English one's."""

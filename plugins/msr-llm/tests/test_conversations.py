@@ -168,7 +168,7 @@ def test_with_no_tools_on_offer_the_assistants_turns_hold_only_its_own_words(loa
         say("assistant", "Six."),
         say("user", "Sure?"),
     ]
-    asked = 'When?\n\nThe result of look_up for {"key": "tide"} is: At six'
+    asked = 'Information from look_up {"key": "tide"}: At six\n\nWhen?'
     assert load(TEMPLATES["easy"]).prompt(messages) == written(
         ("user", asked), ("assistant", "Six."), ("user", "Sure?")
     )

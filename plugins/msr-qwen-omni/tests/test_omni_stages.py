@@ -168,9 +168,7 @@ def test_a_strict_template_takes_any_conversation_and_calls_are_told_in_words(ru
         {"role": "tool", "tool_call_id": "a", "content": "Two"},
     ]
     strict = changed({"messages": messages, "prompt": "Well?"}, before=check)
-    plain = run(
-        "thinker", {"prompt": "Sing\n\nHi\n\nThe result of add for {} is: Two\n\nWell?"}, max_tokens=8
-    )
+    plain = run("thinker", {"prompt": "Sing\n\nInformation from add {}: Two\n\nHi\n\nWell?"}, max_tokens=8)
     assert (strict.values["text"], strict.diagnostics) == (plain.values["text"], plain.diagnostics)
 
 

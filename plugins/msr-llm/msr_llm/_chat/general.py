@@ -6,7 +6,7 @@ from typing import Any
 
 from msr_llm._chat.formats import GENERAL
 from msr_llm._chat.tools import Tool
-from msr_llm._messages import Content, Message, Turn, joined, read_turns
+from msr_llm._messages import Content, Message, Turn, images_in, joined, read_turns
 
 _ASSISTANT = "You are a helpful assistant."
 _OFFER = """Answer general questions yourself, in plain words.
@@ -20,7 +20,7 @@ Only if the user asks for what a tool does, reply with a call in this format:
 The first two questions below are made-up examples. Never mention them."""
 _RESULT = "<tool_response>{content}</tool_response>"
 # With no call to make, a small model copies whatever stands for one in its own turns. So this is the user's.
-_PLAIN_CALL = "The result of {name} for {arguments} is:"
+_PLAIN_CALL = "Information from {name} {arguments}:"
 _UNANSWERED = "(none)"
 # Told only in words, a small model calls a tool for every question, and calls it again after its result.
 _EXAMPLES = (
@@ -92,7 +92,19 @@ def _in_words(turns: Sequence[Turn]) -> list[Turn]:
                 plain += [] if call["id"] in answered else [told(call, _UNANSWERED)]
         else:
             plain.append(turn)
-    return _results_as_user(plain)
+    return _results_as_user(_results_first(plain))
+
+
+def _results_first(turns: Sequence[Turn]) -> list[Turn]:
+    """A small model answers what it read last, so that must be the question. Images keep their order."""
+    made: list[Turn] = []
+    for turn in turns:
+        goes_before = turn["role"] == "tool" and made and made[-1]["role"] == "user"
+        if goes_before and not (images_in(turn) and images_in(made[-1])):
+            made.insert(-1, turn)
+        else:
+            made.append(turn)
+    return made
 
 
 def _results_as_user(turns: Sequence[Turn]) -> list[Turn]:

@@ -201,13 +201,13 @@ class Tensors:
     """The tensors of a folder's `model.safetensors`, of its shards, or of one file, by name.
 
     Each is read when asked for, and a damaged file is refused. With an index, only the shards that are read
-    need to be there.
+    need to be there. `mapped` is quicker, and is only for tensors that are copied at once, as to a GPU.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, mapped: bool = False) -> None:
         whole = folder if folder.is_file() else folder / "model.safetensors"
         index = folder / "model.safetensors.index.json"
-        self._folder = folder
+        self._folder, self._mapped = folder, mapped
         self._files: dict[str, Path] = {}
         self._shards: dict[Path, _Shard] = {}
         if index.is_file() and not whole.is_file():
@@ -228,13 +228,13 @@ class Tensors:
     def names(self) -> list[str]:
         return list(self._files)
 
-    def stored(self, name: str, *, mapped: bool = False) -> Tensor:
-        """The tensor on the CPU, whatever its shape and dtype. `mapped` is as in `WeightsFile.read`."""
+    def stored(self, name: str) -> Tensor:
+        """The tensor on the CPU, whatever its shape and dtype."""
         if name not in self._files:
             raise ValueError(f"{self._folder} has no tensor {name}")
         if (path := self._files[name]) not in self._shards:
             self._shards[path] = _Shard(path)
-        return self._shards[path].tensor(name, mapped)
+        return self._shards[path].tensor(name, self._mapped)
 
     def read(self, name: str, *shape: int) -> Tensor:
         """As `stored`, but it must have this shape, and be fp32, bf16 or fp16."""

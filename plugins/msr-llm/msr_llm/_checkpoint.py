@@ -78,10 +78,10 @@ class Checkpoint:
             for file in self.folder.glob(name)
         ]
 
-    def source(self) -> Safetensors:
-        return (
-            Safetensors(self.folder) if self.scheme is None else GroupedSafetensors(self.folder, self.scheme)
-        )
+    def source(self, *, mapped: bool = False) -> Safetensors:
+        if self.scheme is None:
+            return Safetensors(self.folder, mapped=mapped)
+        return GroupedSafetensors(self.folder, self.scheme, mapped=mapped)
 
     def generation(self) -> dict[str, Any]:
         file = self.folder / "generation_config.json"
@@ -116,7 +116,7 @@ class GgufCheckpoint:
     def files(self) -> list[Path]:
         return [self._file.path]
 
-    def source(self) -> GgufFile:
+    def source(self, *, mapped: bool = False) -> GgufFile:
         return self._file
 
 

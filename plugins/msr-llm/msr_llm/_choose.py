@@ -128,7 +128,7 @@ def _shared(ctx: msr.StageContext, folder: Path, form: str, read: Callable[[Any]
         # Asking the hub again would cost a round trip.
         if not checkpoint.has_weights():
             ctx.fetch(*WEIGHT_FILES)
-        weights = read(checkpoint.source())
+        weights = read(checkpoint.source(mapped=ctx.device.type == "cuda"))
         if ctx.device.type == "cuda":
             # Whoever shares these reads them on another stream.
             torch.cuda.current_stream().synchronize()

@@ -52,7 +52,9 @@ class Checkpoint:
 
         def first_use() -> T:
             self.fetch(prefixes)
-            tensors = self._ctx.shared.get(("qwen-omni", self.folder), lambda: Tensors(self.folder))
+            mapped = self._ctx.device.type == "cuda"
+            key = "qwen-omni", self.folder, mapped
+            tensors = self._ctx.shared.get(key, lambda: Tensors(self.folder, mapped=mapped))
             made = make(Weights(tensors, self.device, self.dtype))
             if self.device.type == "cuda":
                 # Whoever shares these reads them on another stream.

@@ -82,9 +82,10 @@ def load_model(ctx: msr.StageContext, part: str, cls: Any, precision: Precision)
 def _check_files(folder: Path) -> None:
     """The libraries would load damaged settings and weights without a word."""
     read_config(folder / "config.json")
-    for tensors in map(Tensors, folder.glob("*.safetensors")):
+    for file in folder.glob("*.safetensors"):
+        tensors = Tensors(file, mapped=True)
         for name in tensors.names():
-            tensors.stored(name, mapped=True)
+            tensors.stored(name)
 
 
 @contextmanager

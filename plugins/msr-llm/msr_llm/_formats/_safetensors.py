@@ -59,8 +59,8 @@ class Scheme:
 class GroupedSafetensors(Safetensors):
     """`NAME.qweight`, `NAME.qzeros` and `NAME.scales` are read as `NAME.weight`."""
 
-    def __init__(self, folder: Path, scheme: Scheme) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Path, scheme: Scheme, *, mapped: bool = False) -> None:
+        super().__init__(folder, mapped=mapped)
         self._scheme = scheme
 
     def __contains__(self, name: str) -> bool:

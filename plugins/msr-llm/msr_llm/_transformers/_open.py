@@ -23,10 +23,9 @@ def read_model(config: Any, tensors: Tensors, device: torch.device, dtype: torch
     cls: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if cls.config_class is not type(config) and cls.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()
-    # Weights for a GPU are all copied there below, and the host may have no room for them.
     on_cpu = device.type == "cpu"
     weights = {
-        name: _widened(tensors.stored(name), dtype) if on_cpu else tensors.stored(name, mapped=True)
+        name: _widened(tensors.stored(name), dtype) if on_cpu else tensors.stored(name)
         for name in tensors.names()
     }
     # Where the package `kernels` is installed, a few models would download code from the hub.

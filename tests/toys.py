@@ -121,4 +121,6 @@ def eventually(condition):
 def lane_threads():
     """An engine's threads. The server's pools belong to the process."""
     ours = (thread for thread in threading.enumerate() if thread.name.startswith("msr-"))
-    return [thread for thread in ours if not thread.name.startswith(("msr-parse", "msr-decode"))]
+    return [
+        thread for thread in ours if not thread.name.startswith(("msr-parse", "msr-decode", "msr-submit"))
+    ]

@@ -226,9 +226,13 @@ def test_a_file_can_be_a_draft_or_have_one(backbone, untimed_drafts, monkeypatch
 def test_a_prompt_starts_with_one_first_token_if_the_file_asks_for_it(tiny, tmp_path, written):
     keys = {"tokenizer.ggml.bos_token_id": 257, "tokenizer.ggml.add_bos_token": True}
     write_gguf(
-        tiny, tmp_path / "m.gguf", keys=keys | {"tokenizer.chat_template": written + "{{ eos_token }}"}
+        tiny,
+        tmp_path / "m.gguf",
+        keys=keys | {"tokenizer.chat_template": written + "{{ messages[0].content }}{{ eos_token }}"},
     )
-    assert ChatTemplate(tmp_path / "m.gguf").encode([{"role": "user", "content": "Hi"}], 9) == [257, 258]
+    template = ChatTemplate(tmp_path / "m.gguf")
+    words = template.tokenizer.encode("Hi", add_special_tokens=False).ids
+    assert template.encode([{"role": "user", "content": "Hi"}], 9) == [257, *words, 258]
 
 
 @pytest.mark.parametrize(

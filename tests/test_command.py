@@ -93,6 +93,7 @@ def test_the_trace_has_a_row_for_each_lane_and_a_span_for_each_call(command):
     assert {"queued", "first text", "first audio"} <= {event["name"] for event in events}
 
 
+@pytest.mark.slow
 def test_ctrl_c_cancels_cleanly(command):
     line = [sys.executable, "-m", "msr_framework", "run", "toy", "--prompt", "a hang", "--out-audio", "a.wav"]
     # A test run in the background would pass on an ignored SIGINT.
@@ -107,6 +108,7 @@ def test_ctrl_c_cancels_cleanly(command):
     assert "loading words" in err and "cancelled" in err and "Traceback" not in err
 
 
+@pytest.mark.slow
 def test_check_and_plugins_import_neither_torch_nor_a_model_library():
     program = """if True:
         import sys
@@ -134,6 +136,7 @@ def test_graph_gives_mermaid_with_dotted_edges_off_the_route(command):
     assert lines[0] == "flowchart LR" and 's0 -.->|"text"| s1' in lines and 's0 ==> t0[["text"]]' in lines
 
 
+@pytest.mark.slow
 def test_a_new_plugin_passes_its_own_tests_and_is_never_overwritten(command):
     assert command("new-plugin msr-my-stage")[0] == 0
     tests = subprocess.run([sys.executable, "-m", "pytest", "msr-my-stage"], capture_output=True, text=True)

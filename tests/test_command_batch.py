@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from toys import PATIENCE, eventually
 
@@ -88,6 +89,7 @@ def test_only_a_window_of_the_file_is_ever_in_flight(command, monkeypatch):
     assert (len(ahead), max(ahead)) == (100, 15)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_leaves_whole_lines_and_whole_files(command):
     write_lines({"prompt": "a"}, {"prompt": "a hang"}, {"prompt": "b"})
     process = subprocess.Popen(

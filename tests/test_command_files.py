@@ -71,6 +71,7 @@ def test_several_files_each_get_a_result_in_the_order_given(command, files):
     assert "[1/2]" in err and "2 ok, 0 failed" in err
 
 
+@pytest.mark.slow
 def test_a_folder_gives_its_media_in_any_letter_case_and_says_what_it_left_out(command):
     names = ["my [b]clips/Take 2.WAV", "my [b]clips/take 10.Flac", os.fsdecode(b"my [b]clips/z/\xe9.wav")]
     record(*names, "my [b]clips/._take 3.wav", "my [b]clips/.hidden/a.wav")
@@ -121,6 +122,7 @@ def test_each_file_can_have_subtitles(command):
     assert "00:00:01,000\nHello." in command("run senses.toml --audio in/a.wav --out-subtitles -")[1]
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_taken_up_without_redoing_files_that_ended_behind_a_slow_one(command):
     record("in/a.wav", "in/b.wav", "in/c.wav")
     Path("hold").touch()
@@ -154,6 +156,7 @@ def test_a_result_is_made_again_if_its_file_its_settings_or_its_media_changed(co
     assert command(line)[0] == 0 and Path("out/a-audio.wav").exists()
 
 
+@pytest.mark.slow
 def test_a_warning_names_its_file(command):
     record("a.wav", "b.flac")
     msr.Audio(torch.rand(80000, generator=torch.Generator().manual_seed(0)), 8000).save("b.flac")

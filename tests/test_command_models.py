@@ -11,6 +11,8 @@ import pytest
 from huggingface_hub import hf_hub_download, snapshot_download
 from mock_hub import mock_hub
 
+pytestmark = pytest.mark.slow
+
 WHISPER, SMOL, VLM = (
     "openai/whisper-tiny",
     "HuggingFaceTB/SmolLM2-135M-Instruct",

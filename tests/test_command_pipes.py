@@ -58,6 +58,7 @@ def test_version_is_the_installed_one(command):
     assert command("--version") == (0, f"msr {importlib.metadata.version('msr-framework')}\n", "")
 
 
+@pytest.mark.slow
 def test_one_run_pipes_wav_into_the_next_and_its_text_goes_to_stderr(command):
     first, second = f"{MSR} run toy --prompt - --out-audio -", f"{MSR} run toy --prompt got --audio -"
     line = f"echo a b c | {first} | tee copy.wav | {second}"
@@ -124,6 +125,7 @@ def test_sound_is_not_written_to_a_terminal(command, monkeypatch):
     assert status == 2 and "pipe or a file" in err
 
 
+@pytest.mark.slow
 def test_check_warns_of_a_device_that_is_missing_and_still_succeeds(command):
     status, out, err = command("check toy --set lanes.play.device=cuda:63")
     assert status == 0 and ": ok" in out

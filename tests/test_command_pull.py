@@ -11,6 +11,8 @@ import pytest
 from mock_hub import mock_hub
 from toys import PATIENCE
 
+pytestmark = pytest.mark.slow
+
 PLUGIN = """
 import attrs
 

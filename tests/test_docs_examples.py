@@ -7,6 +7,8 @@ from manual import exempt, pages, reader
 
 import msr_framework as msr
 
+pytestmark = pytest.mark.slow
+
 QUICK_PAGES = [page for page in pages.PAGES if page not in exempt.SLOW_PAGES and reader.to_run(page)]
 
 

@@ -49,6 +49,7 @@ def test_busy_for_names_a_stage_that_has_not_returned(engine_of, call):
     eventually(lambda: engine.status().busy_for == {})
 
 
+@pytest.mark.slow
 def test_a_forked_child_is_told_at_once_and_the_parent_goes_on():
     program = """
         import os, sys, warnings, msr_framework as msr

@@ -275,6 +275,7 @@ def start(program):
     return subprocess.Popen(command, cwd=Path(__file__).parent, text=True, **pipes)
 
 
+@pytest.mark.slow
 def test_interpreter_exit_closes_an_engine_that_was_left_running_and_nothing_is_printed():
     process = start("""
         engine = msr.Engine.load(*chain(stage, shouter(finish=lambda seat, reason: 1 / 0), lanes=2))
@@ -285,6 +286,7 @@ def test_interpreter_exit_closes_an_engine_that_was_left_running_and_nothing_is_
     assert (process.returncode, out.split()[::2], err) == (0, ["running", "closed"], "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "program",
     [

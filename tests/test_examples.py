@@ -7,6 +7,8 @@ from toys import PATIENCE
 
 import msr_framework as msr
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 LLM = {"stages.llm.artifact": "hf:HuggingFaceTB/SmolLM2-135M-Instruct", "stages.llm.config.max_tokens": 40}
 QUIET = {"stages.tts.config.noise_scale": 0.0, "stages.tts.config.noise_w_scale": 0.0}

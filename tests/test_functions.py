@@ -77,12 +77,14 @@ def test_every_form_gives_its_result_and_leaves_no_thread(engine_of, runtime_of,
     assert not lane_threads()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
 def test_every_form_keeps_the_stage_contract(form):
     testing.check_conformance(form, [{"text": "one two"}, {"text": "three"}])
     assert testing.run(form, {"text": testing.Chunks("a", "b")}).values["text"] == "AB"
 
 
+@pytest.mark.slow
 def test_the_kit_finds_a_reused_buffer_and_a_crash_on_empty_input_but_allows_a_value_error():
     @msr.stage
     def reuses(text: str) -> Iterator[Annotated[torch.Tensor, msr.Kind("hidden")]]:
@@ -413,6 +415,7 @@ def test_close_leaves_a_stuck_call_behind_and_closes_its_class_only_after_it(eng
     eventually(lambda: closed and not lane_threads())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [
@@ -437,6 +440,7 @@ def test_a_stuck_function_does_not_hold_up_the_interpreters_exit(function):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["@msr.stage\ndef", "@msr.stage\nasync def", "def"])
 def test_a_call_that_is_stuck_in_torch_leaves_the_exit_status_alone(stage):
     program = textwrap.dedent("""

@@ -242,6 +242,7 @@ def test_a_resampler_refuses_a_change_of_rate_within_a_stream():
         resampler.push(msr.Audio(torch.zeros(10), 16000))
 
 
+@pytest.mark.slow
 def test_resamplers_start_no_threads_and_are_freed_without_the_collector(tmp_path):
     def graphs():
         return sum(type(thing) is av.filter.Graph for thing in gc.get_objects())

@@ -27,6 +27,7 @@ def test_sound_that_no_recorder_makes_is_refused_with_the_cause(file, cause):
         msr.Audio.load(file)
 
 
+@pytest.mark.slow
 def test_a_large_recording_shrinks_as_it_is_decoded_and_a_small_one_is_kept(monkeypatch):
     tone = np.sin(np.arange(48_000 * 120) / 9)
     file = wav(np.stack([tone, 0.5 * tone], 1), 48_000, 2)

@@ -324,6 +324,7 @@ async def one_graph(seed, seen):
     assert (status.live, status.pending, sum(status.slots_held.values())) == (0, 0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, GRAPHS, 50))
 def test_every_sink_closes_once_with_the_models_text_and_no_skipped_stage_begins(first):
     interval, seen = sys.getswitchinterval(), collections.Counter()

@@ -444,6 +444,7 @@ def test_a_close_from_inside_the_run_closes_the_stages_when_the_run_ends(runtime
     eventually(lambda: closed == [1] and not lane_threads())
 
 
+@pytest.mark.slow
 def test_a_ctrl_c_on_any_line_of_the_step_loop_leaves_the_runtime_usable(closing):
     files = ("scheduler", "task", "job", "seat", "inputs", "outputs", "receivers", "waker", "request_state")
 

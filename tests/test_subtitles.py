@@ -125,6 +125,7 @@ def run(tmp_path):
     return lambda *more: subprocess.run([*command, *more], cwd=tmp_path, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_command_asks_for_word_times_and_writes_the_joined_segments(run, tmp_path):
     done = run("--out-subtitles", "out.VTT", "--json")
     assert json.loads(done.stdout)["outputs"] == {"segments": "out.VTT"}, done.stderr

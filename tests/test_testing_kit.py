@@ -98,11 +98,13 @@ def runner(stage):
     return msr.Runner("number", build=stage, inputs=STREAM, ports=TEXT, batches=True)
 
 
+@pytest.mark.slow
 def test_a_sound_stage_passes():
     assert testing.run(runner(Number), EXAMPLES[0]).values["text"] == "1o2n3e4 5t6w7o"
     testing.check_conformance(runner(Number), EXAMPLES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "rule"),
     [

@@ -226,6 +226,7 @@ def test_an_artifact_path_starts_at_the_files_folder_and_must_exist(file):
             engine.stage("first").ctx.fetch()
 
 
+@pytest.mark.slow
 def test_a_hub_artifact_downloads_only_what_matches_and_prints_nothing(file, capfd):
     overrides = {"stages.second.artifact": "hf:rhasspy/piper-voices/en/en_US/john/medium@main"}
     with msr.Engine.load(file, runners=RUNNERS, overrides=overrides) as engine:

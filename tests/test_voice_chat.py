@@ -12,6 +12,8 @@ from toys import PATIENCE
 
 import msr_framework as msr
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 QUESTION = EXAMPLES / "question.ogg"
 assistant_example = runpy.run_path(str(EXAMPLES / "voice_assistant.py"))

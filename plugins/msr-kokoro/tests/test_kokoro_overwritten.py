@@ -7,6 +7,8 @@ from damage import overwrite
 import msr_kokoro
 from msr_framework import testing
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.slow
 def test_a_loaded_model_and_its_voices_may_be_overwritten(folder, tmp_path):

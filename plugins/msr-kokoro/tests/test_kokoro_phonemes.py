@@ -7,6 +7,8 @@ from msr_kokoro._options import LANGUAGES
 from msr_kokoro._phonemes import Phonemizer
 from msr_text.voice._runs import phoneme_runs
 
+pytestmark = pytest.mark.slow
+
 AMERICAN = Phonemizer("en-us")
 
 

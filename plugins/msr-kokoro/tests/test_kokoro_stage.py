@@ -13,6 +13,8 @@ from msr_framework import testing
 from msr_kokoro import msr_runners
 from msr_kokoro._model import Model
 
+pytestmark = pytest.mark.slow
+
 (RUNNER,) = msr_runners()
 
 

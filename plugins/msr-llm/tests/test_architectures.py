@@ -102,6 +102,7 @@ def request(prompt, **sampling):
     return {"prompt": prompt, "sampling": {"max_tokens": 12, "stop_loops": False} | sampling}
 
 
+@pytest.mark.slow
 def test_the_manuals_example_gives_the_text_of_transformers(
     backbone, make_checkpoint, reference, install, caplog
 ):

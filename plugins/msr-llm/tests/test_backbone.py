@@ -19,6 +19,7 @@ def user(content):
     return {"role": "user", "content": content}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
 def test_the_runner_conforms(backbone, tiny, precision):
     examples = [{"prompt": "Hi"}, {"messages": [user("Hello")], "sampling": {"temperature": 1, "seed": 1}}]

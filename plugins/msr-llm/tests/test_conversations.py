@@ -97,6 +97,7 @@ def load(roomy, tmp_path, monkeypatch):
         engine.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_any_conversation_is_answered_and_loses_no_word_in_the_stage_or_through_the_server(load, name):
     model, rng = load(TEMPLATES[name]), random.Random(name)

@@ -182,6 +182,7 @@ print(sorted(heavy & set(sys.modules)))
 """
 
 
+@pytest.mark.slow
 def test_a_second_start_converts_nothing_and_imports_no_model_code(backbone, tiny):
     text = testing.run(backbone, REQUEST, artifact=tiny).values["text"]
     done = subprocess.run(

@@ -226,6 +226,7 @@ def check(schema, text):
     jsonschema.Draft202012Validator(schema).validate(json.loads(text))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["reply", "strict"])
 def test_a_generated_schema_is_refused_or_what_completes_fits_it(ask, way):
     completed = 0
@@ -242,11 +243,13 @@ def test_a_generated_schema_is_refused_or_what_completes_fits_it(ask, way):
     assert completed >= 20
 
 
+@pytest.mark.slow
 def test_a_generated_tool_that_is_not_strict_is_never_refused(ask):
     texts = [ask(Schemas(seed).root() | {"type": "object"}, "loose") for seed in range(40)]
     assert sum(isinstance(json.loads(text), dict) for text in texts if text) >= 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXTREMES)
 def test_an_extreme_schema_is_followed_or_refused_with_the_reason(ask, name):
     schema, cause = EXTREMES[name]

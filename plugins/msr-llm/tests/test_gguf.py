@@ -195,6 +195,7 @@ def test_safetensors_go_before_a_file_beside_them(backbone, tiny, tmp_path):
     assert "m.gguf" not in hub.sent
 
 
+@pytest.mark.slow
 def test_pull_takes_the_newest_only_file_of_a_model_and_of_its_draft(backbone, file, tmp_path):
     names = {"artifact": "hf:owner/repo", "config.draft": "hf:owner/drafts/small"}
     with mock_hub(tmp_path / "hub") as hub:

@@ -9,6 +9,8 @@ from tokenizers import Tokenizer, pre_tokenizers
 from msr_llm._formats._gguf_keys import Keys
 from msr_llm._formats._gguf_tokenizer import read_tokenizer
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [
     "It's 12345 o'clock, WE'LL see.\r\n\n  def f(x):\n\t\treturn x+1  ",
     "Grüße, 世界! 🦙 ½ ٣٤ camelCase a/b/\n",

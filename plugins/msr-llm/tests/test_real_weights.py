@@ -5,6 +5,8 @@ import transformers
 import msr_framework as msr
 from msr_framework import testing
 
+pytestmark = pytest.mark.slow
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_TEXT = "<fake_token_around_image><global-img>" + "<image>" * 64 + "<fake_token_around_image>"

@@ -14,6 +14,8 @@ from pydantic import BaseModel, Field
 import msr_framework as msr
 from msr_framework import testing
 
+pytestmark = pytest.mark.slow
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -11,6 +11,8 @@ import msr_framework as msr
 from msr_framework import testing
 from msr_llm._transformers import _backends
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = ["Hi", "A prompt that is read in several pieces. " * 3, "Grüße, 世界"]
 OWN_HEADS = {"head_dim": ..., "num_key_value_heads": ...}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}

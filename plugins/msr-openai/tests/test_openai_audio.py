@@ -147,11 +147,13 @@ def test_bad_input_is_refused_at_submit(mock, runner, inputs, cause):
     assert not mock.calls
 
 
+@pytest.mark.slow
 def test_the_transcriber_keeps_the_stage_contract(mock):
     examples = [{"audio": tone(0.1), "language": "en"}, {"audio": tone(0.2)}]
     testing.check_conformance(mock.runners["transcriber"], examples, config=mock.config())
 
 
+@pytest.mark.slow
 def test_the_voice_keeps_the_stage_contract(mock):
     examples = [{"text": testing.Chunks("One. ", "Two.")}, {"text": "Three.", "speech": {"speed": 2}}]
     testing.check_conformance(mock.runners["voice"], examples, config=mock.config(), rechunk=False)

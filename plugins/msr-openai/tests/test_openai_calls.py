@@ -196,6 +196,7 @@ def test_a_key_that_the_server_repeats_reaches_no_error_or_log(mock, tmp_path, m
     assert KEY[:7] not in f"{response!r} {caplog.text}"
 
 
+@pytest.mark.slow
 def test_the_command_shows_no_key_in_its_output_or_trace(mock, tmp_path, monkeypatch):
     monkeypatch.setenv("MY_KEY", KEY)
     monkeypatch.setenv("OPENAI_LOG", "debug")
@@ -228,6 +229,7 @@ def test_a_bad_config_fails_before_any_call_and_shows_no_secret(mock, config, ca
     assert "secret" not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_checking_a_topology_needs_an_address_and_does_not_import_openai(tmp_path):
     (tmp_path / "topology.toml").write_text(
         'schema_version = 1\nterminals.text = "far:text"\n'

@@ -373,6 +373,7 @@ def test_a_spoken_reply_does_not_think_unless_asked_where_the_server_takes_that(
     assert sent == [{"enable_thinking": False}, None, None]
 
 
+@pytest.mark.slow
 def test_chat_keeps_the_stage_contract(mock):
     examples = [
         HELLO,

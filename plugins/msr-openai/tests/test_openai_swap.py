@@ -9,6 +9,8 @@ import pytest
 
 import msr_framework as msr
 
+pytestmark = pytest.mark.slow
+
 SMALL = {
     "asr": {"stages.asr.artifact": "hf:openai/whisper-tiny"},
     "llm": {"stages.llm.artifact": "hf:HuggingFaceTB/SmolLM2-135M-Instruct"},

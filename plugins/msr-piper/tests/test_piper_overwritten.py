@@ -7,6 +7,8 @@ from damage import overwrite
 import msr_piper
 from msr_framework import testing
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.slow
 def test_a_loaded_voice_may_be_overwritten(voice_file, tmp_path):

@@ -3,6 +3,8 @@ import pytest
 from msr_piper._voice import Voice
 from msr_text.voice._runs import phoneme_runs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def runs(voice_file):

@@ -15,6 +15,8 @@ from msr_framework import testing
 from msr_piper import msr_runners
 from msr_piper._voice import Voice
 
+pytestmark = pytest.mark.slow
+
 (RUNNER,) = msr_runners()
 STEADY = {"noise_scale": 0.0, "noise_w_scale": 0.0}
 

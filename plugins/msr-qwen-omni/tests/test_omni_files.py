@@ -10,6 +10,8 @@ from mock_hub import mock_hub
 import msr_framework as msr
 import msr_qwen_omni
 
+pytestmark = pytest.mark.slow
+
 
 def test_pull_needs_no_gpu_and_leaves_nothing_for_the_load_to_download(folder, load, tmp_path):
     stages = msr.MultiStageConfig.load(msr_qwen_omni.msr_topologies()["qwen3-omni"]).stages

@@ -1,9 +1,11 @@
 import shutil
 
+import pytest
 import torch
 from damage import overwrite
 
 
+@pytest.mark.slow
 def test_a_loaded_checkpoint_may_be_overwritten(folder, load, requests, together, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "omni")
     with load() as engine:

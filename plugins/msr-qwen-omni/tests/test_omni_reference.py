@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-pytestmark = pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")]
 NAMES = ["text", "history", "audio", "image", "all"]
 
 

@@ -16,6 +16,8 @@ from msr_qwen_omni._config import TalkerConfig
 from msr_qwen_omni._frames import sampling_of
 from msr_qwen_omni._reply import Reply
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run(runners, folder):

@@ -19,9 +19,12 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-pytestmark = pytest.mark.skipif(
-    not all(map(importlib.util.find_spec, ["ray", "msr_ray"])), reason="needs Ray and msr-ray"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not all(map(importlib.util.find_spec, ["ray", "msr_ray"])), reason="needs Ray and msr-ray"
+    ),
+]
 HERE = Path(__file__).parent
 PAGE = "http://localhost:5173"
 

@@ -168,6 +168,7 @@ def test_media_are_freed_with_their_request_and_not_by_the_collector(start, medi
         gc.enable()
 
 
+@pytest.mark.slow
 def test_a_long_decoding_gives_way_to_a_shorter_and_ends_with_its_client(
     start, begin, eventually, monkeypatch, caplog
 ):
@@ -235,6 +236,7 @@ def test_an_answer_that_outgrows_the_room_ends_with_an_error(start, eventually):
     eventually(lambda: held(server, "answers") == 0)
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_loses_its_room_to_one_that_does(start, eventually, monkeypatch):
     server = start("omni", request_memory=160)
     with server.chat("flood", stream=True) as stream:

@@ -125,6 +125,7 @@ def refuses(port):
         return probe.connect_ex(("127.0.0.1", port)) != 0
 
 
+@pytest.mark.slow
 def test_the_command_serves_on_loopback_and_drains_on_sigterm(toys, monkeypatch, eventually):
     monkeypatch.setenv("MSR_API_KEY", "secret")
     command = [Path(sys.executable).with_name("msr"), "serve", toys / "plain.toml", "--port", "0"]

@@ -40,6 +40,7 @@ def is_closed(line):
     return True
 
 
+@pytest.mark.slow
 def test_connections_that_bring_no_whole_request_time_out_and_a_slow_answer_does_not(
     start, dial, monkeypatch
 ):
@@ -73,6 +74,7 @@ def test_a_new_connection_takes_the_place_of_the_longest_silent(start, dial, mon
         assert server.engines["omni"].status().live == 1
 
 
+@pytest.mark.slow
 def test_a_client_that_stopped_reading_does_not_keep_its_connection(start, eventually, monkeypatch):
     monkeypatch.setattr(_limits, "STALL_SECONDS", 0.2)
     server = start("omni")
@@ -80,6 +82,7 @@ def test_a_client_that_stopped_reading_does_not_keep_its_connection(start, event
         eventually(lambda: not server.listener.server_state.connections)
 
 
+@pytest.mark.slow
 def test_requests_that_outlast_the_grace_get_errors_in_openais_shape(
     start, dial, eventually, monkeypatch, caplog
 ):

@@ -28,6 +28,7 @@ def nested(levels):
     return json.loads("[" * levels + "]" * levels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "most", "make", "cause"),
     [
@@ -103,6 +104,7 @@ def test_an_upload_may_be_larger_than_a_json_body(server, media, monkeypatch):
     assert server.fetch(HEAR, *form({"model": "hear"}, media.wav(100))).status == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "cause"),
     [
@@ -141,6 +143,7 @@ def test_health_names_a_stuck_stage_until_its_call_returns(start, eventually, mo
     assert strict.fetch("/health").status == 200
 
 
+@pytest.mark.slow
 def test_no_input_gives_a_500(start):
     server = start("omni", "say", "timed")
     failures, statuses = odd_requests.try_all(

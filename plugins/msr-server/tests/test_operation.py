@@ -193,6 +193,7 @@ def test_without_a_key_only_loopback_names_and_our_own_page_are_answered(server,
     assert server.fetch(CHAT, asking("hello"), headers).status == status
 
 
+@pytest.mark.slow
 def test_a_key_or_a_public_address_allows_any_host_name(start):
     named = {"Host": "site.example", "Authorization": "Bearer k"}
     assert start("omni", api_key="k").fetch("/v1/models", headers=named).status == 200

@@ -13,6 +13,8 @@ from PIL import Image
 
 import msr_server
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"stages.llm.artifact": "hf:HuggingFaceTB/SmolLM2-135M-Instruct"}
 COLOUR = [{"role": "user", "content": "Name a colour."}]
 WEATHER = [{"role": "user", "content": "What is the weather in Köln?"}]

@@ -7,6 +7,8 @@ import pytest
 import msr_framework as msr
 import msr_server
 
+pytestmark = pytest.mark.slow
+
 OVERRIDES = {
     "stages.asr.artifact": "hf:openai/whisper-tiny",
     "stages.llm.artifact": "hf:HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -11,6 +11,8 @@ import pytest
 import msr_framework as msr
 import msr_server
 
+pytestmark = pytest.mark.slow
+
 SPEECH = "/v1/audio/speech"
 TOPOLOGY = """
 schema_version = 1

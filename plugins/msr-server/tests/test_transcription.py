@@ -30,6 +30,7 @@ def test_a_plain_request_asks_for_nothing(server, send):
     assert (send(prompt="", temperature=0).text, asked(server)) == ("Second 0. Second 1.", {})
 
 
+@pytest.mark.slow
 def test_prompt_and_temperature_reach_the_stage(server, send):
     send(prompt="Brücke, Einladung", temperature=0.2)
     assert asked(server) == {"prompt": "Brücke, Einladung", "temperature": 0.2}

@@ -14,6 +14,8 @@ from safetensors.torch import load_file, save_file
 import msr_framework as msr
 from msr_framework import testing
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def expected(reference, tiny):

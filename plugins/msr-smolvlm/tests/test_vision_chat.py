@@ -8,6 +8,8 @@ from PIL import Image
 
 import msr_framework as msr
 
+pytestmark = pytest.mark.slow
+
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 HISTORY = [
     {"role": "system", "content": "Be brief."},

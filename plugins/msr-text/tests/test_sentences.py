@@ -156,6 +156,7 @@ def test_the_stage_reads_a_long_chunk_to_its_end():
     assert testing.run(RUNNER, {"text": testing.Chunks(text[:5000], text[5000:])}).values["text"] == text
 
 
+@pytest.mark.slow
 def test_it_conforms():
     examples = [{"text": "Hello there, Dr. Lee. It is **3.5** km."}, {"text": "# 你好\n- 好。[a](b)"}]
     testing.check_conformance(RUNNER, examples)

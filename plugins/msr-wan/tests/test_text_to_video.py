@@ -14,6 +14,8 @@ import msr_framework as msr
 from msr_framework import testing
 from msr_wan import msr_runners
 
+pytestmark = pytest.mark.slow
+
 ENCODER, DENOISER, DECODER = msr_runners()
 SMALL = {"width": 48, "height": 32, "frames": 9, "steps": 4, "seed": 7}
 

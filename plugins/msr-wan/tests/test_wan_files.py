@@ -11,6 +11,8 @@ from mock_hub import mock_hub
 
 import msr_framework as msr
 
+pytestmark = pytest.mark.slow
+
 
 def test_pull_needs_no_gpu_and_leaves_nothing_for_the_load_to_download(checkpoint, overrides, tmp_path):
     with mock_hub(tmp_path) as hub:

@@ -12,6 +12,8 @@ import msr_framework as msr
 from msr_framework import testing
 from msr_whisper._levels import levelled
 
+pytestmark = pytest.mark.slow
+
 SECOND = 16000
 
 

@@ -12,6 +12,8 @@ import msr_framework as msr
 from msr_framework import testing
 from msr_whisper._checkpoint import read_tokenizer
 
+pytestmark = pytest.mark.slow
+
 CONFIG = {"vad": False}
 
 

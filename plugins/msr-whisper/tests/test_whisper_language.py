@@ -13,6 +13,8 @@ import msr_framework as msr
 from msr_framework import testing
 from msr_whisper import _windows
 
+pytestmark = pytest.mark.slow
+
 SECOND = 16000
 GERMAN = (
     "Ich wohne in einer kleinen Stadt. Wir haben ein Haus und einen Garten. "

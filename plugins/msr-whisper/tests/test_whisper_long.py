@@ -11,6 +11,8 @@ from msr_framework import testing
 from msr_whisper import _reading
 from msr_whisper._windows import cut_windows
 
+pytestmark = pytest.mark.slow
+
 SECOND = 16000
 NO_VAD = {"vad": False}
 #: Those that whisper-tiny hears well, so that a missing or an extra word is the fault of a seam.

@@ -16,6 +16,8 @@ from msr_whisper._options import read_options
 from msr_whisper._rows import StaticRows
 from msr_whisper._windows import Window
 
+pytestmark = pytest.mark.slow
+
 SECOND = 16000
 GERMAN = "Ich wohne in einer kleinen Stadt. Wir haben ein Haus und einen Garten."
 

@@ -15,6 +15,8 @@ from msr_whisper._decoder import Choice
 from msr_whisper._features import log_mel, mel_power
 from msr_whisper._rows import EagerRows, Feed, StaticRows
 
+pytestmark = pytest.mark.slow
+
 FP32 = {"precision": "fp32"}
 
 

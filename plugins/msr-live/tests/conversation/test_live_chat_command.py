@@ -20,6 +20,7 @@ def piped(toys, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_each_line_of_a_pipe_is_a_turn(toys):
     lines = "\ufeffone\r\n\r\ntwo \\\r\nlines\r\nhistory"
     command = [sys.executable, "-m", "msr_framework", "chat", toys, "--system", "Be brief."]
@@ -73,6 +74,7 @@ def test_a_topology_that_cannot_reply_is_refused(piped, toys, tmp_path):
     assert status == 2 and "cannot reply" in err
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a pseudo-terminal, and GNU readline's keys")
 def test_a_terminal_has_editing_history_and_ctrl_c(toys):
     ours, theirs = os.openpty()

@@ -181,6 +181,7 @@ def test_closing_in_mid_work_leaves_no_thread_and_no_request(engine, talk_with, 
     assert code_of(talk.send_text, "hello") == "closed" and not any(engine.status().slots_held.values())
 
 
+@pytest.mark.slow
 def test_an_hour_of_talk_holds_level_memory(talk, writer, question):
     """Samples are NumPy's here, so that tracemalloc sees them."""
     talk.update(context_tokens=200)

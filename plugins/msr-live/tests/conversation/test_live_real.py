@@ -10,6 +10,8 @@ import pytest
 import msr_framework as msr
 from msr_live import ReplyAudio, ToolCalled, Transcribed
 
+pytestmark = pytest.mark.slow
+
 VOICE = {"stages.tts.config": {"noise_scale": 0, "noise_w_scale": 0}}
 SMALL = VOICE | {
     "stages.asr.artifact": "hf:openai/whisper-tiny",

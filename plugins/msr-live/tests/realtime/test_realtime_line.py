@@ -18,6 +18,8 @@ from msr_live._realtime.formats import Encoder
 from msr_live._realtime.talk import Talk
 from msr_live._state import State
 
+pytestmark = pytest.mark.slow
+
 PAGE = "http://localhost:5173"
 
 

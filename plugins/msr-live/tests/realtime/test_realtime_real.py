@@ -9,6 +9,8 @@ import pytest
 
 import msr_framework as msr
 
+pytestmark = pytest.mark.slow
+
 DOCS = Path(__file__).parents[4] / "docs"
 SMALL = {
     "stages.asr.artifact": "hf:openai/whisper-tiny",

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 WEATHER = {"type": "function", "name": "weather", "description": "The forecast.", "parameters": {}}
 CLOCK = {"type": "function", "name": "clock"}
 

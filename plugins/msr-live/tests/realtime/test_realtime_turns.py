@@ -9,6 +9,8 @@ import pytest
 
 import msr_framework as msr
 
+pytestmark = pytest.mark.slow
+
 TRANSCRIPT = "conversation.item.input_audio_transcription"
 
 

@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/msr run voice-chat --audio docs/examples/question.ogg --out-audio reply.wav
 
 quick: .venv/.test
-	$(BIN)/python -m pytest -m "not slow" -n auto --dist loadfile
+	$(BIN)/python -m pytest -m "not slow" -n auto
 
 test: .venv/.test
 	$(BIN)/python -m pytest

@@ -118,13 +118,9 @@ class Scheduler:
         elif cohort := [task for task in tasks if self._may_step(task)]:
             for task, answer in zip(cohort, self._step_cohort(cohort), strict=True):
                 self._settle(task, answer)
+        self._rest_until = 0.0
         # The newest is last, and most often settles it.
-        ready, self._rest_until = self._ready, 0.0
-        if (
-            ready
-            and ready[-1].status.busy > LONG_SECONDS
-            and all(t.status.busy > LONG_SECONDS for t in ready)
-        ):
+        if self._ready and all(task.status.busy > LONG_SECONDS for task in reversed(self._ready)):
             self._rest_until = (now := perf_counter()) + REST * (now - start)
 
     def close(self) -> None:

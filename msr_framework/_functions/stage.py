@@ -50,21 +50,20 @@ class FunctionStage(IStage):
         return self._signature.parameters.call(self._target, self.ctx, inputs | copies)
 
     def admit(self, seat: Seat) -> None:
+        if (check := self._signature.admit) is None:
+            return
         checked = [p for p in self._signature.inputs if p.name in self._signature.admit_names]
-        if self._signature.admit and all(seat.inputs[p.name].ended for p in checked if p.name in seat.inputs):
+        if all(seat.inputs[p.name].ended for p in checked if p.name in seat.inputs):
             values = {parameter.name: _value(parameter, seat) for parameter in checked}
             if all(value is not Parameter.empty for value in values.values()):
-                self._check(values)
+                self._check(check, values)
                 self._admitted.add(seat)
 
-    def _check(self, inputs: dict[str, Any]) -> None:
+    def _check(self, check: Callable[..., object], inputs: dict[str, Any]) -> None:
         signature = self._signature
         known = {"self": self._target, **dict.fromkeys(signature.parameters.context, self.ctx), **inputs}
         values = {n: known[n] if n in known else getattr(self.ctx.config, n) for n in signature.admit_names}
-        if signature.admit:
-            signature.admit(
-                **values | {name: _copied(values[name]) for name in self._to_copy if name in values}
-            )
+        check(**values | {name: _copied(values[name]) for name in self._to_copy if name in values})
 
     def prepare(self, seat: Seat) -> None:
         stopwatch = self._stopwatch(seat.slot or 0, [seat._status.request])
@@ -79,7 +78,7 @@ class FunctionStage(IStage):
             call.inputs[name] = value
         if self._signature.admit and seat not in self._admitted:
             # What it reads came from another stage, too late for `submit`.
-            self._check(call.inputs)
+            self._check(self._signature.admit, call.inputs)
         call.inputs.update(dict.fromkeys(self._signature.reports, call.diagnostics))
         seat.state = call
         self._calls.add(call)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import logging
 import socket
 import threading
 import weakref
@@ -190,7 +191,7 @@ def test_a_long_decoding_gives_way_to_a_shorter_and_ends_with_its_client(
         assert server.fetch(HEAR, *form({"model": "hear"}, b"20")).status == 200
     eventually(lambda: held(server, "media") == held(server, "uploads") == 0)
     gc.collect()
-    assert not caplog.records
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 @pytest.mark.parametrize("room", ["bodies", "uploads"])

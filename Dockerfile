@@ -1,7 +1,7 @@
 # `msr serve` in a container. docs/serving.md says how to build and run it.
 FROM python:3.12-slim-bookworm AS base
 
-# The compiler that msr-llm needs stays in this stage.
+# The compiler that msr-kernels needs stays in this stage.
 FROM base AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev
 RUN python -m venv /opt/msr
@@ -9,7 +9,7 @@ ENV PATH=/opt/msr/bin:$PATH PIP_NO_CACHE_DIR=1
 # Before the source is copied, so that a change to MSR does not download torch again.
 ARG TORCH="torch==2.13.0"
 RUN pip install $TORCH
-ARG PLUGINS="server live vad llm whisper text piper kokoro smolvlm openai"
+ARG PLUGINS="server live vad kernels llm whisper text piper kokoro smolvlm openai"
 WORKDIR /source
 COPY . .
 RUN pip install . $(printf './plugins/msr-%s ' $PLUGINS)

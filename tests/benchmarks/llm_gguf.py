@@ -48,16 +48,16 @@ def msr_reader(file):
     """Two functions: from text to tokens, and from tokens to the logits after each."""
     from llm_quality import native_logits
 
-    from msr_llm._checkpoint import GgufCheckpoint
-    from msr_llm._cpu import _step
-    from msr_llm._cpu._native import NativeBackend
-    from msr_llm._cpu._weights import PackedWeights, pack
-    from msr_llm._model._llama import Llama
-    from msr_llm._vocabulary import read_vocabulary
+    from msr_kernels import cpu
+    from msr_llm._engine.native.backend import NativeBackend
+    from msr_llm._engine.native.weights import PackedWeights, pack
+    from msr_llm._loading.checkpoint import GgufCheckpoint
+    from msr_llm._loading.vocabulary import read_vocabulary
+    from msr_llm._model.family import Family
 
     checkpoint, tokenizer = GgufCheckpoint(Path(file)), read_vocabulary(Path(file)).tokenizer
-    llama, source = Llama(checkpoint.config()), checkpoint.source()
-    weights = PackedWeights(llama, pack(llama, source, "int8"), _step.instruction_sets()[0])
+    llama, source = Family(checkpoint.config()), checkpoint.source()
+    weights = PackedWeights(llama, pack(llama, source, "int8"), cpu.instruction_sets()[0])
 
     def logits(tokens):
         return native_logits(

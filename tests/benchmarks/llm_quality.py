@@ -8,13 +8,13 @@ import torch
 import transformers
 from measure import THREADS, checkpoint_folder, report
 
-from msr_llm._backend import Feed
-from msr_llm._checkpoint import Checkpoint
-from msr_llm._cpu import _step
-from msr_llm._cpu._native import NativeBackend
-from msr_llm._cpu._weights import PackedWeights, pack
-from msr_llm._formats._safetensors import Safetensors
-from msr_llm._model._llama import Llama
+from msr_kernels import cpu
+from msr_llm._engine.backend import Feed
+from msr_llm._engine.native.backend import NativeBackend
+from msr_llm._engine.native.weights import PackedWeights, pack
+from msr_llm._loading.checkpoint import Checkpoint
+from msr_llm._loading.safetensors import Safetensors
+from msr_llm._model.family import Family
 
 # Written for this benchmark by a language model, so no checkpoint has been trained on it.
 PROSE = Path(__file__).with_name("prose.txt")
@@ -46,9 +46,9 @@ def main():
     following = torch.cat([window[1:, None] for window in windows])
     fp32 = torch.cat([reference(window[None, :-1]).logits[0] for window in windows]).log_softmax(1)
     fp32_loss = -fp32.gather(1, following).mean().item()
-    llama, source, rows = Llama(Checkpoint(folder).config()), Safetensors(folder), []
+    llama, source, rows = Family(Checkpoint(folder).config()), Safetensors(folder), []
     for precision in ("int8", "int4"):
-        weights = PackedWeights(llama, pack(llama, source, precision), _step.instruction_sets()[0])
+        weights = PackedWeights(llama, pack(llama, source, precision), cpu.instruction_sets()[0])
         backend = NativeBackend(weights, WINDOW, NativeBackend.max_feed_tokens, THREADS)
         ours = torch.cat([native_logits(backend, window[:-1].tolist()) for window in windows]).log_softmax(1)
         loss = -ours.gather(1, following).mean().item()

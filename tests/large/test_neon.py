@@ -1,4 +1,4 @@
-"""msr-llm's Arm kernels, cross-compiled and emulated. On Debian: gcc-aarch64-linux-gnu and qemu-user."""
+"""msr-kernels' Arm kernels, cross-compiled and emulated. On Debian: gcc-aarch64-linux-gnu and qemu-user."""
 
 import shutil
 import subprocess
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-CSRC = Path(__file__).parents[2] / "plugins/msr-llm/csrc"
+CSRC = Path(__file__).parents[2] / "plugins/msr-kernels/csrc"
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 pytestmark = pytest.mark.skipif(
     not (shutil.which(COMPILER) and shutil.which(EMULATOR)), reason=f"needs {COMPILER} and {EMULATOR}"

@@ -16,13 +16,13 @@ from types import SimpleNamespace
 import pytest
 from tokenizers import AddedToken
 
+from msr_llm._chat.prompt import ChatTemplate
 from msr_llm._chat.questions import Questions
 from msr_llm._config import EFFORTS, Config
-from msr_llm._formats._gguf_keys import Keys
-from msr_llm._formats._gguf_reader import read_header
-from msr_llm._formats._gguf_tokenizer import read_tokenizer
-from msr_llm._prompt import ChatTemplate
-from msr_llm._vocabulary import Vocabulary
+from msr_llm._loading.gguf.keys import Keys
+from msr_llm._loading.gguf.reader import read_header
+from msr_llm._loading.gguf.tokenizer import read_tokenizer
+from msr_llm._loading.vocabulary import Vocabulary
 
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
 TESTS = Path(__file__).parents[2] / "plugins/msr-llm/tests"
@@ -60,7 +60,7 @@ def templates(models):
             folder=file, image_token=None, eos=frozenset(), vocab=1024, max_seq=32768, generation={}
         )
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("msr_llm._prompt.read_vocabulary", lambda _, it=vocabulary: it)
+            patch.setattr("msr_llm._chat.prompt.read_vocabulary", lambda _, it=vocabulary: it)
             found[file.stem] = Questions(model, Config(), 1)
     assert len(found) > 70
     return found
@@ -150,7 +150,7 @@ def test_qwen3_is_shown_its_reasoning_within_a_round_of_calls(templates):
 def test_a_control_token_in_a_message_is_read_as_it_was_typed(models, monkeypatch, name):
     tokenizer, fields, _ = read_tokenizer(Keys(read_header(models / f"ggml-vocab-{name}.gguf")[0]))
     vocabulary = Vocabulary(tokenizer, "Say {{ messages[0].content }}", fields["special_tokens"])
-    monkeypatch.setattr("msr_llm._prompt.read_vocabulary", lambda _: vocabulary)
+    monkeypatch.setattr("msr_llm._chat.prompt.read_vocabulary", lambda _: vocabulary)
     controls = {n: it.content for n, it in tokenizer.get_added_tokens_decoder().items() if it.special}
     typed = "".join(f"{it}old{it} {it}\n" for it in list(controls.values())[:20])
     tokens = ChatTemplate(models).encode([talks.say("user", typed)], 4096)

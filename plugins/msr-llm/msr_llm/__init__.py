@@ -1,6 +1,5 @@
-"""Language models for MSR: the runner `llm.backbone`, the topology `chat` and the command `msr cache`."""
+"""Language models for MSR: the runner `llm.backbone` and the topology `chat`."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import msr_framework as msr
@@ -16,16 +15,9 @@ def _build(ctx: msr.StageContext) -> msr.IStage:
 
 
 def _pull_files(ctx: msr.StageContext) -> None:
-    from msr_llm._pull import pull
+    from msr_llm._loading.pull import pull
 
     pull(ctx)
-
-
-def _cache(arguments: list[str]) -> int:
-    """List or clear the cache of converted language models."""
-    from msr_llm._converted._command import main
-
-    return main(arguments)
 
 
 @msr.hookimpl
@@ -57,8 +49,3 @@ def msr_runners() -> list[msr.Runner]:
 @msr.hookimpl
 def msr_topologies() -> dict[str, Path]:
     return {"chat": Path(__file__).with_name("chat.toml")}
-
-
-@msr.hookimpl
-def msr_commands() -> dict[str, Callable[[list[str]], int]]:
-    return {"cache": _cache}

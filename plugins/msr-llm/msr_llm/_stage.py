@@ -11,14 +11,14 @@ import attrs
 import torch
 
 import msr_framework as msr
-from msr_llm._backend import Feed, Speculating
 from msr_llm._chat import images
 from msr_llm._chat.questions import Question, Questions
 from msr_llm._chat.reader import Reader
-from msr_llm._draft import MOST_GUESSES, Draft, open_draft
-from msr_llm._load import find_model
-from msr_llm._reply import Reply
-from msr_llm._rows import Rows
+from msr_llm._engine.backend import Feed, Speculating
+from msr_llm._engine.draft import MOST_GUESSES, Draft, open_draft
+from msr_llm._engine.reply import Reply
+from msr_llm._engine.rows import Rows
+from msr_llm._loading.load import find_model
 
 _log = logging.getLogger("msr_llm")
 _Plan = dict[msr.Seat, Feed]

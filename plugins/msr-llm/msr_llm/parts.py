@@ -18,70 +18,74 @@ from typing import TYPE_CHECKING
 
 _HOMES = {
     "msr_framework.modeling": ("Tensors",),
+    "msr_kernels.products": ("Linear",),
     "msr_llm._chat.general": ("read_messages",),
     "msr_llm._chat.questions": ("Readers",),
     "msr_llm._chat.reader": ("Reader",),
-    "msr_llm._choose": ("open_decoder",),
+    "msr_llm._loading.choose": ("open_decoder",),
     "msr_llm._config": ("ChatSampling", "Sampling"),
-    "msr_llm._cuda._attention": ("TokenAttention", "attend_tiles", "cut_tiles"),
-    "msr_llm._cuda._norm": ("add_norm",),
-    "msr_llm._cuda._rotary": ("rotate_and_store",),
-    "msr_llm._detokenizer": ("Detokenizer",),
-    "msr_llm._model._architecture": ("Architecture", "Model"),
-    "msr_llm._model._layers": (
+    "msr_kernels.cuda.attention": ("TokenAttention", "attend_tiles", "cut_tiles"),
+    "msr_kernels.cuda.norm": ("add_norm",),
+    "msr_kernels.cuda.rotary": ("rotate_and_store",),
+    "msr_llm._chat.detokenizer": ("Detokenizer",),
+    "msr_llm._model.architecture": ("Architecture", "Model"),
+    "msr_llm._model.family": ("Family", "Transformer"),
+    "msr_llm._model.layers": (
         "Attend",
         "GatedMlp",
         "Layer",
-        "Linear",
         "Norm",
+        "Rotary",
         "Shape",
         "SteppedMlp",
         "rotate",
     ),
-    "msr_llm._model._stack": ("Rotary", "Stack", "read_layer", "read_mlp"),
-    "msr_llm._model._weights": ("Weights",),
-    "msr_llm._prompt": ("ChatTemplate",),
-    "msr_llm._sampler": ("Sampler", "Samplers", "seed_of"),
-    "msr_llm._torch._cache": ("KvCache", "Span"),
-    "msr_llm._torch._decoder": ("Decoder",),
+    "msr_llm._model.stack": ("Stack", "read_layer", "read_mlp"),
+    "msr_llm._model.weights": ("Weights",),
+    "msr_llm._chat.prompt": ("ChatTemplate",),
+    "msr_llm._engine.sampler": ("Sampler", "Samplers", "seed_of"),
+    "msr_llm._engine.portable.cache": ("KvCache", "Span"),
+    "msr_llm._engine.portable.decoder": ("Decoder",),
 }
 
 if TYPE_CHECKING:
     from msr_framework.modeling import Tensors as Tensors
+    from msr_kernels.cuda.attention import TokenAttention as TokenAttention
+    from msr_kernels.cuda.attention import attend_tiles as attend_tiles
+    from msr_kernels.cuda.attention import cut_tiles as cut_tiles
+    from msr_kernels.cuda.norm import add_norm as add_norm
+    from msr_kernels.cuda.rotary import rotate_and_store as rotate_and_store
+    from msr_kernels.products import Linear as Linear
+    from msr_llm._chat.detokenizer import Detokenizer as Detokenizer
     from msr_llm._chat.general import read_messages as read_messages
+    from msr_llm._chat.prompt import ChatTemplate as ChatTemplate
     from msr_llm._chat.questions import Readers as Readers
     from msr_llm._chat.reader import Reader as Reader
-    from msr_llm._choose import open_decoder as open_decoder
     from msr_llm._config import ChatSampling as ChatSampling
     from msr_llm._config import Sampling as Sampling
-    from msr_llm._cuda._attention import TokenAttention as TokenAttention
-    from msr_llm._cuda._attention import attend_tiles as attend_tiles
-    from msr_llm._cuda._attention import cut_tiles as cut_tiles
-    from msr_llm._cuda._norm import add_norm as add_norm
-    from msr_llm._cuda._rotary import rotate_and_store as rotate_and_store
-    from msr_llm._detokenizer import Detokenizer as Detokenizer
-    from msr_llm._model._architecture import Architecture as Architecture
-    from msr_llm._model._architecture import Model as Model
-    from msr_llm._model._layers import Attend as Attend
-    from msr_llm._model._layers import GatedMlp as GatedMlp
-    from msr_llm._model._layers import Layer as Layer
-    from msr_llm._model._layers import Linear as Linear
-    from msr_llm._model._layers import Norm as Norm
-    from msr_llm._model._layers import Shape as Shape
-    from msr_llm._model._layers import SteppedMlp as SteppedMlp
-    from msr_llm._model._layers import rotate as rotate
-    from msr_llm._model._stack import Rotary as Rotary
-    from msr_llm._model._stack import Stack as Stack
-    from msr_llm._model._stack import read_layer as read_layer
-    from msr_llm._model._stack import read_mlp as read_mlp
-    from msr_llm._model._weights import Weights as Weights
-    from msr_llm._prompt import ChatTemplate as ChatTemplate
-    from msr_llm._sampler import Sampler as Sampler
-    from msr_llm._sampler import Samplers as Samplers
-    from msr_llm._sampler import seed_of as seed_of
-    from msr_llm._torch._cache import KvCache as KvCache
-    from msr_llm._torch._cache import Span as Span
-    from msr_llm._torch._decoder import Decoder as Decoder
+    from msr_llm._engine.portable.cache import KvCache as KvCache
+    from msr_llm._engine.portable.cache import Span as Span
+    from msr_llm._engine.portable.decoder import Decoder as Decoder
+    from msr_llm._engine.sampler import Sampler as Sampler
+    from msr_llm._engine.sampler import Samplers as Samplers
+    from msr_llm._engine.sampler import seed_of as seed_of
+    from msr_llm._loading.choose import open_decoder as open_decoder
+    from msr_llm._model.architecture import Architecture as Architecture
+    from msr_llm._model.architecture import Model as Model
+    from msr_llm._model.family import Family as Family
+    from msr_llm._model.family import Transformer as Transformer
+    from msr_llm._model.layers import Attend as Attend
+    from msr_llm._model.layers import GatedMlp as GatedMlp
+    from msr_llm._model.layers import Layer as Layer
+    from msr_llm._model.layers import Norm as Norm
+    from msr_llm._model.layers import Rotary as Rotary
+    from msr_llm._model.layers import Shape as Shape
+    from msr_llm._model.layers import SteppedMlp as SteppedMlp
+    from msr_llm._model.layers import rotate as rotate
+    from msr_llm._model.stack import Stack as Stack
+    from msr_llm._model.stack import read_layer as read_layer
+    from msr_llm._model.stack import read_mlp as read_mlp
+    from msr_llm._model.weights import Weights as Weights
 else:
 
     def __getattr__(name: str) -> object:

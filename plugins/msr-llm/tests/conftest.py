@@ -7,11 +7,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import msr_llm
 from msr_framework.modeling import Tensors
-from msr_llm._checkpoint import Checkpoint
-from msr_llm._draft_costs import Costs
-from msr_llm._model._llama import Llama
-from msr_llm._model._weights import GpuWeights, Int8Weights, Weights
-from msr_llm._torch._backend import PortableBackend
+from msr_llm._engine.draft_costs import Costs
+from msr_llm._engine.portable.backend import PortableBackend
+from msr_llm._loading.checkpoint import Checkpoint
+from msr_llm._model.family import Family
+from msr_llm._model.weights import GpuWeights, Int8Weights, Weights
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -116,9 +116,9 @@ def open_backend():
     """A back end on a folder: `kind` is "cuda", a precision for torch, or an instruction set."""
 
     def open_backend(folder, kind, max_seq, rows, threads=2):
-        llama, tensors = Llama(Checkpoint(folder).config()), Tensors(folder)
+        llama, tensors = Family(Checkpoint(folder).config()), Tensors(folder)
         if kind == "cuda":
-            from msr_llm._cuda._backend import CudaBackend
+            from msr_llm._engine.cuda.backend import CudaBackend
 
             weights = GpuWeights(tensors, torch.device("cuda", 0), 16, sliced=True)
             return CudaBackend(llama.load(weights), max_seq, rows)
@@ -126,9 +126,9 @@ def open_backend():
             place = torch.device("cpu"), torch.bfloat16 if kind == "bf16" else torch.float32
             model = llama.load((Int8Weights if kind == "int8" else Weights)(tensors, *place))
             return PortableBackend(model, llama.shape, max_seq, rows, *place)
-        from msr_llm._cpu._native import NativeBackend
-        from msr_llm._cpu._weights import PackedWeights, pack
-        from msr_llm._formats._safetensors import Safetensors
+        from msr_llm._engine.native.backend import NativeBackend
+        from msr_llm._engine.native.weights import PackedWeights, pack
+        from msr_llm._loading.safetensors import Safetensors
 
         source = Safetensors(folder)
         weights = PackedWeights(llama, pack(llama, source, "int8"), kind)
@@ -141,5 +141,5 @@ def open_backend():
 def any_card(request, monkeypatch):
     """So that a Hopper card also tests what the others run."""
     if request.param == "Triton alone":
-        for module in ("_product", "_stack"):
-            monkeypatch.setattr(f"msr_llm._cuda.{module}.hopper_kernels_run_on", lambda _: False)
+        for module in ("msr_kernels.cuda.product", "msr_llm._engine.cuda.stack"):
+            monkeypatch.setattr(f"{module}.hopper_kernels_run_on", lambda _: False)

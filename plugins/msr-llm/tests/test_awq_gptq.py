@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_llm._checkpoint import Checkpoint
-from msr_llm._model._blocks import Blocks
+from msr_kernels.blocks import Blocks
+from msr_llm._loading.checkpoint import Checkpoint
 
 AWQ = {"quant_method": "awq", "version": "GEMM", "bits": 4, "group_size": 32, "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}

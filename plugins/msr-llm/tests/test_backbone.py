@@ -2,8 +2,8 @@ import pytest
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_llm._cpu._native import NativeBackend
-from msr_llm._prompt import ChatTemplate
+from msr_llm._chat.prompt import ChatTemplate
+from msr_llm._engine.native.backend import NativeBackend
 
 STORY = "Once upon a time there was a prompt long enough to fill several pieces. " * 2
 

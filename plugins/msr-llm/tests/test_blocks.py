@@ -8,17 +8,17 @@ import pytest
 import torch
 
 from msr_framework import testing
-from msr_llm._backend import Feed
-from msr_llm._checkpoint import Checkpoint
-from msr_llm._cpu import _step
-from msr_llm._cpu._native import NativeBackend
-from msr_llm._cpu._weights import PackedWeights, pack
-from msr_llm._formats._safetensors import Safetensors
-from msr_llm._model._blocks import Blocks
-from msr_llm._model._grouped import GroupedLinear, grouped
-from msr_llm._model._llama import Llama
-from msr_llm._model._weights import GpuWeights, Weights
-from msr_llm._torch._backend import PortableBackend
+from msr_kernels import cpu
+from msr_kernels.blocks import Blocks
+from msr_kernels.grouped import GroupedLinear, grouped
+from msr_llm._engine.backend import Feed
+from msr_llm._engine.native.backend import NativeBackend
+from msr_llm._engine.native.weights import PackedWeights, pack
+from msr_llm._engine.portable.backend import PortableBackend
+from msr_llm._loading.checkpoint import Checkpoint
+from msr_llm._loading.safetensors import Safetensors
+from msr_llm._model.family import Family
+from msr_llm._model.weights import GpuWeights, Weights
 
 TOKENS = torch.randint(259, (60,), generator=torch.Generator().manual_seed(0)).tolist()
 #: Where a block's fp16 scales lie, and how large they must be for weights of about 0.03 with no mean.
@@ -67,17 +67,17 @@ def wide(make_checkpoint):
 
 
 def native(folder, source, instructions, precision="int8"):
-    llama = Llama(Checkpoint(folder).config())
+    llama = Family(Checkpoint(folder).config())
     return NativeBackend(PackedWeights(llama, pack(llama, source, precision), instructions), 64, 2, 2)
 
 
 def in_torch(folder, source):
-    llama, place = Llama(Checkpoint(folder).config()), (torch.device("cpu"), torch.float32)
+    llama, place = Family(Checkpoint(folder).config()), (torch.device("cpu"), torch.float32)
     backend = PortableBackend(llama.load(Weights(source, *place)), llama.shape, 64, 1, *place)
     return backend.forward([Feed(0, 0, TOKENS)])[0]
 
 
-@pytest.mark.parametrize("instructions", _step.instruction_sets())
+@pytest.mark.parametrize("instructions", cpu.instruction_sets())
 @pytest.mark.parametrize("mix", MIXES)
 def test_logits_equal_torchs_and_no_bit_depends_on_the_pass(wide, mix, instructions):
     source = RandomBlocks(wide, MIXES[mix])
@@ -92,7 +92,7 @@ def test_logits_equal_torchs_and_no_bit_depends_on_the_pass(wide, mix, instructi
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q4_K", "Q5_K", "Q6_K", "Q8_0"])
 def test_weights_take_no_more_memory_than_in_the_file(wide, kind):
-    llama, source = Llama(Checkpoint(wide).config()), RandomBlocks(wide, {"": kind})
+    llama, source = Family(Checkpoint(wide).config()), RandomBlocks(wide, {"": kind})
     names = [name for name in source.names() if name.endswith(("proj.weight", "head.weight"))]
     stored = sum(source.matrix(name, *source.stored(name).shape).data.size for name in names)
     # The rest is each output's bias, the norms, and the head's last tile.
@@ -100,7 +100,7 @@ def test_weights_take_no_more_memory_than_in_the_file(wide, kind):
 
 
 def test_int4_is_near_the_original_and_about_half_the_size_of_int8(backbone, wide):
-    llama, source = Llama(Checkpoint(wide).config()), Safetensors(wide)
+    llama, source = Family(Checkpoint(wide).config()), Safetensors(wide)
     [ours] = native(wide, source, "plain", "int4").forward([Feed(0, 0, TOKENS[:1])])
     [int8] = native(wide, source, "plain").forward([Feed(0, 0, TOKENS[:1])])
     assert 0.01 * int8.norm() < (ours - int8).norm() < 0.5 * int8.norm()
@@ -110,7 +110,7 @@ def test_int4_is_near_the_original_and_about_half_the_size_of_int8(backbone, wid
     assert out.diagnostics["completion_tokens"] == 4
 
 
-@pytest.mark.parametrize("instructions", _step.instruction_sets())
+@pytest.mark.parametrize("instructions", cpu.instruction_sets())
 def test_an_input_that_is_not_a_number_is_not_hidden(wide, instructions):
     backend = native(wide, RandomBlocks(wide, {"": "Q8_0"}), instructions)
     [logits] = backend.forward([Feed(0, 0, [0], embeds=torch.full((1, 256), torch.nan))])

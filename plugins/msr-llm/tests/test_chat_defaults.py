@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 import msr_framework as msr
 from msr_llm._config import Config
-from msr_llm._torch._backend import PortableBackend
+from msr_llm._engine.portable.backend import PortableBackend
 
 VOICED = """
 schema_version = 1

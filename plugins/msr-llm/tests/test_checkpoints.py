@@ -8,9 +8,9 @@ from damage import overwrite, zero
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_llm._backend import Feed
-from msr_llm._checkpoint import Checkpoint
-from msr_llm._model._llama import Llama
+from msr_llm._engine.backend import Feed
+from msr_llm._loading.checkpoint import Checkpoint
+from msr_llm._model.family import Family
 
 ROPE = {"rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 128}
 MODELS = {
@@ -119,7 +119,7 @@ def test_engines_with_the_same_resources_share_weights(tiny, monkeypatch):
     shared, overrides = msr.SharedResources(), {"stages.llm.artifact": str(tiny), "lanes.main.device": "cpu"}
     request = {"prompt": "Hi", "sampling": {"max_tokens": 8}, "outputs": ["text"]}
     with msr.Engine.load("chat", shared, overrides=overrides) as first:
-        monkeypatch.setattr(Llama, "layer", lambda *_: pytest.fail("the weights were read again"))
+        monkeypatch.setattr(Family, "layer", lambda *_: pytest.fail("the weights were read again"))
         with msr.Engine.load("chat", shared, overrides=overrides) as second:
             assert second.generate(**request).text == first.generate(**request).text
 
@@ -128,7 +128,7 @@ def test_the_default_max_seq_stays_inside_a_sliding_window(make_checkpoint):
     window = {"sliding_window": 64, "max_window_layers": 1}
     for sliding, limit in ((True, 64), (False, 512)):
         checkpoint = Checkpoint(make_checkpoint("qwen2", use_sliding_window=sliding, **window))
-        assert Llama(checkpoint.config()).max_positions == limit
+        assert Family(checkpoint.config()).max_positions == limit
 
 
 @pytest.mark.parametrize(

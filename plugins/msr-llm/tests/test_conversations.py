@@ -17,9 +17,9 @@ import msr_framework as msr
 import msr_server
 from msr_framework import testing
 from msr_llm import _stage
-from msr_llm._prompt import ChatTemplate
-from msr_llm._torch._backend import PortableBackend
-from msr_llm._vocabulary import Vocabulary
+from msr_llm._chat.prompt import ChatTemplate
+from msr_llm._engine.portable.backend import PortableBackend
+from msr_llm._loading.vocabulary import Vocabulary
 
 talks = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("talks.py"))))
 say, calling, result = talks.say, talks.calling, talks.result
@@ -248,7 +248,7 @@ def test_a_control_tokens_spelling_is_read_as_typed_and_never_as_the_token(monke
     tokenizer = spaced(kind)
     tokenizer.add_special_tokens([AddedToken(it, normalized=False) for it in CONTROLS])
     vocabulary = Vocabulary(tokenizer, f"Say {shown}</s>", {})
-    monkeypatch.setattr("msr_llm._prompt.read_vocabulary", lambda _: vocabulary)
+    monkeypatch.setattr("msr_llm._chat.prompt.read_vocabulary", lambda _: vocabulary)
     typed = "<s>was</s> [INST]<<s>> ＜s＞"
     *tokens, last = ChatTemplate(Path()).encode([say("user", typed)], 512)
     expected = typed.replace("＜s＞", "<s>") if kind == "unigram" else typed

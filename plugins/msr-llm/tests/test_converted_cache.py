@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import msr_llm
+import msr_kernels
 from msr_framework import testing
-from msr_llm._checkpoint import Checkpoint
-from msr_llm._converted import _store
+from msr_kernels.converted import store as _store
+from msr_llm._loading.checkpoint import Checkpoint
 
 DATA = np.random.default_rng(0).integers(256, size=300_000, dtype=np.uint8)
 REQUEST = {"prompt": "Hi", "sampling": {"max_tokens": 8}}
@@ -124,7 +124,7 @@ def test_a_write_removes_what_is_of_no_more_use(source, place, tmp_path):
 
 
 def test_the_command_lists_and_clears_only_its_own_files(source, place, capsys):
-    command = msr_llm.msr_commands()["cache"]
+    command = msr_kernels.msr_commands()["cache"]
     converts(source)
     (place / "notes.txt").touch()
     assert command([]) == 0
@@ -166,14 +166,14 @@ def test_a_loaded_model_outlasts_its_entries(backbone, tiny, place):
         files = Checkpoint(tiny).files()
         _store.cached(tiny, files, "weights", "another version", lambda: ({}, DATA))
         assert replaced.run(REQUEST).values == expected
-        msr_llm.msr_commands()["cache"](["clear"])
+        msr_kernels.msr_commands()["cache"](["clear"])
         assert cleared.run(REQUEST).values == expected
 
 
 SECOND_START = f"""
 import sys, msr_llm
 from msr_framework import testing
-from msr_llm._cpu import _weights
+from msr_llm._engine.native import weights as _weights
 
 _weights.pack = None
 print(ascii(testing.run(msr_llm.msr_runners()[0], {REQUEST}, artifact=sys.argv[1]).values["text"]))

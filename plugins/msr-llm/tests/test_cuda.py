@@ -12,15 +12,15 @@ from msr_framework import LoadError, testing
 if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)
 
-from msr_llm._backend import Feed
-from msr_llm._checkpoint import Checkpoint
 from msr_llm._config import Sampling
-from msr_llm._cuda import _passes
-from msr_llm._cuda._backend import CudaBackend
-from msr_llm._formats._safetensors import Safetensors
-from msr_llm._model._llama import Llama
-from msr_llm._model._weights import GpuWeights
-from msr_llm._torch._cache import KvCache, Span
+from msr_llm._engine.backend import Feed
+from msr_llm._engine.cuda import passes as _passes
+from msr_llm._engine.cuda.backend import CudaBackend
+from msr_llm._engine.portable.cache import KvCache, Span
+from msr_llm._loading.checkpoint import Checkpoint
+from msr_llm._loading.safetensors import Safetensors
+from msr_llm._model.family import Family
+from msr_llm._model.weights import GpuWeights
 
 DEVICE = torch.device("cuda", 0)
 # Wide enough for decoding to cut its products into parts, and long enough for several pieces.
@@ -240,7 +240,7 @@ def test_transformers_path_gives_its_text_in_fp32_and_runs_in_bf16(
 @pytest.mark.parametrize(("bits", "loss"), [(8, 0.05), (4, 0.6)])
 def test_quantised_logits_are_those_of_the_widened_weights_in_any_company(make_checkpoint, bits, loss):
     folder, prompt = make_checkpoint("qwen2", **FAMILIES["llama"]), tokens(200)
-    llama = Llama(Checkpoint(folder).config())
+    llama = Family(Checkpoint(folder).config())
     model = llama.load(GpuWeights(Safetensors(folder), DEVICE, bits))
     assert (model.stack.layers[0].qkv.bits, model.head.bits) == (bits, 8)
     backend = CudaBackend(model, 256, 80)
@@ -256,7 +256,7 @@ def test_quantised_logits_are_those_of_the_widened_weights_in_any_company(make_c
 
 def test_a_cache_takes_what_the_card_has_room_for_unless_it_is_told_to_take_more(backbone, wide, monkeypatch):
     # A position takes 2 KiB, so this holds one request of 1,400 and not eight.
-    monkeypatch.setattr("msr_llm._cuda._cache._free_bytes", lambda _: 4 * 2**20)
+    monkeypatch.setattr("msr_llm._engine.cuda.cache._free_bytes", lambda _: 4 * 2**20)
     with testing.Harness(backbone, artifact=wide, device="cuda", max_batch=8) as harness:
         requests = [request(n, 700) for n in range(8)]
         assert [it.values for it in harness.run_many(requests)] == [harness.run(it).values for it in requests]
@@ -270,7 +270,7 @@ def test_a_cache_takes_what_the_card_has_room_for_unless_it_is_told_to_take_more
 )
 def test_the_backbone_conforms(backbone, wide, precision, kernels, monkeypatch):
     if not kernels:
-        monkeypatch.setattr("msr_llm._choose.kernels_run_on", lambda *_: False)
+        monkeypatch.setattr("msr_llm._loading.choose.kernels_run_on", lambda *_: False)
     short = {"max_tokens": 4, "min_tokens": 4}
     examples = [request(1, **short), request(2, 90, temperature=0.8, seed=3, **short)]
     testing.check_conformance(

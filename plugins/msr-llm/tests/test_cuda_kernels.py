@@ -10,14 +10,14 @@ import torch.nn.functional as F
 if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)
 
+from msr_kernels.cuda.attention import TokenAttention, attend_tiles, cut_tiles
+from msr_kernels.cuda.needs import hopper_kernels_run_on
+from msr_kernels.cuda.product import multiply, multiply_gated
+from msr_kernels.grouped import GroupedLinear, grouped
+from msr_kernels.products import Linear, SlicedLinear
 from msr_llm._config import Sampling
-from msr_llm._cuda._attention import TokenAttention, attend_tiles, cut_tiles
-from msr_llm._cuda._needs import hopper_kernels_run_on
-from msr_llm._cuda._product import multiply, multiply_gated
-from msr_llm._cuda._sampling import DeviceSampler, likeliest
-from msr_llm._model._grouped import GroupedLinear, grouped
-from msr_llm._model._layers import Linear, Norm, Shape, SlicedLinear, rotate
-from msr_llm._model._stack import Rotary
+from msr_llm._engine.cuda.sampling import DeviceSampler, likeliest
+from msr_llm._model.layers import Norm, Rotary, Shape, rotate
 
 DEVICE = torch.device("cuda", 0)
 VOCAB = 20011
@@ -135,7 +135,7 @@ def test_attention_over_scattered_pages_gives_the_same_bits():
 def test_hoppers_attention_rotates_stores_and_sums_alike_in_any_company(
     heads, kv_heads, head_dim, parts, head_norms
 ):
-    from msr_llm._cuda._hopper._attention import StepAttention
+    from msr_kernels.cuda.hopper.attention import StepAttention
 
     # Runs of tokens across the edges of a warp's keys, a page and a split.
     starts, length = [0, 50, 500, 1010, 4600], 30

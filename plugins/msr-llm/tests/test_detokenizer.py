@@ -3,7 +3,7 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from msr_llm._detokenizer import Detokenizer
+from msr_llm._chat.detokenizer import Detokenizer
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_llm._draft_costs import Costs
+from msr_llm._engine.draft_costs import Costs
 from msr_llm._stage import Backbone
 
 SWITCH = {

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 import msr_framework as msr
 import msr_server
-from msr_llm._torch._backend import PortableBackend
+from msr_llm._engine.portable.backend import PortableBackend
 
 KEYS = ["a", "ab", "b", "kind", "x-1", "", 'q"', "é", "$ref", "type"]
 CONSTANTS = [None, True, 0, 1, 1.0, -2.5, 10**20, "", "a", 'é"\n', [], [1, "a"], {}, {"a": 1, "b": [None]}]

@@ -16,13 +16,13 @@ from safetensors.torch import load_file
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_llm._backend import Feed
-from msr_llm._checkpoint import GgufCheckpoint
-from msr_llm._draft import Draft
-from msr_llm._model._llama import Llama
-from msr_llm._model._weights import Weights
-from msr_llm._prompt import ChatTemplate
-from msr_llm._torch._backend import PortableBackend
+from msr_llm._chat.prompt import ChatTemplate
+from msr_llm._engine.backend import Feed
+from msr_llm._engine.draft import Draft
+from msr_llm._engine.portable.backend import PortableBackend
+from msr_llm._loading.checkpoint import GgufCheckpoint
+from msr_llm._model.family import Family
+from msr_llm._model.weights import Weights
 
 TYPES = gguf.GGMLQuantizationType
 ROPE = {"rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 128}
@@ -122,7 +122,7 @@ def file(tiny, tmp_path_factory):
 
 def assert_same_logits(path, model):
     checkpoint, place, tokens = GgufCheckpoint(path), (torch.device("cpu"), torch.float32), list(range(40))
-    llama = Llama(checkpoint.config())
+    llama = Family(checkpoint.config())
     backend = PortableBackend(llama.load(Weights(checkpoint.source(), *place)), llama.shape, 64, 1, *place)
     [ours], theirs = backend.forward([Feed(0, 0, tokens)]), model(torch.tensor([tokens])).logits[0, -1]
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()

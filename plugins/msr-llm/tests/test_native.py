@@ -9,13 +9,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import msr_llm._cpu
+import msr_kernels
 from msr_framework import testing
-from msr_llm._backend import Feed
+from msr_kernels import cpu
 from msr_llm._config import Sampling
-from msr_llm._cpu import _step
+from msr_llm._engine.backend import Feed
 
-every_instruction_set = pytest.mark.parametrize("instructions", _step.instruction_sets())
+every_instruction_set = pytest.mark.parametrize("instructions", cpu.instruction_sets())
 TOKENS = torch.randint(259, (100,), generator=torch.Generator().manual_seed(0)).tolist()
 MODELS = {
     "llama": ("llama", {}),
@@ -84,7 +84,7 @@ def test_a_sum_of_the_largest_values_does_not_overflow(make_checkpoint, native, 
 
 
 def test_logits_that_are_not_finite_are_an_error(native, tiny):
-    backend = native(tiny, _step.instruction_sets()[0])
+    backend = native(tiny, cpu.instruction_sets()[0])
     for sampling in (Sampling(), Sampling(temperature=1, top_p=0.5)):
         backend.begin(0, [0], sampling, frozenset())
         with pytest.raises(FloatingPointError):
@@ -106,7 +106,7 @@ def test_an_index_out_of_range_is_refused(native, tiny, entry, choice):
     backend = native(tiny, "plain")
     backend.reserve(0, 0, 32)
     with pytest.raises(ValueError, match="out of range"):
-        _step.step(backend._session, struct.pack("3i", *entry, 1), bytes(4 * 64), struct.pack("2i", *choice))
+        cpu.step(backend._session, struct.pack("3i", *entry, 1), bytes(4 * 64), struct.pack("2i", *choice))
 
 
 def test_workers_that_have_gone_to_sleep_wake_for_the_next_step(native, tiny):
@@ -119,8 +119,8 @@ def test_workers_that_have_gone_to_sleep_wake_for_the_next_step(native, tiny):
 
 
 def test_without_the_extension_the_portable_path_runs_and_says_so(backbone, tiny, monkeypatch, caplog):
-    monkeypatch.delattr(msr_llm._cpu, "_step")
-    monkeypatch.setitem(sys.modules, "msr_llm._cpu._step", None)
+    monkeypatch.delattr(msr_kernels, "cpu")
+    monkeypatch.setitem(sys.modules, "msr_kernels.cpu", None)
     with caplog.at_level(logging.WARNING):
         out = testing.run(backbone, {"prompt": "Hi", "sampling": {"max_tokens": 2}}, artifact=tiny)
     assert out.diagnostics["completion_tokens"] == 2

@@ -8,8 +8,8 @@ from toys import PATIENCE, eventually
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_llm._pages import Pages
-from msr_llm._rows import Rows
+from msr_llm._engine.pages import Pool
+from msr_llm._engine.rows import Rows
 
 OPENINGS = ["", "Once upon a time, in a town by the sea, there lived a very old fox. "]
 
@@ -82,7 +82,7 @@ def test_a_reply_that_nobody_reads_makes_way_and_goes_on_later(legible, device, 
 
 def test_a_common_start_is_stored_once_and_copied_only_where_rows_part():
     memory = np.zeros(5)
-    pages = Pages(5, 32, np.empty((3, 4), np.int32), lambda old, new: memory.put(new, memory[old]))
+    pages = Pool(5, 32, np.empty((3, 4), np.int32), lambda old, new: memory.put(new, memory[old]))
     assert pages.reserve(0, 0, 100)
     memory[pages.table[0]] = 1, 2, 3, 4
     for row in (1, 2):

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from msr_llm._prefix import PrefixCache
+from msr_llm._engine.prefix import PrefixCache
 
 
 class Rows:

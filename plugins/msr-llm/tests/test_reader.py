@@ -12,9 +12,9 @@ import msr_framework as msr
 from msr_framework import testing
 from msr_llm._chat.formats import GENERAL, CallFormat, own_format
 from msr_llm._chat.loops import LoopGuard
+from msr_llm._chat.prompt import ChatTemplate
 from msr_llm._chat.repeats import KeyGuard, Quotes
-from msr_llm._prompt import ChatTemplate
-from msr_llm._torch._backend import PortableBackend
+from msr_llm._engine.portable.backend import PortableBackend
 
 END = "<|im_end|>"
 TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}CALLS<|im_end|>\n"

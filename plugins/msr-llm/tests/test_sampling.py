@@ -3,14 +3,14 @@ import pytest
 import torch
 import transformers
 
-from msr_llm._backend import Feed
+from msr_kernels import cpu
 from msr_llm._config import Sampling
-from msr_llm._cpu import _step
+from msr_llm._engine.backend import Feed
 
 ROWS = 100
 
 
-@pytest.fixture(scope="module", params=["fp32", *_step.instruction_sets()])
+@pytest.fixture(scope="module", params=["fp32", *cpu.instruction_sets()])
 def backend(request, make_checkpoint, open_backend):
     return open_backend(make_checkpoint(num_hidden_layers=1), request.param, 4, ROWS)
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_llm._transformers import _backends
+from msr_llm._engine.through_transformers import backends as _backends
 
 pytestmark = pytest.mark.slow
 

@@ -89,7 +89,7 @@ def test_in_fp32_greedy_text_and_codes_equal_generate(seeded, folder, load, toge
 def test_graphs_in_a_batch_equal_eager_steps_alone(load, together, requests, monkeypatch):
     with load(SAMPLED, device="cuda") as engine:
         replayed = together(engine, seeded_requests(requests) * 3)
-    for module in ("msr_llm._cuda._decoder", _vocoder.__name__):
+    for module in ("msr_llm._engine.cuda.decoder", _vocoder.__name__):
         monkeypatch.setattr(f"{module}.capture_graph", lambda run: run)
     with load(SAMPLED, device="cuda") as engine:
         eager = [together(engine, [request])[0] for request in seeded_requests(requests)]

@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from msr_llm._messages import Turn
+from msr_llm._chat.messages import Turn
 
 #: Mistral's templates take no other ids than nine letters and digits.
 ID_LENGTH = 9

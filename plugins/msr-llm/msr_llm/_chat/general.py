@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from msr_llm._chat.formats import GENERAL
+from msr_llm._chat.messages import Content, Message, Turn, images_in, joined, read_turns
 from msr_llm._chat.tools import Tool
-from msr_llm._messages import Content, Message, Turn, images_in, joined, read_turns
 
 _ASSISTANT = "You are a helpful assistant."
 _OFFER = """Answer general questions yourself, in plain words.

@@ -13,13 +13,13 @@ import msr_framework as msr
 from msr_llm._chat.formats import GENERAL, ID_LENGTH, CallFormat, own_format
 from msr_llm._chat.general import as_plain_messages
 from msr_llm._chat.images import image_texts
+from msr_llm._chat.messages import Turn, images_in, read_turns
+from msr_llm._chat.prompt import END_THINK, THINK, ChatTemplate
 from msr_llm._chat.reader import Reader, Rules
 from msr_llm._chat.rules import Rulebook
 from msr_llm._chat.tools import Tool, callable_tools, read_tools
 from msr_llm._config import ChatSampling, Config, Options
-from msr_llm._load import Found
-from msr_llm._messages import Turn, images_in, read_turns
-from msr_llm._prompt import END_THINK, THINK, ChatTemplate
+from msr_llm._loading.load import Found
 
 _log = logging.getLogger("msr_llm")
 #: The characters at the end of a prompt in which a template may open the reasoning.

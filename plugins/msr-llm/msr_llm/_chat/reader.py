@@ -6,13 +6,13 @@ from typing import Any, Literal
 import attrs
 from tokenizers import Tokenizer
 
+from msr_llm._chat.detokenizer import Detokenizer
 from msr_llm._chat.formats import CallFormat
 from msr_llm._chat.grammar import LEAD, Constraint, Mask
 from msr_llm._chat.loops import LoopGuard
+from msr_llm._chat.prompt import END_THINK, THINK
+from msr_llm._chat.scanner import LooseScanner, Scanner
 from msr_llm._config import Options
-from msr_llm._detokenizer import Detokenizer
-from msr_llm._prompt import END_THINK, THINK
-from msr_llm._scanner import LooseScanner, Scanner
 
 StopReason = Literal["stop", "length", "tool_calls", "loop", "empty_input"]
 

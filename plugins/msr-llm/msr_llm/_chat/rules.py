@@ -5,10 +5,10 @@ from tokenizers import Tokenizer
 
 from msr_llm._chat.formats import GENERAL, CallFormat
 from msr_llm._chat.grammar import Grammars
+from msr_llm._chat.prompt import END_THINK, THINK
 from msr_llm._chat.reader import Rules
 from msr_llm._chat.tools import Tool
 from msr_llm._config import Options
-from msr_llm._prompt import END_THINK, THINK
 
 
 class Rulebook:

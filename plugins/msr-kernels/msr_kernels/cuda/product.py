@@ -1,0 +1,154 @@
+# mypy: allow-untyped-decorators, disable-error-code="import-not-found, import-untyped"
+"""Matrix products whose rounding does not depend on the number of tokens.
+
+cuBLAS picks its order of summation by shape, so a request's logits would change with its neighbours. Here
+each output is summed along the inputs in one order, whatever the tile.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from msr_kernels.cuda.needs import hopper_kernels_run_on
+from msr_kernels.cuda.overlap import let_next_start, overlap, prefetch, take_turn
+from msr_kernels.cuda.sums import CHUNK, GROUP, SLICE, sum_grouped, sum_plain
+from msr_kernels.cuda.tiles import tile_for
+from msr_kernels.grouped import GroupedLinear
+from msr_kernels.products import Linear, Product, SlicedLinear
+
+# 0fBFB8AA3B is -log2(e), and 0f3F800000 is 1.
+_GATE = tl.constexpr("""
+    mul.rn.f32 $0, $1, 0fBFB8AA3B;
+    ex2.approx.f32 $0, $0;
+    add.rn.f32 $0, $0, 0f3F800000;
+    div.full.f32 $0, 0f3F800000, $0;
+    mul.rn.f32 $0, $1, $0;
+    mul.rn.f32 $0, $0, $2;
+""")
+
+
+def multiply(x: Tensor, product: Product, out: Tensor) -> None:
+    """`product(x)` in fp32, as `[tokens, outputs]`, or as `[parts, tokens, outputs]` to be summed."""
+    _launch(x, product, out, gated=False)
+
+
+def multiply_gated(x: Tensor, gate_up: Product, out: Tensor) -> None:
+    """`silu(x @ gate.T) * (x @ up.T)`, for `gate` stacked on `up`. It has no bias."""
+    _launch(x, gate_up, out, gated=True)
+
+
+def _launch(x: Tensor, product: Product, out: Tensor, gated: bool) -> None:
+    (count, inputs), width, halves = x.shape, out.shape[-1], 1 + gated
+    parts, sliced = len(out) if out.dim() == 3 else 1, isinstance(product, SlicedLinear)
+    if isinstance(product, Linear | SlicedLinear) and hopper_kernels_run_on(x.device):
+        from msr_kernels.cuda.hopper import product as hopper
+
+        if hopper.takes(x, out):
+            hopper.launch(x, product, out, parts, gated)
+            return
+    tile, weight, factors, bits = tile_for(product, count, parts), product.weight, None, 16
+    if isinstance(product, GroupedLinear):
+        factors, bits = product.factors.view(torch.int32), product.bits
+    unit = SLICE.value if factors is None else CHUNK.value
+    span = triton.cdiv(inputs, parts * unit) * unit
+    grid = triton.cdiv(count, tile.tokens) * triton.cdiv(width * halves, tile.outputs), parts
+    common = product.bias, out, count, width, inputs, span, gated, tile.tokens, tile.outputs
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, **overlap(x.device)}
+    whole = inputs == span * parts
+    # Asking ahead knows no edges.
+    ahead = min(tile.prefetch, span) if whole and width % 64 == 0 else 0
+    even = whole and span % tile.inputs == 0
+    _multiply[grid](x, weight, factors, ahead, *common, tile.inputs, bits, sliced, even, **options)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _multiply(
+    x: tl.tensor,
+    weight: tl.tensor,
+    factors: tl.tensor,
+    ahead: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    inputs: tl.tensor,
+    span: tl.tensor,
+    GATED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    SLICED: tl.constexpr,
+    EVEN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    # Neighbouring programs share their weights, which then come from memory once.
+    tiles, own, start = tl.cdiv(count, TOKENS), tl.program_id(0), tl.program_id(1) * span
+    first, block, length = own % tiles * TOKENS, own // tiles, tl.minimum(span, inputs - start)
+    tokens, lines = first + tl.arange(0, TOKENS)[None, :], block * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    # A gated tile alternates lines of the gate and of the values that it gates.
+    lines = tl.minimum(lines // 2, width - 1) + lines % 2 * width if GATED else tl.minimum(lines, width - 1)
+    x, present, outputs = x + tokens * inputs + start, tokens < count, 2 * width if GATED else width
+    # So its lines are two runs, as any tile's are.
+    RUN: tl.constexpr = OUTPUTS // 2
+    runs = block * RUN + tl.arange(0, 2) * width if GATED else block * OUTPUTS + tl.arange(0, 2) * RUN
+    if BITS < 16:
+        weight += (start // CHUNK).to(tl.int64) * outputs * 8 * BITS
+        factors += start // GROUP * outputs
+        if OVERLAP and ahead > 0:
+            _ask(weight, runs * 8 * BITS, outputs * 8 * BITS, ahead // CHUNK, RUN * 8 * BITS)
+            _ask(factors, runs, outputs, ahead // GROUP, 2 * RUN)
+        # Another product follows a gated one. Started early, its programs would crowd into the gaps.
+        take_turn(OVERLAP, not GATED)
+        total = sum_grouped(
+            x, present, weight + lines * 8 * BITS, factors + lines, outputs, length, BITS, EVEN
+        )
+        let_next_start(OVERLAP and GATED)
+    elif SLICED:
+        weight += start.to(tl.int64) * outputs
+        if OVERLAP and ahead > 0:
+            _ask(weight, runs * SLICE, outputs * SLICE, ahead // SLICE, RUN * SLICE)
+        take_turn(OVERLAP)
+        total = sum_plain(x, present, weight + lines * SLICE, outputs * SLICE, length, INPUTS, EVEN)
+    else:
+        weight += lines.to(tl.int64) * inputs + start
+        if OVERLAP and ahead > 0:
+            # Half a line's share to a thread.
+            prefetch(weight + tl.arange(0, 2)[None, :] * (ahead // 2), ahead // 2)
+        take_turn(OVERLAP)
+        total = sum_plain(x, present, weight, SLICE, length, INPUTS, EVEN)
+    if GATED:
+        total = _gate(tl.reshape(total, (TOKENS, OUTPUTS // 2, 2)))
+    _store(total, bias, out, first, block, count, width)
+
+
+@triton.jit
+def _ask(base: tl.tensor, runs: tl.tensor, stride: tl.tensor, count: tl.tensor, length: tl.constexpr) -> None:
+    """Prefetches both runs in each of the first `count` slices."""
+    slices = tl.arange(0, 64)[:, None]
+    prefetch(base + slices * stride + runs[None, :], length, slices < count)
+
+
+@triton.jit
+def _gate(pairs: tl.tensor) -> tl.tensor:
+    gate, up = tl.split(pairs)
+    # Spelt out, so that `_hopper/product.cu` can give the same bits.
+    return tl.inline_asm_elementwise(_GATE, "=&r,r,r", [gate, up], tl.float32, True, 1)
+
+
+@triton.jit
+def _store(
+    total: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    first: tl.tensor,
+    block: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+) -> None:
+    part, tokens = tl.program_id(1), first + tl.arange(0, total.shape[0])[:, None]
+    columns = block * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
+    if bias is not None:
+        total += tl.load(bias + columns, (part == 0) & (columns < width), 0.0).to(tl.float32)
+    tl.store(out + (part * count + tokens) * width + columns, total, (tokens < count) & (columns < width))

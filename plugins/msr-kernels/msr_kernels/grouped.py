@@ -1,0 +1,110 @@
+"""Weights of 4 or 8 bits for a GPU, where a weight is `scale * value + centre` in each group of inputs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from msr_kernels.blocks import Blocks
+
+GROUP = 32
+CHUNK = 4 * GROUP
+"""The inputs that a kernel unpacks at once. Matrices are filled up to whole chunks with zeros."""
+# The lines that are converted at once, which bounds the memory that a conversion takes.
+_LINES = 8192
+
+
+class Groups(NamedTuple):
+    values: Tensor
+    """int8 `[outputs, groups, GROUP]`."""
+    scales: Tensor
+    centres: Tensor
+    bits: int
+
+
+@attrs.frozen
+class GroupedLinear:
+    weight: Tensor
+    """int16 `[chunks, outputs, 8 * bits]`. Each GROUP words hold whole groups, the first in the low bits."""
+    factors: Tensor
+    """bf16 `[groups, outputs, 2]`: the scale and the centre."""
+    inputs: int
+    bias: Tensor | None = None
+
+    @classmethod
+    def of(cls, parts: Sequence[Groups], inputs: int, bias: Tensor | None = None) -> "GroupedLinear":
+        """The parts' outputs one after another, all in as many bits as the widest has."""
+        bits = max(part.bits for part in parts)
+        words, factors = zip(*(_packed(part, bits) for part in parts), strict=True)
+        return cls(torch.cat(words, 1), torch.cat(factors, 1), inputs, bias)
+
+    @property
+    def bits(self) -> int:
+        return self.weight.shape[2] // 8
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[1]
+
+    def widened(self) -> Tensor:
+        """bf16 `[outputs, inputs]`, rounded as the kernel rounds them."""
+        words, bits = self.weight.transpose(0, 1).reshape(self.outputs, -1, GROUP), self.bits
+        values = torch.stack([words >> shift & 2**bits - 1 for shift in range(0, 16, bits)], 2).flatten(1, 2)
+        values = values - 8 if bits == 4 else values.to(torch.int8)
+        scales, centres = self.factors.float().permute(2, 1, 0)[..., None]
+        wide: Tensor = values * scales + centres
+        return wide.flatten(1)[:, : self.inputs].bfloat16()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.widened(), self.bias)
+
+
+def grouped(matrix: Tensor | Blocks, bits: int, device: torch.device) -> list[Groups]:
+    """A matrix in runs of lines. `bits` is for floats: blocks keep their values where they can."""
+    runs = (matrix[first : first + _LINES] for first in range(0, len(matrix), _LINES))
+    return [_kept(run, device) if isinstance(run, Blocks) else _rounded(run.to(device), bits) for run in runs]
+
+
+def _rounded(matrix: Tensor, bits: int) -> Groups:
+    groups = F.pad(matrix.float(), (0, -matrix.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    low, high = groups.aminmax(dim=2, keepdim=True)
+    half = 2 ** (bits - 1)
+    # The factors are rounded first, so that the values make up for it.
+    scales = ((high - low) / (2 * half - 1)).bfloat16().float()
+    centres = (low + half * scales).bfloat16().float()
+    values = ((groups - centres) / scales.clamp_min(1e-30)).round_().clamp_(-half, half - 1)
+    return Groups(values.to(torch.int8), scales[..., 0], centres[..., 0], bits)
+
+
+def _kept(blocks: Blocks, device: torch.device) -> Groups:
+    sizes = {"Q4_0": 18, "Q4_1": 20, "Q8_0": 34, "Q4_K": 144}
+    if blocks.kind not in sizes:
+        return _rounded(blocks.widened().to(device), 8)
+    data = torch.tensor(blocks.data, device=device).unflatten(1, (-1, sizes[blocks.kind]))
+    scales, lowest = data[..., :4].contiguous().view(torch.float16).float().unbind(2)
+    if blocks.kind == "Q8_0":
+        return Groups(data[..., 2:].view(torch.int8), scales, torch.zeros_like(scales), 8)
+    if blocks.kind == "Q4_K":
+        # Six bits for each of eight groups. The last four's are a nibble, and the others' two spare bits.
+        a, b, c = data[..., 4:16].chunk(3, dim=2)
+        scales = (scales[..., None] * torch.cat([a & 63, c & 15 | a >> 6 << 4], 2)).flatten(1)
+        lowest = (-lowest[..., None] * torch.cat([b & 63, c >> 4 | b >> 6 << 4], 2)).flatten(1)
+        nibbles = data[..., 16:].unflatten(2, (4, GROUP))
+    else:
+        lowest, nibbles = -8 * scales if blocks.kind == "Q4_0" else lowest, data[..., -16:]
+    values = torch.cat([nibbles & 15, nibbles >> 4], -1).view(len(data), -1, GROUP).to(torch.int8)
+    return Groups(values - 8, scales, lowest + 8 * scales, 4)
+
+
+def _packed(part: Groups, bits: int) -> tuple[Tensor, Tensor]:
+    missing = -part.values.shape[1] % (CHUNK // GROUP)
+    values = F.pad(part.values, (0, 0, 0, missing)).to(torch.int16)
+    values = (values + 8 if bits == 4 else values & 255).unflatten(1, (-1, 16 // bits))
+    words = values[:, :, 0]
+    for place in range(1, 16 // bits):
+        words = words | values[:, :, place] << place * bits
+    factors = F.pad(torch.stack([part.scales, part.centres], 2), (0, 0, 0, missing)).bfloat16()
+    return words.reshape(len(words), -1, 8 * bits).transpose(0, 1), factors.transpose(0, 1)

@@ -1,0 +1,1 @@
+"""From an artifact's files to a model on a back end."""

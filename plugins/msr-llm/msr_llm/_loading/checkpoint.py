@@ -1,0 +1,131 @@
+"""A checkpoint, which is a folder or a GGUF file: its settings, and where its weights are."""
+
+from pathlib import Path
+from typing import Any
+
+from msr_framework.modeling import read_config
+from msr_kernels.converted.store import cached
+from msr_llm._loading.gguf.file import GgufFile, open_gguf
+from msr_llm._loading.safetensors import GroupedSafetensors, Safetensors, Scheme
+from msr_llm._loading.settings import library_versions, plain_settings
+
+DEFAULT_MAX_SEQ = 4096
+# One picture may take over a thousand positions.
+_IMAGES_MAX_SEQ = 8192
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+# Raise this with any change to what `plain_settings` gives.
+_VERSION = 1
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+)
+
+
+class Checkpoint:
+    """A folder. Only `source` needs its weights to have been downloaded."""
+
+    def __init__(self, folder: Path) -> None:
+        if not (folder / "config.json").is_file():
+            raise ValueError(f"{folder} has no config.json and no GGUF file, so it is not a language model")
+        self.folder = folder
+        self.settings: dict[str, Any] = read_config(folder / "config.json")
+        if not isinstance(self.settings.get("model_type"), str):
+            raise ValueError(f"the config.json in {folder} names no model_type")
+        for settings in (self.settings, self.settings.get("text_config") or {}):
+            for key in _SIZES:
+                if isinstance(size := settings.get(key), int | float) and not 1 <= size < 2**31:
+                    raise ValueError(f"{folder / 'config.json'} is damaged: its {key} is {size}")
+        self.family: str = self.settings["model_type"]
+        quantisation = self.settings.get("quantization_config")
+        self.scheme = None if quantisation is None else Scheme.of(quantisation)
+
+    def config(self) -> dict[str, Any]:
+        """The settings of a model of our own families. They are cached: transformers is slow."""
+        settings, _ = cached(
+            self.folder,
+            [self.folder / "config.json"],
+            "settings",
+            (_VERSION, library_versions()),
+            lambda: (plain_settings(self.transformers_config()), b""),
+        )
+        return dict(settings)
+
+    def transformers_config(self) -> Any:
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True)
+
+    def is_quantised(self) -> bool:
+        return self.scheme is not None
+
+    def has_weights(self) -> bool:
+        whole, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
+        if whole.is_file() or not index.is_file():
+            return whole.is_file()
+        return all(
+            (self.folder / shard).is_file() for shard in set(read_config(index)["weight_map"].values())
+        )
+
+    def files(self) -> list[Path]:
+        """Those that converted weights depend on."""
+        return [
+            file
+            for name in ("config.json", "*.safetensors", "*.index.json")
+            for file in self.folder.glob(name)
+        ]
+
+    def source(self, *, mapped: bool = False) -> Safetensors:
+        if self.scheme is None:
+            return Safetensors(self.folder, mapped=mapped)
+        return GroupedSafetensors(self.folder, self.scheme, mapped=mapped)
+
+    def generation(self) -> dict[str, Any]:
+        file = self.folder / "generation_config.json"
+        return read_config(file) if file.is_file() else {}
+
+    def end_tokens(self, configured: int | list[int] | None) -> frozenset[int]:
+        """Those of `generation_config.json`, or else those that the config has."""
+        eos = self.generation().get("eos_token_id")
+        eos = configured if eos is None else eos
+        return frozenset([eos] if isinstance(eos, int) else eos or ())
+
+
+class GgufCheckpoint:
+    def __init__(self, path: Path) -> None:
+        self._file = open_gguf(path)
+
+    def config(self) -> dict[str, Any]:
+        return self._file.settings
+
+    def generation(self) -> dict[str, Any]:
+        return self._file.generation
+
+    def end_tokens(self, configured: object) -> frozenset[int]:
+        return self._file.end_tokens
+
+    def is_quantised(self) -> bool:
+        return True
+
+    def has_weights(self) -> bool:
+        return True
+
+    def files(self) -> list[Path]:
+        return [self._file.path]
+
+    def source(self, *, mapped: bool = False) -> GgufFile:
+        return self._file
+
+
+def checkpoint_at(path: Path) -> Checkpoint | GgufCheckpoint:
+    return GgufCheckpoint(path) if path.is_file() else Checkpoint(path)
+
+
+def choose_max_seq(wanted: int | None, limit: int | None, reads_images: bool) -> int:
+    if wanted is not None and limit is not None and wanted > limit:
+        raise ValueError(f"max_seq is {wanted}, but this model's limit is {limit} positions")
+    usual = _IMAGES_MAX_SEQ if reads_images else DEFAULT_MAX_SEQ
+    return wanted or min(limit or usual, usual)

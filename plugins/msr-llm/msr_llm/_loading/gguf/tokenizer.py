@@ -1,0 +1,119 @@
+"""Builds the tokenizer that a GGUF file describes.
+
+transformers' converters choose by the architecture, and so split text by the wrong rule for most files.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from msr_llm._loading.gguf.keys import Keys
+
+_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SIGNS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
+_LLAMA3 = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
+_QWEN2 = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
+_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+# A file only names the patterns that split text into words, in its key tokenizer.ggml.pre.
+_PATTERNS = {
+    "gpt-2": [_GPT2],
+    "smollm": [r"\p{N}", _GPT2],
+    **{name: [_LLAMA3] for name in ("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "dbrx")},
+    **{name: [_QWEN2] for name in ("qwen2", "deepseek-r1-qwen")},
+    "tekken": [_TEKKEN],
+}
+# These take a word that is a token as it is, without merging, and start a prompt with their first token.
+_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken")
+# Files often name only one of the tokens that end a reply.
+_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "</s>")
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+
+
+def read_tokenizer(all_keys: Keys) -> tuple[Tokenizer, dict[str, Any], list[int]]:
+    """Also gives the other fields of a `Vocabulary`, and the tokens that end a reply."""
+    keys = all_keys.under("tokenizer.ggml.")
+    if (model := keys.get("model", str)) not in ("gpt2", "llama"):
+        raise ValueError(f"its tokenizer {model!r} is not gpt2 (byte-level BPE) or llama (SentencePiece)")
+    tokens = keys.items("tokens", str)
+    types = keys.items("token_type", int, len(tokens))
+    # Tokens that only fill the embedding's last rows have no text.
+    used = max((n + 1 for n, kind in enumerate(types) if kind != TokenType.UNUSED), default=0)
+    vocab = {token: number for number, token in enumerate(tokens[:used])}
+    tokenizer = _byte_level(keys, vocab) if model == "gpt2" else _sentencepiece(keys, vocab, tokens, types)
+    controls = [
+        it for it, kind in zip(tokens, types, strict=True) if kind in (TokenType.CONTROL, TokenType.UNKNOWN)
+    ]
+    added = [it for it, kind in zip(tokens, types, strict=True) if kind == TokenType.USER_DEFINED]
+    tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in controls])
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in added])
+
+    roles = ("bos", "eos", "eot", "eom", "unknown", "padding")
+    named = {role: tokens[n] for role in roles if 0 <= (n := keys.get(f"{role}_token_id", int, -1)) < used}
+    names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+    opens = keys.get("add_bos_token", bool, model == "llama" or keys.get("pre", str, "") in _WHOLE_WORDS)
+    fields = {
+        "template": _template(all_keys),
+        "special_tokens": {name: named[role] for role, name in names.items() if role in named},
+        "opening": named.get("bos", "") if opens else "",
+    }
+    ends = {named[role] for role in ("eos", "eot", "eom") if role in named} | set(controls).intersection(
+        _ENDS
+    )
+    return tokenizer, fields, sorted(vocab[token] for token in ends)
+
+
+def _template(keys: Keys) -> str | dict[str, str]:
+    default = keys.get("tokenizer.chat_template", str, "")
+    with_tools = keys.get("tokenizer.chat_template.tool_use", str, "")
+    return {"default": default, "tool_use": with_tools} if default and with_tools else default
+
+
+def _byte_level(keys: Keys, vocab: dict[str, int]) -> Tokenizer:
+    if (rule := keys.get("pre", str)) not in _PATTERNS:
+        raise ValueError(f"its pre-tokenizer {rule!r} is not one of {', '.join(_PATTERNS)}")
+    merges = [merge.partition(" ")[::2] for merge in keys.items("merges", str)]
+    for left, right in merges:
+        if left not in vocab or right not in vocab or left + right not in vocab:
+            raise ValueError(f"it is damaged: it merges {left!r} and {right!r}, but lacks a token for that")
+    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=rule in _WHOLE_WORDS))
+    if rule == "qwen2":
+        tokenizer.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[rule]]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(
+    keys: Keys, vocab: dict[str, int], tokens: Sequence[str], types: Sequence[int]
+) -> Tokenizer:
+    """SentencePiece joins the neighbours that make the piece with the best score, which ranks the merges."""
+    scores = keys.items("scores", float, len(tokens))
+    pieces = [token for token, number in vocab.items() if types[number] == TokenType.NORMAL]
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(pieces, key=lambda piece: -scores[vocab[piece]])
+        for cut in range(len(piece) - 1, 0, -1)
+        if piece[:cut] in vocab and piece[cut:] in vocab
+    ]
+    unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
+    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    spaced = keys.get("add_space_prefix", bool, True)
+    tokenizer.normalizer = normalizers.Sequence(
+        [*[normalizers.Prepend(_SPACE)] * spaced, normalizers.Replace(" ", _SPACE)]
+    )
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace(_SPACE, " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            *[decoders.Strip(" ", 1)] * spaced,
+        ]
+    )
+    return tokenizer

@@ -1,0 +1,146 @@
+"""From a stage's artifact to a backend, in two steps, so that mistakes show before any weights load.
+
+A model type is run by the package that adds it, or else by our own back ends, or else by transformers.
+"""
+
+import glob
+import logging
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+import msr_framework as msr
+from msr_llm._loading.checkpoint import Checkpoint, GgufCheckpoint, choose_max_seq
+from msr_llm._loading.choose import Choice, choose_architecture, choose_transformers
+from msr_llm._loading.settings import max_positions
+from msr_llm._model.architecture import from_plugin, installed
+from msr_llm._model.family import FAMILIES, WRAPPERS, Family, Unsupported
+
+_log = logging.getLogger("msr_llm")
+# None is of the form `*.ending`, for which the hub would be asked a second time beside a GGUF file.
+_SETTINGS_FILES = (
+    "*config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+# What is published beside a model in GGUF: its image encoder, and the statistics that it was quantised by.
+_NO_MODEL = re.compile(r"mmproj|^imatrix|\.imatrix\.gguf$", re.IGNORECASE)
+
+
+@attrs.frozen
+class Found:
+    """What is known of a model without its weights."""
+
+    #: Or a GGUF file.
+    folder: Path
+    vocab: int
+    max_seq: int
+    eos: frozenset[int]
+    image_token: int | None
+    choose_backend: Callable[[], Choice]
+    #: Its `generation_config.json`, unchecked, or a GGUF file's sampling keys under that file's names.
+    generation: Mapping[str, Any]
+
+
+#: From a model's limit on positions, if it has one, and whether it reads images, to its `max_seq`.
+_Fit = Callable[[int | None, bool], int]
+
+
+def find_model(ctx: msr.StageContext) -> Found:
+    return _find(ctx, ctx.list_files(), partial(choose_max_seq, ctx.config.max_seq))
+
+
+def find_draft(ctx: msr.StageContext, model: Found) -> Found:
+    """It may reach less far than the model, whose longer replies then go on without it."""
+    fetch, artifact, config = ctx.fetch, ctx.config.draft, attrs.evolve(ctx.config, max_seq=None)
+    ctx = attrs.evolve(ctx, config=config, fetch=lambda globs, _: fetch(*globs, artifact=artifact))
+    try:
+        return _find(
+            ctx, ctx.list_files(artifact), lambda limit, _: min(model.max_seq, limit or model.max_seq)
+        )
+    except ValueError as error:
+        raise ValueError(f"config.draft: {error}") from error
+
+
+def _find(ctx: msr.StageContext, names: list[str], fit: _Fit) -> Found:
+    name = _only_gguf(names)
+    folder = ctx.fetch(*_SETTINGS_FILES) if name is None else ctx.fetch(glob.escape(name)) / name
+    if folder.is_file():
+        return _ported(ctx, folder, GgufCheckpoint(folder), fit)
+    checkpoint = Checkpoint(folder)
+    if (added := from_plugin(checkpoint.settings)) is not None:
+        max_seq = fit(added.max_positions, False)
+        eos = checkpoint.end_tokens(checkpoint.settings.get("eos_token_id"))
+        choose = partial(choose_architecture, ctx, folder, added, max_seq)
+        return Found(folder, added.shape.vocab, max_seq, eos, None, choose, checkpoint.generation())
+    try:
+        _check_family(checkpoint)
+        return _ported(ctx, folder, checkpoint, fit)
+    except Unsupported as reason:
+        # transformers' path reads no images.
+        if checkpoint.family in WRAPPERS:
+            raise
+        return _through_transformers(ctx, checkpoint, str(reason), fit)
+
+
+def _only_gguf(names: list[str]) -> str | None:
+    """The model of a folder that has no safetensors. It may well have a config.json."""
+    if any(name.startswith("model") and ".safetensors" in name for name in names):
+        return None
+    models = [name for name in names if name.lower().endswith(".gguf") and not _NO_MODEL.search(name)]
+    if len(models) > 1:
+        raise ValueError(
+            f"the artifact has {len(models)} GGUF files; add /NAME to it for one of: {', '.join(models)}"
+        )
+    return models[0] if models else None
+
+
+def _check_family(checkpoint: Checkpoint) -> None:
+    family = checkpoint.family
+    if family in WRAPPERS:
+        family = checkpoint.settings.get("text_config", {}).get("model_type", "llama")
+    if family not in FAMILIES:
+        raise Unsupported(f"the model type {family!r} is not one of {', '.join(FAMILIES)}")
+
+
+def _ported(ctx: msr.StageContext, path: Path, checkpoint: Checkpoint | GgufCheckpoint, fit: _Fit) -> Found:
+    config = checkpoint.config()
+    llama = Family(config, ctx.config.max_seq)
+    max_seq = fit(llama.max_positions, llama.image_token is not None)
+    eos = checkpoint.end_tokens(config.get("eos_token_id"))
+    choose = partial(choose_architecture, ctx, path, llama, max_seq)
+    return Found(path, llama.shape.vocab, max_seq, eos, llama.image_token, choose, checkpoint.generation())
+
+
+def _through_transformers(ctx: msr.StageContext, checkpoint: Checkpoint, reason: str, fit: _Fit) -> Found:
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
+
+    family = checkpoint.family
+    if family not in CONFIG_MAPPING or CONFIG_MAPPING[family] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(
+            f"the model type {family!r} is not supported: it is not one of "
+            f"{', '.join([*FAMILIES, *installed()])}, nor a causal language model that transformers knows. "
+            "A checkpoint's own code is never run"
+        )
+    if checkpoint.scheme is not None:
+        method = checkpoint.scheme.method.upper()
+        raise ValueError(f"this model runs through transformers ({reason}), where {method} is not supported")
+    config = checkpoint.transformers_config()
+    if config.is_encoder_decoder:
+        raise ValueError(f"this {family!r} checkpoint has an encoder, so it is not a causal language model")
+    if (precision := ctx.config.precision) in ("int8", "int4"):
+        raise ValueError(
+            f"this {family!r} model runs through transformers, in bf16 or fp32 but not {precision!r}"
+        )
+    text = config.get_text_config(decoder=True)
+    max_seq = fit(max_positions(text), False)
+    eos = checkpoint.end_tokens(checkpoint.settings.get("eos_token_id", text.to_dict().get("eos_token_id")))
+    _log.warning("this model runs through transformers, which is the slower path (%s)", reason)
+    choose = partial(choose_transformers, ctx, checkpoint.folder, config, max_seq)
+    return Found(checkpoint.folder, text.vocab_size, max_seq, eos, None, choose, checkpoint.generation())

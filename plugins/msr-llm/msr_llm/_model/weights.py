@@ -1,0 +1,88 @@
+"""From a checkpoint's tensors to what a model is built from. The weights' format is decided here."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from msr_framework.modeling import Tensors
+from msr_kernels.blocks import Blocks, Source
+from msr_kernels.grouped import GroupedLinear, grouped
+from msr_kernels.products import Int8Linear, Linear, Product, SlicedLinear
+
+
+class Weights:
+    """A checkpoint's tensors by name, on a device and in a dtype. Each must have the given shape."""
+
+    def __init__(self, tensors: Tensors | Source, device: torch.device, dtype: torch.dtype) -> None:
+        self.tensors, self.device, self.dtype = tensors, device, dtype
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        return self._place(self.tensors.read(name, *shape))
+
+    def embedding(self, name: str, vocab: int, hidden: int) -> Tensor:
+        """`NAME.weight`, a table of which only a few rows are used at a time. Convert those to `dtype`."""
+        return self.read(f"{name}.weight", vocab, hidden)
+
+    def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Product:
+        """One product for the named projections, side by side: `NAME.weight` is `[outputs[NAME], inputs]`."""
+        matrices = [self.tensors.read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        matrix = matrices[0] if len(matrices) == 1 else torch.cat(matrices)
+        return self.product(matrix, self._biases(outputs) if bias else None)
+
+    def product(self, matrix: Tensor, bias: Tensor | None = None) -> Product:
+        """The product with an `[outputs, inputs]` matrix that was read earlier, such as a tied embedding."""
+        return Linear(self._place(matrix), bias)
+
+    def _biases(self, outputs: Mapping[str, int]) -> Tensor:
+        return torch.cat([self.read(f"{name}.bias", size) for name, size in outputs.items()])
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype)
+
+
+class Int8Weights(Weights):
+    def embedding(self, name: str, vocab: int, hidden: int) -> Tensor:
+        return self.tensors.read(f"{name}.weight", vocab, hidden).to(self.device)
+
+    def product(self, matrix: Tensor, bias: Tensor | None = None) -> Product:
+        return Int8Linear.quantize(matrix.to(self.device), bias)
+
+
+class GpuWeights(Weights):
+    """Matrices of floats get `bits`, if that is given. Quantised ones stay so, unless it is 16.
+
+    `sliced` is for a model that runs in the kernels. Any other would put its matrices together at each use.
+    """
+
+    def __init__(self, source: Source, device: torch.device, bits: int | None, sliced: bool = False) -> None:
+        super().__init__(source, device, torch.bfloat16)
+        self._source, self._bits, self._sliced = source, bits, sliced
+
+    def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Product:
+        read = self._source.read if self._bits == 16 else self._source.matrix
+        matrices = [read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        # Four bits cost the most quality in the output matrix, and save the least.
+        bits = 8 if self._bits == 4 and "lm_head" in outputs else self._bits
+        return self._joined(matrices, inputs, bits, self._biases(outputs) if bias else None)
+
+    def product(self, matrix: Tensor, bias: Tensor | None = None) -> Product:
+        # Left as it is, a tied embedding is in memory only once.
+        return (
+            self._joined([matrix], matrix.shape[1], 8, bias)
+            if self._bits in (4, 8)
+            else super().product(matrix, bias)
+        )
+
+    def _joined(
+        self, matrices: list[Tensor | Blocks], inputs: int, bits: int | None, bias: Tensor | None
+    ) -> Product:
+        floats = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
+        if bits in (None, 16) and len(floats) == len(matrices):
+            make = SlicedLinear.of if self._sliced and inputs % SlicedLinear.SLICE == 0 else Linear
+            return make(torch.cat(list(map(self._place, floats))), bias)
+        parts = [part for matrix in matrices for part in grouped(matrix, bits or 8, self.device)]
+        return GroupedLinear.of(parts, inputs, bias)

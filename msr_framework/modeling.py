@@ -1,4 +1,4 @@
-"""For stages that load models: readers of their files, and CUDA graphs.
+"""For stages that load models: readers of their files, a cache for what they convert, and CUDA graphs.
 
 What is read here is in the process's own memory, so a loaded model goes on whatever happens to its files. A
 mapped file that is overwritten would change the weights, and end the process once it is shorter.
@@ -21,7 +21,19 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 from torch import Tensor
 
-__all__ = ["Extent", "Tensors", "WeightsFile", "capture_graph", "own_weights", "read_config"]
+from ._converted.entry import stamps_of
+from ._converted.store import cached
+
+__all__ = [
+    "Extent",
+    "Tensors",
+    "WeightsFile",
+    "cached",
+    "capture_graph",
+    "own_weights",
+    "read_config",
+    "stamps_of",
+]
 
 _T = TypeVar("_T")
 _Module = TypeVar("_Module", bound=torch.nn.Module)

@@ -16,12 +16,13 @@ import typer
 from .._errors import LoadError, MediaError, Refused, TopologyError
 from .._plugins.discovery import Command, installed_plugins
 from .._plugins.registry import broken_plugins
-from . import check, graph, new_plugin, plugins, pull, run
+from . import cache, check, graph, new_plugin, plugins, pull, run
 from .console import UsageError, complain, write
 
 _BUILT_IN: dict[str, Callable[..., None]] = {
     "run": run.command,
     "pull": pull.command,
+    "cache": cache.command,
     "check": check.command,
     "graph": graph.command,
     "plugins": plugins.command,

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from msr_framework.modeling import read_config
-from msr_kernels.converted.store import cached
+from msr_framework.modeling import cached, read_config
 from msr_llm._loading.gguf.file import GgufFile, open_gguf
 from msr_llm._loading.safetensors import GroupedSafetensors, Safetensors, Scheme
 from msr_llm._loading.settings import library_versions, plain_settings

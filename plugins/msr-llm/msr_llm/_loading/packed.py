@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from msr_framework.modeling import cached
 from msr_kernels.blocks import Source
-from msr_kernels.converted.store import cached
 from msr_llm._engine.native import weights as _weights
 from msr_llm._loading.checkpoint import checkpoint_at
 from msr_llm._model.family import Family

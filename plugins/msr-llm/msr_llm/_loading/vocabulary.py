@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 from tokenizers import Tokenizer
 
-from msr_kernels.converted.store import cached
+from msr_framework.modeling import cached
 from msr_llm._loading.gguf.file import open_gguf
 from msr_llm._loading.settings import library_versions
 

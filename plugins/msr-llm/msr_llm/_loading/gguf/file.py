@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msr_framework.modeling import Extent, WeightsFile
+from msr_framework.modeling import Extent, WeightsFile, cached, stamps_of
 from msr_kernels.blocks import Blocks
-from msr_kernels.converted.entry import stamps_of
-from msr_kernels.converted.store import cached
 from msr_llm._loading.settings import library_versions
 
 # Raise this with any change to what `_describe` gives.

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from msr_kernels.converted import entry
-from msr_kernels.converted.entry import Damaged, Header
+from . import entry
+from .entry import Damaged, Header
 
-_log = logging.getLogger("msr_kernels")
+_log = logging.getLogger(__name__)
 VARIABLE = "MSR_CACHE"
 _ENTRY, _UNFINISHED = ".msr-cache", ".msr-unfinished"
 _ABANDONED_AFTER_SECONDS = 3600

@@ -1,29 +1,31 @@
 """`msr cache`."""
 
-import argparse
-import sys
+import enum
 from pathlib import Path
+from typing import Annotated
 
-from msr_kernels.converted import store
-from msr_kernels.converted.entry import stamps_of
+import typer
+
+from .._converted import store
+from .._converted.entry import stamps_of
+from .console import complain
 
 
-def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="msr cache",
-        description=f"List or clear the cache of converted models. {store.VARIABLE} names its folder.",
-    )
-    parser.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
-    action, place = parser.parse_args(arguments).action, store.folder()
-    if place is None:
+class Action(enum.StrEnum):
+    LIST = "list"
+    CLEAR = "clear"
+
+
+def command(action: Annotated[Action, typer.Argument(help="What to do.")] = Action.LIST) -> None:
+    """List or clear the cache of converted models. MSR_CACHE names its folder."""
+    if (place := store.folder()) is None:
         print(f"The cache is off. Set {store.VARIABLE} to a folder to use it.")
-        return 0
+        return
     try:
-        (_list if action == "list" else _clear)(place)
+        (_list if action is Action.LIST else _clear)(place)
     except OSError as error:
-        print(f"error: cannot {action} the cache: {error}", file=sys.stderr)
-        return 1
-    return 0
+        complain(f"cannot {action} the cache: {error}")
+        raise typer.Exit(1) from error
 
 
 def _list(place: Path) -> None:

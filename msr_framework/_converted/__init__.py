@@ -1,0 +1,1 @@
+"""The cache of converted models, which spares a second start the conversion."""

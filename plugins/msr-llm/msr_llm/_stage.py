@@ -86,7 +86,11 @@ class Backbone(msr.IStage):
             if self._draft is not None:
                 self._draft.release(seat.state)
 
-    def diagnostics(self, seat: msr.Seat) -> msr.Usage | None:
+    def diagnostics(self, seat: msr.Seat) -> dict[str, Any] | None:
+        usage = self._usage(seat)
+        return None if usage is None else {**usage, "backend": self._backend.name}
+
+    def _usage(self, seat: msr.Seat) -> msr.Usage | None:
         reply: Reply | None = seat.state
         if reply is None:
             return msr.Usage(stop_reason="empty_input") if seat.prepared else None
@@ -95,6 +99,7 @@ class Backbone(msr.IStage):
         return msr.Usage(
             prompt_tokens=len(reply.prompt),
             completion_tokens=reader.count,
+            cached_tokens=reply.cached,
             reasoning_tokens=reader.reasoning_count or None,
             stop_reason=reader.stop_reason,
         )

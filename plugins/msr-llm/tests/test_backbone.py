@@ -55,7 +55,7 @@ def test_a_control_token_in_a_message_stays_text(harness):
 def test_silence_is_not_answered(harness, history):
     out = harness.run({"messages": history, "transcript": " "})
     assert out.chunks["text"] == []
-    assert out.diagnostics == {"prompt_tokens": 0, "completion_tokens": 0, "stop_reason": "empty_input"}
+    assert out.diagnostics == {**msr.Usage(stop_reason="empty_input"), "backend": "torch"}
 
 
 def test_a_typed_question_is_answered_despite_silence(harness):
@@ -66,9 +66,11 @@ def test_a_typed_question_is_answered_despite_silence(harness):
 
 def test_running_into_max_tokens_or_max_seq_says_length(harness):
     out = harness.run({"prompt": "Hi", "sampling": {"max_tokens": 3, "min_tokens": 3}})
-    assert out.diagnostics == {"prompt_tokens": 21, "completion_tokens": 3, "stop_reason": "length"}
+    usage = msr.Usage(prompt_tokens=21, completion_tokens=3, cached_tokens=0, stop_reason="length")
+    assert out.diagnostics == {**usage, "backend": "torch"}
     out = harness.run({"prompt": "x" * 232, "sampling": {"min_tokens": 12}})
-    assert out.diagnostics == {"prompt_tokens": 251, "completion_tokens": 5, "stop_reason": "length"}
+    usage = msr.Usage(prompt_tokens=251, completion_tokens=5, cached_tokens=0, stop_reason="length")
+    assert out.diagnostics == {**usage, "backend": "torch"}
 
 
 def test_the_end_token_stops_a_reply_but_not_before_min_tokens(backbone, tiny, make_checkpoint, reference):

@@ -80,7 +80,7 @@ def passes(monkeypatch, untimed_drafts):
 
 def said(out):
     calls = [call["function"] for call in out.values["tool_calls"] or ()]
-    return out.values["text"], calls, out.diagnostics
+    return out.values["text"], calls, {**out.diagnostics, "cached_tokens": None}
 
 
 @pytest.mark.parametrize(("draft", "timed"), [("good", False), ("useless", False), ("good", True)])

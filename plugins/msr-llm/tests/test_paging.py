@@ -8,7 +8,7 @@ from toys import PATIENCE, eventually
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_llm._engine.pages import Pool
+from msr_llm._engine.pages import Pages, Pool
 from msr_llm._engine.rows import Rows
 
 OPENINGS = ["", "Once upon a time, in a town by the sea, there lived a very old fox. "]
@@ -82,14 +82,15 @@ def test_a_reply_that_nobody_reads_makes_way_and_goes_on_later(legible, device, 
 
 def test_a_common_start_is_stored_once_and_copied_only_where_rows_part():
     memory = np.zeros(5)
-    pages = Pool(5, 32, np.empty((3, 4), np.int32), lambda old, new: memory.put(new, memory[old]))
+    table = np.empty((3, 4), np.int32)
+    pages = Pages([Pool(5, 32, table, lambda old, new: memory.put(new, memory[old]))])
     assert pages.reserve(0, 0, 100)
-    memory[pages.table[0]] = 1, 2, 3, 4
+    memory[table[0]] = 1, 2, 3, 4
     for row in (1, 2):
         pages.share(0, row, 70)
     assert pages.reserve(1, 70, 71) and not pages.reserve(2, 70, 71)
-    assert (pages.table[1, :3] == pages.table[0, :3]).tolist() == [True, True, False]
-    assert memory[pages.table[1, :3]].tolist() == [1, 2, 3]
+    assert (table[1, :3] == table[0, :3]).tolist() == [True, True, False]
+    assert memory[table[1, :3]].tolist() == [1, 2, 3]
     pages.keep(0, 0)
     assert pages.reserve(2, 70, 128)
 

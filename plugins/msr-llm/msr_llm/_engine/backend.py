@@ -1,4 +1,4 @@
-"""What the stage needs of a decoder. A backend owns the cache, the forward pass and sampling."""
+"""What the engine needs of a model. A backend owns the cache, the forward pass and sampling."""
 
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
@@ -11,7 +11,12 @@ from torch import Tensor
 from msr_llm._config import Sampling
 
 
-@attrs.frozen
+class Unfit(Exception):
+    """Names the part of a model that a backend's kernels cannot run, so that torch runs the model instead."""
+
+
+# Not frozen, which would make each step slower by a microsecond for every row.
+@attrs.define
 class Feed:
     """Tokens to append to one row of the cache: a piece of a prompt, or the token sampled last."""
 
@@ -22,16 +27,27 @@ class Feed:
     sample: bool = True
     """Whether to choose the token that follows; false for all but the last piece of a prompt."""
     embeds: Tensor | None = None
-    """`[len(tokens), hidden]`, in any float dtype: where given, the inputs in place of the tokens' own."""
+    """`[len(tokens), hidden]`, in any float dtype: where given, the inputs in place of the tokens' own.
+
+    For a backend with `levels` it may be `[len(tokens), levels, hidden]`: level n is added after n layers.
+    """
     allowed: NDArray[np.int32] | None = None
     """A bit for each token, lowest first, in `ceil(vocab / 32)` words: the only ones that may be chosen."""
     guesses: Sequence[int] = ()
     """For a `Speculating` backend: tokens that may follow, which are read in the same pass."""
+    positions: Tensor | None = None
+    """For a `Rotary` with axes: the rotary positions of a piece of a prompt, `[len(tokens), axes]`."""
+    shift: int = 0
+    """The rotary position of each token after the prompt lies this far from its place in the row."""
+    states: Tensor | None = None
+    """For a backend with a `tap`: `[len(tokens), hidden]`, to be filled with the states at that depth."""
 
 
 class Backend(Protocol):
     """A cache of `max_batch` rows of `max_seq` positions. Calls come one at a time."""
 
+    name: str
+    """What a request's diagnostics call it."""
     max_feed_tokens: int
     """The most tokens in one feed."""
     prompt_tokens_per_step: int
@@ -79,7 +95,13 @@ class Paged(Backend, Protocol):
         """The longest start of the row, up to `length`, for which it still holds every layer's window."""
 
     def reserve(self, row: int, start: int, end: int) -> bool:
-        """Makes room for the row to write these positions, or says that there is none."""
+        """Makes room for the row to write these positions, or takes none and says that there is too little.
+
+        A layer with a window gets room only for the next feed, and gives back what `start` cannot see.
+        """
+
+    def mark(self, row: int, lengths: Sequence[int]) -> None:
+        """Sets the starts of the row, at most two, that are to stay `reusable` as it grows past them."""
 
     def keep(self, row: int, length: int) -> None:
         """Gives back the row's room past its first `length` positions."""

@@ -22,6 +22,7 @@ class Reply:
     """The whole prompt's input embeddings, if it has an image."""
     row: int | None = None
     position: int = 0
+    cached: int = 0
     has_room: bool = False
     """Whether its row holds its start, and has room for the rest. It loses that if the cache runs out."""
 

@@ -63,6 +63,8 @@ class Rows:
             # Another's prompt may hold this reply's text, but then with other bits.
             reusable = None if self._backend.reuse_multiple == 1 else len(reply.prompt) + 1
             reply.position = self._prefixes.refill(reply.row, reply.keys[:reusable])
+        if len(reply.keys) == len(reply.prompt):
+            reply.cached = reply.position
         if self._paged is not None:
             self._paged.keep(reply.row, reply.position)
 

@@ -37,6 +37,7 @@ class CudaBackend:
     With a draft and few rows it does not run ahead, since the next pass is to hold the guesses too.
     """
 
+    name = "cuda"
     max_feed_tokens, prompt_tokens_per_step = 1024, 2048
     # A prompt's values do not depend on where it is cut, but decoding sums in another order.
     reuse_multiple = 16
@@ -90,6 +91,9 @@ class CudaBackend:
     def reserve(self, row: int, start: int, end: int) -> bool:
         # One more, for the pass that runs ahead.
         return self._pages.reserve(row, start, end + (end < self._max_seq))
+
+    def mark(self, row: int, lengths: Sequence[int]) -> None:
+        self._pages.mark(row, lengths)
 
     def keep(self, row: int, length: int) -> None:
         self._pages.keep(row, length)

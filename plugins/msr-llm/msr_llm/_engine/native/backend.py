@@ -34,6 +34,7 @@ def _cache(shape: Shape, pages: int) -> NDArray[np.uint8]:
 
 
 class NativeBackend:
+    name = "native"
     max_feed_tokens = 48
     prompt_tokens_per_step = 96
     reuse_multiple = 1
@@ -105,6 +106,9 @@ class NativeBackend:
 
     def reserve(self, row: int, start: int, end: int) -> bool:
         return self._pages.reserve(row, start, end)
+
+    def mark(self, row: int, lengths: Sequence[int]) -> None:
+        self._pages.mark(row, lengths)
 
     def keep(self, row: int, length: int) -> None:
         self._pages.keep(row, length)

@@ -19,6 +19,8 @@ from msr_llm._model.layers import Shape
 class TorchBackend(ABC):
     """Each piece of a prompt has a pass of its own, and single tokens share one. A subclass runs them."""
 
+    name = "torch"
+
     def __init__(self, vocab: int, max_batch: int, device: torch.device) -> None:
         self.max_feed_tokens = self.reuse_multiple = self.prompt_tokens_per_step = (
             64 if device.type == "cpu" else 512

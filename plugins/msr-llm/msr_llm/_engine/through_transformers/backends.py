@@ -19,6 +19,8 @@ _STATES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class _ModelBackend(TorchBackend):
+    name = "transformers"
+
     def __init__(self, model: Any, max_batch: int) -> None:
         super().__init__(model.config.get_text_config(decoder=True).vocab_size, max_batch, model.device)
         self._model, self._takes = model, _arguments(model)

@@ -3,6 +3,7 @@
 import json
 import re
 import reprlib
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,14 @@ import onnxruntime  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from piper import PhonemeType, PiperConfig, PiperVoice, SynthesisConfig
 
-from msr_piper._graph import with_planar_convolutions
+from msr_framework.modeling import cached
 from msr_piper._options import PiperOptions
 from msr_text.voice import Choice
 
 Samples = NDArray[np.float32]
 
+# Raise this with any change to what `_optimised` gives.
+_VERSION = 1
 _PHONEME_TYPES = (PhonemeType.ESPEAK, PhonemeType.TEXT)
 _SPEAKERS_LISTED = 10
 # Piper's phonemes have no dash, so there would be no pause for one.
@@ -51,23 +54,45 @@ def _read_config(model: Path) -> tuple[PiperConfig, str]:
     return config, code if code and is_finer else config.espeak_voice
 
 
-def _open_session(model: Path, threads: int) -> onnxruntime.InferenceSession:
+def _session(graph: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
     # For Windows' own telemetry, and for an application that started ONNX Runtime before us.
     onnxruntime.disable_telemetry_events()
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+
+def _optimised(model: Path, planar: bool) -> bytes:
+    """The graph as ONNX Runtime would run it on this processor. Making it is most of a voice's load."""
+    from msr_piper._graph import with_planar_convolutions
+
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    # It would warn that the result suits only this processor, which the cache's version covers.
+    options.log_severity_level = 3
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(file := Path(folder, "voice.onnx"))
+        try:
+            _session(with_planar_convolutions(model) if planar else model.read_bytes(), options)
+        except OSError:
+            raise
+        except Exception as error:  # The errors of protobuf and ONNX Runtime share no class and name no file.
+            raise ValueError(f"{model} is cut off, damaged or no ONNX model: {error}") from error
+        return file.read_bytes()
+
+
+def _open_session(model: Path, threads: int) -> onnxruntime.InferenceSession:
+    # On more threads the rewrite gains nothing.
+    planar = threads == 1
+    version = _VERSION, onnxruntime.__version__, np.show_config(mode="dicts")["SIMD Extensions"]
+    form = "planar graph" if planar else "graph"
+    _, graph = cached(model, [model], form, version, lambda: (None, _optimised(model, planar)))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
     # It would keep a plan for every length of piece that it has seen.
     options.enable_mem_pattern = False
     # A spinning worker takes a core from the lane that is writing the text.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    try:
-        # On more threads the rewrite gains nothing, and it adds half a second to the load.
-        graph = with_planar_convolutions(model) if threads == 1 else model.read_bytes()
-        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    except OSError:
-        raise
-    except Exception as error:  # The errors of protobuf and ONNX Runtime share no class, and name no file.
-        raise ValueError(f"{model} is cut off, damaged or no ONNX model: {error}") from error
+    return _session(bytes(graph), options)
 
 
 class Voice:

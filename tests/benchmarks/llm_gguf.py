@@ -53,10 +53,9 @@ def msr_reader(file):
     from msr_llm._engine.native.weights import PackedWeights, pack
     from msr_llm._loading.checkpoint import GgufCheckpoint
     from msr_llm._loading.vocabulary import read_vocabulary
-    from msr_llm._model.family import Family
 
     checkpoint, tokenizer = GgufCheckpoint(Path(file)), read_vocabulary(Path(file)).tokenizer
-    llama, source = Family(checkpoint.config()), checkpoint.source()
+    llama, source = checkpoint.architecture(), checkpoint.source()
     weights = PackedWeights(llama, pack(llama, source, "int8"), cpu.instruction_sets()[0])
 
     def logits(tokens):

@@ -14,7 +14,6 @@ from msr_llm._engine.native.backend import NativeBackend
 from msr_llm._engine.native.weights import PackedWeights, pack
 from msr_llm._loading.checkpoint import Checkpoint
 from msr_llm._loading.safetensors import Safetensors
-from msr_llm._model.family import Family
 
 # Written for this benchmark by a language model, so no checkpoint has been trained on it.
 PROSE = Path(__file__).with_name("prose.txt")
@@ -46,7 +45,7 @@ def main():
     following = torch.cat([window[1:, None] for window in windows])
     fp32 = torch.cat([reference(window[None, :-1]).logits[0] for window in windows]).log_softmax(1)
     fp32_loss = -fp32.gather(1, following).mean().item()
-    llama, source, rows = Family(Checkpoint(folder).config()), Safetensors(folder), []
+    llama, source, rows = Checkpoint(folder).architecture(), Safetensors(folder), []
     for precision in ("int8", "int4"):
         weights = PackedWeights(llama, pack(llama, source, precision), cpu.instruction_sets()[0])
         backend = NativeBackend(weights, WINDOW, NativeBackend.max_feed_tokens, THREADS)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 _HOMES = {
     "msr_framework.modeling": ("Tensors",),
-    "msr_kernels.products": ("Linear",),
+    "msr_kernels.products": ("Linear", "Product"),
     "msr_llm._chat.general": ("read_messages",),
     "msr_llm._chat.questions": ("Readers",),
     "msr_llm._chat.reader": ("Reader",),
@@ -28,8 +28,9 @@ _HOMES = {
     "msr_kernels.cuda.norm": ("add_norm",),
     "msr_kernels.cuda.rotary": ("rotate_and_store",),
     "msr_llm._chat.detokenizer": ("Detokenizer",),
-    "msr_llm._model.architecture": ("Architecture", "Model"),
+    "msr_llm._model.architecture": ("Architecture", "Model", "Unsupported"),
     "msr_llm._model.family": ("Family", "Transformer"),
+    "msr_llm._model.gguf": ("Gguf", "Keys"),
     "msr_llm._model.layers": (
         "Attend",
         "GatedMlp",
@@ -40,7 +41,7 @@ _HOMES = {
         "SteppedMlp",
         "rotate",
     ),
-    "msr_llm._model.stack": ("Stack", "read_layer", "read_mlp"),
+    "msr_llm._model.stack": ("Stack", "read_layer", "read_linear", "read_mlp"),
     "msr_llm._model.weights": ("Weights",),
     "msr_llm._chat.prompt": ("ChatTemplate",),
     "msr_llm._engine.sampler": ("Sampler", "Samplers", "seed_of"),
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from msr_kernels.cuda.norm import add_norm as add_norm
     from msr_kernels.cuda.rotary import rotate_and_store as rotate_and_store
     from msr_kernels.products import Linear as Linear
+    from msr_kernels.products import Product as Product
     from msr_llm._chat.detokenizer import Detokenizer as Detokenizer
     from msr_llm._chat.general import read_messages as read_messages
     from msr_llm._chat.prompt import ChatTemplate as ChatTemplate
@@ -72,8 +74,11 @@ if TYPE_CHECKING:
     from msr_llm._loading.choose import open_decoder as open_decoder
     from msr_llm._model.architecture import Architecture as Architecture
     from msr_llm._model.architecture import Model as Model
+    from msr_llm._model.architecture import Unsupported as Unsupported
     from msr_llm._model.family import Family as Family
     from msr_llm._model.family import Transformer as Transformer
+    from msr_llm._model.gguf import Gguf as Gguf
+    from msr_llm._model.gguf import Keys as Keys
     from msr_llm._model.layers import Attend as Attend
     from msr_llm._model.layers import GatedMlp as GatedMlp
     from msr_llm._model.layers import Layer as Layer
@@ -84,6 +89,7 @@ if TYPE_CHECKING:
     from msr_llm._model.layers import rotate as rotate
     from msr_llm._model.stack import Stack as Stack
     from msr_llm._model.stack import read_layer as read_layer
+    from msr_llm._model.stack import read_linear as read_linear
     from msr_llm._model.stack import read_mlp as read_mlp
     from msr_llm._model.weights import Weights as Weights
 else:

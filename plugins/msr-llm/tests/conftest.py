@@ -1,3 +1,4 @@
+import copy
 import functools
 
 import pytest
@@ -10,7 +11,6 @@ from msr_framework.modeling import Tensors
 from msr_llm._engine.draft_costs import Costs
 from msr_llm._engine.portable.backend import PortableBackend
 from msr_llm._loading.checkpoint import Checkpoint
-from msr_llm._model.family import Family
 from msr_llm._model.weights import GpuWeights, Int8Weights, Weights
 
 TEMPLATE = (
@@ -29,7 +29,71 @@ SMALL = {
     "initializer_range": 0.15,
     "bos_token_id": None,
     "eos_token_id": 258,
+    "pad_token_id": None,
 }
+WINDOW = {"sliding_window": 24}
+GEMMA3 = WINDOW | {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "query_pre_attn_scalar": 48,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e3,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + n / 10 for n in range(12)],
+    "long_factor": [1.5 + n for n in range(12)],
+}
+# A model type and its changes to SMALL. Each setting is strong enough to show in the logits of 100 tokens.
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama with gelu and biases": ("llama", {"hidden_act": "gelu", "mlp_bias": True, "attention_bias": True}),
+    "mistral": ("mistral", WINDOW),
+    "qwen2": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {}),
+    "gemma2": (
+        "gemma2",
+        WINDOW | {"query_pre_attn_scalar": 20, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gemma3, wrapped": ("gemma3", GEMMA3),
+    "phi3": ("phi3", WINDOW | {"head_dim": ...}),
+    # It has the long factors where max_seq is over 64, and transformers where the text is.
+    "phi4-mini": (
+        "phi3",
+        {
+            "head_dim": ...,
+            "hidden_size": 128,
+            "initializer_range": 0.1,
+            "tie_word_embeddings": True,
+            "original_max_position_embeddings": 64,
+            "rope_parameters": LONGROPE,
+        },
+    ),
+    "granite": (
+        "granite",
+        {
+            "head_dim": ...,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.125,
+            "residual_multiplier": 0.4,
+            "logits_scaling": 2.0,
+        },
+    ),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "initializer_range": 0.1}),
+    "smolvlm": ("idefics3", {}),
+}
+WRAPPED = ("gemma3", "idefics3")
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+def maker_of(model_type):
+    wrapped = model_type in WRAPPED
+    return transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
 
 
 def byte_tokenizer(legible=False):
@@ -71,10 +135,11 @@ def make_checkpoint(tmp_path_factory):
         folder = tmp_path_factory.mktemp(family)
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.manual_seed(0)
-            config = transformers.AutoConfig.for_model(
-                family, **{key: value for key, value in (SMALL | changes).items() if value is not ...}
-            )
-            model = transformers.AutoModelForCausalLM.from_config(config)
+            settings = copy.deepcopy({key: it for key, it in (SMALL | changes).items() if it is not ...})
+            if family in WRAPPED:
+                outer = {"image_token_id": 256, "pad_token_id": None, "initializer_range": 0.15}
+                settings = outer | {"text_config": settings, "vision_config": dict(VISION)}
+            model = maker_of(family).from_config(transformers.AutoConfig.for_model(family, **settings))
             # Fresh norms are all ones and fresh biases all zeros, which would hide a decoder that skips them.
             for parameter in model.parameters():
                 if parameter.dim() == 1:
@@ -84,6 +149,30 @@ def make_checkpoint(tmp_path_factory):
         return folder
 
     return make
+
+
+@pytest.fixture(scope="session")
+def family_checkpoint(make_checkpoint):
+    """The folder of a row of FAMILIES."""
+    return functools.cache(lambda name: make_checkpoint(FAMILIES[name][0], **FAMILIES[name][1]))
+
+
+@pytest.fixture(scope="session", params=FAMILIES)
+def family_folder(request, family_checkpoint):
+    return family_checkpoint(request.param)
+
+
+@pytest.fixture(scope="session")
+def reference_logits():
+    """transformers' fp32 logits after each of the tokens."""
+
+    @functools.cache
+    def load(folder):
+        # Its other kinds of attention leave out a soft cap.
+        maker = maker_of(Checkpoint(folder).model_type)
+        return maker.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+    return torch.no_grad()(lambda folder, tokens: load(folder)(torch.tensor([tokens])).logits[0])
 
 
 @pytest.fixture(scope="session")
@@ -116,7 +205,7 @@ def open_backend():
     """A back end on a folder: `kind` is "cuda", a precision for torch, or an instruction set."""
 
     def open_backend(folder, kind, max_seq, rows, threads=2):
-        llama, tensors = Family(Checkpoint(folder).config()), Tensors(folder)
+        llama, tensors = Checkpoint(folder).architecture(), Tensors(folder)
         if kind == "cuda":
             from msr_llm._engine.cuda.backend import CudaBackend
 

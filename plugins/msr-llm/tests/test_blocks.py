@@ -17,7 +17,6 @@ from msr_llm._engine.native.weights import PackedWeights, pack
 from msr_llm._engine.portable.backend import PortableBackend
 from msr_llm._loading.checkpoint import Checkpoint
 from msr_llm._loading.safetensors import Safetensors
-from msr_llm._model.family import Family
 from msr_llm._model.weights import GpuWeights, Weights
 
 TOKENS = torch.randint(259, (60,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -67,12 +66,12 @@ def wide(make_checkpoint):
 
 
 def native(folder, source, instructions, precision="int8"):
-    llama = Family(Checkpoint(folder).config())
+    llama = Checkpoint(folder).architecture()
     return NativeBackend(PackedWeights(llama, pack(llama, source, precision), instructions), 64, 2, 2)
 
 
 def in_torch(folder, source):
-    llama, place = Family(Checkpoint(folder).config()), (torch.device("cpu"), torch.float32)
+    llama, place = Checkpoint(folder).architecture(), (torch.device("cpu"), torch.float32)
     backend = PortableBackend(llama.load(Weights(source, *place)), llama.shape, 64, 1, *place)
     return backend.forward([Feed(0, 0, TOKENS)])[0]
 
@@ -92,7 +91,7 @@ def test_logits_equal_torchs_and_no_bit_depends_on_the_pass(wide, mix, instructi
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q4_K", "Q5_K", "Q6_K", "Q8_0"])
 def test_weights_take_no_more_memory_than_in_the_file(wide, kind):
-    llama, source = Family(Checkpoint(wide).config()), RandomBlocks(wide, {"": kind})
+    llama, source = Checkpoint(wide).architecture(), RandomBlocks(wide, {"": kind})
     names = [name for name in source.names() if name.endswith(("proj.weight", "head.weight"))]
     stored = sum(source.matrix(name, *source.stored(name).shape).data.size for name in names)
     # The rest is each output's bias, the norms, and the head's last tile.
@@ -100,7 +99,7 @@ def test_weights_take_no_more_memory_than_in_the_file(wide, kind):
 
 
 def test_int4_is_near_the_original_and_about_half_the_size_of_int8(backbone, wide):
-    llama, source = Family(Checkpoint(wide).config()), Safetensors(wide)
+    llama, source = Checkpoint(wide).architecture(), Safetensors(wide)
     [ours] = native(wide, source, "plain", "int4").forward([Feed(0, 0, TOKENS[:1])])
     [int8] = native(wide, source, "plain").forward([Feed(0, 0, TOKENS[:1])])
     assert 0.01 * int8.norm() < (ours - int8).norm() < 0.5 * int8.norm()

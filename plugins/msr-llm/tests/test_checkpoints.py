@@ -52,7 +52,7 @@ def test_logits_are_close_to_those_of_transformers(tiny, open_backend, precision
 @pytest.mark.parametrize(
     ("changes", "config", "cause"),
     [
-        ({"model_type": "novel"}, {}, "'novel' is not supported.*llama, mistral, qwen2, qwen3"),
+        ({"model_type": "novel"}, {}, "'novel' is not supported.*llama, mistral, phi3, qwen2, qwen3"),
         ({"model_type": "vit"}, {}, "'vit' is not supported"),
         ({"model_type": None}, {}, "names no model_type"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "bitsandbytes"),
@@ -124,16 +124,9 @@ def test_engines_with_the_same_resources_share_weights(tiny, monkeypatch):
             assert second.generate(**request).text == first.generate(**request).text
 
 
-def test_the_default_max_seq_stays_inside_a_sliding_window(make_checkpoint):
-    window = {"sliding_window": 64, "max_window_layers": 1}
-    for sliding, limit in ((True, 64), (False, 512)):
-        checkpoint = Checkpoint(make_checkpoint("qwen2", use_sliding_window=sliding, **window))
-        assert Family(checkpoint.config()).max_positions == limit
-
-
 @pytest.mark.parametrize(
     ("changes", "cause"),
-    [({"intermediate_size": 100}, "needs the native step"), ({"hidden_act": "gelu"}, "through transformers")],
+    [({"intermediate_size": 100}, "needs the native step"), ({"hidden_act": "relu"}, "through transformers")],
 )
 def test_int4_is_refused_where_the_native_step_cannot_run(backbone, make_checkpoint, changes, cause):
     with pytest.raises(msr.LoadError, match=f"'int4' {cause}|{cause}.*'int4'"):

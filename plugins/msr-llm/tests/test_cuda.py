@@ -19,7 +19,6 @@ from msr_llm._engine.cuda.backend import CudaBackend
 from msr_llm._engine.portable.cache import KvCache, Span
 from msr_llm._loading.checkpoint import Checkpoint
 from msr_llm._loading.safetensors import Safetensors
-from msr_llm._model.family import Family
 from msr_llm._model.weights import GpuWeights
 
 DEVICE = torch.device("cuda", 0)
@@ -240,7 +239,7 @@ def test_transformers_path_gives_its_text_in_fp32_and_runs_in_bf16(
 @pytest.mark.parametrize(("bits", "loss"), [(8, 0.05), (4, 0.6)])
 def test_quantised_logits_are_those_of_the_widened_weights_in_any_company(make_checkpoint, bits, loss):
     folder, prompt = make_checkpoint("qwen2", **FAMILIES["llama"]), tokens(200)
-    llama = Family(Checkpoint(folder).config())
+    llama = Checkpoint(folder).architecture()
     model = llama.load(GpuWeights(Safetensors(folder), DEVICE, bits))
     assert (model.stack.layers[0].qkv.bits, model.head.bits) == (bits, 8)
     backend = CudaBackend(model, 256, 80)

@@ -21,7 +21,6 @@ from msr_llm._engine.backend import Feed
 from msr_llm._engine.draft import Draft
 from msr_llm._engine.portable.backend import PortableBackend
 from msr_llm._loading.checkpoint import GgufCheckpoint
-from msr_llm._model.family import Family
 from msr_llm._model.weights import Weights
 
 TYPES = gguf.GGMLQuantizationType
@@ -122,7 +121,7 @@ def file(tiny, tmp_path_factory):
 
 def assert_same_logits(path, model):
     checkpoint, place, tokens = GgufCheckpoint(path), (torch.device("cpu"), torch.float32), list(range(40))
-    llama = Family(checkpoint.config())
+    llama = checkpoint.architecture()
     backend = PortableBackend(llama.load(Weights(checkpoint.source(), *place)), llama.shape, 64, 1, *place)
     [ours], theirs = backend.forward([Feed(0, 0, tokens)]), model(torch.tensor([tokens])).logits[0, -1]
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()
@@ -239,7 +238,7 @@ def test_a_prompt_starts_with_one_first_token_if_the_file_asks_for_it(tiny, tmp_
 @pytest.mark.parametrize(
     ("keys", "tensors", "cause"),
     [
-        ({"general.architecture": "gemma3"}, {}, "'gemma3' is not one of llama, qwen2, qwen3"),
+        ({"general.architecture": "mamba"}, {}, "'mamba' is not one of .*llama"),
         ({"general.type": "adapter"}, {}, "'adapter'"),
         ({"split.count": 3}, {}, "one of 3 parts"),
         ({"llama.expert_count": 8}, {}, "mixture of experts"),
@@ -247,7 +246,8 @@ def test_a_prompt_starts_with_one_first_token_if_the_file_asks_for_it(tiny, tmp_
         ({"llama.block_count": 1}, {}, "has the tensor 'blk.1"),
         ({"llama.attention.head_count": [4, 4]}, {}, "head_count is not of the type int"),
         ({"llama.feed_forward_length": 128}, {}, r"gate_proj.weight has the shape \(96, 64\)"),
-        ({"llama.rope.dimension_count": 16}, {}, "rope.dimension_count"),
+        ({"llama.rope.dimension_count": 16}, {}, "partial_rotary_factor is not supported"),
+        ({"llama.rope.dimension_count": 34}, {}, "rope.dimension_count is 34"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope' is not supported"),
         *(({EPSILON: it}, {}, f"rms_epsilon is {it:g}") for it in (np.inf, np.nan, -0.5, 0.0)),
         *(({"llama.rope.freq_base": it}, {}, f"freq_base is {it:g}") for it in (0.0, -9.0, np.inf)),
@@ -260,7 +260,7 @@ def test_a_prompt_starts_with_one_first_token_if_the_file_asks_for_it(tiny, tmp_
         ({"tokenizer.ggml.pre": "novel"}, {}, "pre-tokenizer 'novel'"),
         ({"tokenizer.ggml.merges": ["a b"]}, {}, "merges 'a' and 'b'"),
         ({"tokenizer.chat_template": None}, {}, "no chat template"),
-        ({}, {"blk.0.ffn_up.bias": (np.ones(96, np.float32), None)}, "'blk.0.ffn_up.bias'"),
+        ({}, {"blk.0.ffn_norm.bias": (np.ones(96, np.float32), None)}, "'blk.0.ffn_norm.bias'"),
         ({}, {"blk.1.ffn_up.weight": (None, None)}, "no tensor for model.layers.1.mlp.up_proj"),
         ({}, {"output.weight": (np.ones((259, 64), np.int8), None)}, "'output.weight' has the type I8"),
     ],

@@ -6,8 +6,8 @@ import transformers
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, pre_tokenizers
 
-from msr_llm._loading.gguf.keys import Keys
 from msr_llm._loading.gguf.tokenizer import read_tokenizer
+from msr_llm._model.gguf import Keys
 
 pytestmark = pytest.mark.slow
 

@@ -1,19 +1,22 @@
 """A checkpoint, which is a folder or a GGUF file: its settings, and where its weights are."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from msr_framework.modeling import cached, read_config
 from msr_llm._loading.gguf.file import GgufFile, open_gguf
 from msr_llm._loading.safetensors import GroupedSafetensors, Safetensors, Scheme
-from msr_llm._loading.settings import library_versions, plain_settings
+from msr_llm._loading.settings import completed, library_versions, transformers_config
+from msr_llm._model.architecture import Architecture, Unsupported, claims, installed
+from msr_llm._model.family import Family
 
 DEFAULT_MAX_SEQ = 4096
 # One picture may take over a thousand positions.
 _IMAGES_MAX_SEQ = 8192
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
-# Raise this with any change to what `plain_settings` gives.
-_VERSION = 1
+# Raise this with any change to what `completed` gives.
+_VERSION = 2
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -38,25 +41,30 @@ class Checkpoint:
             for key in _SIZES:
                 if isinstance(size := settings.get(key), int | float) and not 1 <= size < 2**31:
                     raise ValueError(f"{folder / 'config.json'} is damaged: its {key} is {size}")
-        self.family: str = self.settings["model_type"]
+        self.model_type: str = self.settings["model_type"]
         quantisation = self.settings.get("quantization_config")
         self.scheme = None if quantisation is None else Scheme.of(quantisation)
 
+    def architecture(self) -> Architecture:
+        if not (found := claims(self.model_type)):
+            raise Unsupported(f"the model type {self.model_type!r} is not one of {', '.join(installed())}")
+        maker = found[0].maker()
+        is_family = isinstance(maker, type) and issubclass(maker, Family)
+        return found[0].make(self.config() if is_family else self.settings)
+
     def config(self) -> dict[str, Any]:
-        """The settings of a model of our own families. They are cached: transformers is slow."""
+        """The settings that a `Family` gets. They are cached: transformers is slow."""
         settings, _ = cached(
             self.folder,
             [self.folder / "config.json"],
             "settings",
             (_VERSION, library_versions()),
-            lambda: (plain_settings(self.transformers_config()), b""),
+            lambda: (completed(self.folder, self.settings), b""),
         )
         return dict(settings)
 
     def transformers_config(self) -> Any:
-        from transformers import AutoConfig
-
-        return AutoConfig.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True)
+        return transformers_config(self.folder)
 
     def is_quantised(self) -> bool:
         return self.scheme is not None
@@ -86,10 +94,10 @@ class Checkpoint:
         file = self.folder / "generation_config.json"
         return read_config(file) if file.is_file() else {}
 
-    def end_tokens(self, configured: int | list[int] | None) -> frozenset[int]:
-        """Those of `generation_config.json`, or else those that the config has."""
-        eos = self.generation().get("eos_token_id")
-        eos = configured if eos is None else eos
+    def end_tokens(self, text_settings: Mapping[str, Any]) -> frozenset[int]:
+        """Those of `generation_config.json`, or else of `config.json`, or else of its text model."""
+        named = (it.get("eos_token_id") for it in (self.generation(), self.settings, text_settings))
+        eos = next((it for it in named if it is not None), None)
         return frozenset([eos] if isinstance(eos, int) else eos or ())
 
 
@@ -97,13 +105,13 @@ class GgufCheckpoint:
     def __init__(self, path: Path) -> None:
         self._file = open_gguf(path)
 
-    def config(self) -> dict[str, Any]:
-        return self._file.settings
+    def architecture(self) -> Family:
+        return self._file.family
 
     def generation(self) -> dict[str, Any]:
         return self._file.generation
 
-    def end_tokens(self, configured: object) -> frozenset[int]:
+    def end_tokens(self, text_settings: object) -> frozenset[int]:
         return self._file.end_tokens
 
     def is_quantised(self) -> bool:
@@ -113,7 +121,7 @@ class GgufCheckpoint:
         return True
 
     def files(self) -> list[Path]:
-        return [self._file.path]
+        return self._file.paths
 
     def source(self, *, mapped: bool = False) -> GgufFile:
         return self._file

@@ -1,6 +1,6 @@
 """From a stage's artifact to a backend, in two steps, so that mistakes show before any weights load.
 
-A model type is run by the package that adds it, or else by our own back ends, or else by transformers.
+A model type is run by the architecture that claims it, or else by transformers.
 """
 
 import glob
@@ -14,11 +14,11 @@ from typing import Any
 import attrs
 
 import msr_framework as msr
-from msr_llm._loading.checkpoint import Checkpoint, GgufCheckpoint, choose_max_seq
+from msr_llm._loading.checkpoint import Checkpoint, checkpoint_at, choose_max_seq
 from msr_llm._loading.choose import Choice, choose_architecture, choose_transformers
 from msr_llm._loading.settings import max_positions
-from msr_llm._model.architecture import from_plugin, installed
-from msr_llm._model.family import FAMILIES, WRAPPERS, Family, Unsupported
+from msr_llm._model.architecture import Unsupported
+from msr_llm._model.family import Family
 
 _log = logging.getLogger("msr_llm")
 # None is of the form `*.ending`, for which the hub would be asked a second time beside a GGUF file.
@@ -70,23 +70,20 @@ def find_draft(ctx: msr.StageContext, model: Found) -> Found:
 
 def _find(ctx: msr.StageContext, names: list[str], fit: _Fit) -> Found:
     name = _only_gguf(names)
-    folder = ctx.fetch(*_SETTINGS_FILES) if name is None else ctx.fetch(glob.escape(name)) / name
-    if folder.is_file():
-        return _ported(ctx, folder, GgufCheckpoint(folder), fit)
-    checkpoint = Checkpoint(folder)
-    if (added := from_plugin(checkpoint.settings)) is not None:
-        max_seq = fit(added.max_positions, False)
-        eos = checkpoint.end_tokens(checkpoint.settings.get("eos_token_id"))
-        choose = partial(choose_architecture, ctx, folder, added, max_seq)
-        return Found(folder, added.shape.vocab, max_seq, eos, None, choose, checkpoint.generation())
+    path = ctx.fetch(*_SETTINGS_FILES) if name is None else ctx.fetch(glob.escape(name)) / name
+    checkpoint = checkpoint_at(path)
     try:
-        _check_family(checkpoint)
-        return _ported(ctx, folder, checkpoint, fit)
+        design = checkpoint.architecture()
     except Unsupported as reason:
-        # transformers' path reads no images.
-        if checkpoint.family in WRAPPERS:
+        if not isinstance(checkpoint, Checkpoint):
             raise
         return _through_transformers(ctx, checkpoint, str(reason), fit)
+    image_token, settings = (
+        (design.image_token, design.settings) if isinstance(design, Family) else (None, {})
+    )
+    max_seq, eos = fit(design.max_positions, image_token is not None), checkpoint.end_tokens(settings)
+    choose = partial(choose_architecture, ctx, path, design, max_seq)
+    return Found(path, design.shape.vocab, max_seq, eos, image_token, choose, checkpoint.generation())
 
 
 def _only_gguf(names: list[str]) -> str | None:
@@ -101,32 +98,14 @@ def _only_gguf(names: list[str]) -> str | None:
     return models[0] if models else None
 
 
-def _check_family(checkpoint: Checkpoint) -> None:
-    family = checkpoint.family
-    if family in WRAPPERS:
-        family = checkpoint.settings.get("text_config", {}).get("model_type", "llama")
-    if family not in FAMILIES:
-        raise Unsupported(f"the model type {family!r} is not one of {', '.join(FAMILIES)}")
-
-
-def _ported(ctx: msr.StageContext, path: Path, checkpoint: Checkpoint | GgufCheckpoint, fit: _Fit) -> Found:
-    config = checkpoint.config()
-    llama = Family(config, ctx.config.max_seq)
-    max_seq = fit(llama.max_positions, llama.image_token is not None)
-    eos = checkpoint.end_tokens(config.get("eos_token_id"))
-    choose = partial(choose_architecture, ctx, path, llama, max_seq)
-    return Found(path, llama.shape.vocab, max_seq, eos, llama.image_token, choose, checkpoint.generation())
-
-
 def _through_transformers(ctx: msr.StageContext, checkpoint: Checkpoint, reason: str, fit: _Fit) -> Found:
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
-    family = checkpoint.family
+    family = checkpoint.model_type
     if family not in CONFIG_MAPPING or CONFIG_MAPPING[family] not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(
-            f"the model type {family!r} is not supported: it is not one of "
-            f"{', '.join([*FAMILIES, *installed()])}, nor a causal language model that transformers knows. "
-            "A checkpoint's own code is never run"
+            f"the model type {family!r} is not supported: it is no causal language model that transformers "
+            f"knows, and {reason}. A checkpoint's own code is never run"
         )
     if checkpoint.scheme is not None:
         method = checkpoint.scheme.method.upper()
@@ -140,7 +119,7 @@ def _through_transformers(ctx: msr.StageContext, checkpoint: Checkpoint, reason:
         )
     text = config.get_text_config(decoder=True)
     max_seq = fit(max_positions(text), False)
-    eos = checkpoint.end_tokens(checkpoint.settings.get("eos_token_id", text.to_dict().get("eos_token_id")))
+    eos = checkpoint.end_tokens(text.to_dict())
     _log.warning("this model runs through transformers, which is the slower path (%s)", reason)
     choose = partial(choose_transformers, ctx, checkpoint.folder, config, max_seq)
     return Found(checkpoint.folder, text.vocab_size, max_seq, eos, None, choose, checkpoint.generation())

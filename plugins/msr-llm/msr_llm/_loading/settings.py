@@ -2,12 +2,8 @@
 
 import functools
 import importlib.metadata
+from pathlib import Path
 from typing import Any
-
-import torch
-
-from msr_llm._model.family import ROPE_TYPES
-from msr_llm._model.layers import Rotary
 
 # Most configs answer to the first of these, whatever they call it themselves.
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -19,23 +15,17 @@ def library_versions() -> str:
     return " ".join(map(importlib.metadata.version, ("transformers", "tokenizers")))
 
 
-def plain_settings(outer: Any) -> dict[str, Any]:
-    """What `Llama` is made from: the settings, with transformers' defaults and rope frequencies."""
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+def completed(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Those of the folder's `config.json`, with transformers' defaults if it knows the model type."""
+    from transformers import CONFIG_MAPPING
 
-    config = outer.get_text_config()
-    settings: dict[str, Any] = config.to_dict()
-    settings["head_dim"] = settings.get("head_dim") or config.hidden_size // config.num_attention_heads
-    settings["outer_type"], settings["tie_word_embeddings"] = outer.model_type, outer.tie_word_embeddings
-    settings["image_token_id"] = None if outer is config else outer.image_token_id
-    rope = config.rope_parameters
-    if rope["rope_type"] == "default":
-        rotary = Rotary.plain(settings["head_dim"], rope["rope_theta"])
-    elif rope["rope_type"] in ROPE_TYPES:
-        rotary = Rotary(*ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, torch.device("cpu")))
-    else:
-        return settings
-    return settings | {"rope_frequencies": rotary.frequencies.tolist(), "rope_gain": rotary.gain}
+    return transformers_config(folder).to_dict() if settings["model_type"] in CONFIG_MAPPING else settings
+
+
+def transformers_config(folder: Path) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
 
 
 def max_positions(config: Any) -> int | None:

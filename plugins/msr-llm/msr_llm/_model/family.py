@@ -1,25 +1,26 @@
-"""The families that every back end runs. What the back ends would get wrong is refused by name."""
+"""A family of models, described in parts that every back end runs."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import attrs
-import torch
 from torch import Tensor
 
 from msr_kernels.products import Product
-from msr_llm._model.layers import Attend, Layer, Norm, Rotary, Shape, capped
-from msr_llm._model.stack import Stack, read_layer
+from msr_llm._model.architecture import Unsupported
+from msr_llm._model.gguf import Gguf
+from msr_llm._model.layers import Activation, Attend, Layer, Norm, Rotary, Shape, capped
+from msr_llm._model.rope import reach_of, ropes_of, rotary_of
+from msr_llm._model.stack import Stack, read_layer, read_mlp, read_qkv
 from msr_llm._model.weights import Weights
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-# Vision models whose text model is a plain one of the families above, with its weights' prefix.
-WRAPPERS = {"idefics3": "model.text_model.", "smolvlm": "model.text_model."}
-# The other scalings change with the sequence's length, so cached keys would go stale.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-
-
-class Unsupported(ValueError):
-    """A setting that these back ends lack, though transformers may have it."""
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 
 @attrs.frozen
@@ -46,42 +47,50 @@ class Transformer:
 
 
 class Family:
-    """An `Architecture` whose parts can also be read one by one, to be converted without holding them all."""
+    """An `Architecture` that the kernels run. It reads transformers' usual settings and names of tensors.
 
+    A subclass overrides what differs. The parts are read one by one, so that no more need be held at once.
+    """
+
+    prefixes: ClassVar[tuple[str, ...]] = ("model.",)
+    """What the names of the decoder's tensors may start with."""
+    gguf: ClassVar[Gguf | None] = None
+    """Without it, the family has no GGUF files."""
+    head_norms = False
+    """Whether each head's queries and keys are normalised."""
+    norm_offset = 0.0
+    partial_rotary = False
+    """Whether the family follows a `partial_rotary_factor`."""
     embedding_gain, logit_gain = 1.0, 1.0
     logit_cap: float | None = None
+    image_token: int | None = None
 
-    def __init__(self, settings: dict[str, Any], max_seq: int | None = None) -> None:
-        """`settings` are a checkpoint's `config()`, and `max_seq` is the length that the user asks for."""
-        _check_supported(settings)
-        self._settings = settings
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        """`settings` are those of `config.json`, with transformers' defaults if it knows the model type."""
+        self.settings: Mapping[str, Any] = settings.get("text_config") or settings
+        own, heads = self.settings, self.settings["num_attention_heads"]
         self.shape = Shape(
-            vocab=settings["vocab_size"],
-            hidden=settings["hidden_size"],
-            intermediate=settings["intermediate_size"],
-            layers=settings["num_hidden_layers"],
-            heads=settings["num_attention_heads"],
-            kv_heads=settings["num_key_value_heads"],
-            head_dim=settings["head_dim"],
-            eps=settings["rms_norm_eps"],
+            vocab=own["vocab_size"],
+            hidden=own["hidden_size"],
+            intermediate=own["intermediate_size"],
+            layers=own["num_hidden_layers"],
+            heads=heads,
+            kv_heads=own.get("num_key_value_heads") or heads,
+            head_dim=own.get("head_dim") or own["hidden_size"] // heads,
+            eps=own["rms_norm_eps"],
         )
-        self.max_positions: int = settings["max_position_embeddings"]
-        rope = settings["rope_parameters"]
-        if rope["rope_type"] == "yarn" and rope["factor"]:
-            stretched = int(rope["factor"] * rope["original_max_position_embeddings"])
-            self.max_positions = max(self.max_positions, stretched)
-        # Within its window, sliding attention is full attention.
-        if (window := _window(settings)) and window < self.max_positions:
-            if max_seq is not None and max_seq > window:
-                raise Unsupported(f"a max_seq past the sliding_window ({window}) is not supported")
-            self.max_positions = window
-        self.image_token: int | None = settings["image_token_id"]
-        self._tied: bool = settings["tie_word_embeddings"]
-        self._prefix = WRAPPERS.get(settings["outer_type"], "model.")
-
-    @property
-    def head_norms(self) -> bool:
-        return bool(self._settings["model_type"] == "qwen3")
+        if (activation := own.get("hidden_activation") or own.get("hidden_act", "silu")) not in _ACTIVATIONS:
+            raise Unsupported(f"the activation {activation!r} is not supported")
+        self.activation = _ACTIVATIONS[activation]
+        ropes = ropes_of(own)
+        if not self.partial_rotary and any(rope["partial_rotary_factor"] != 1 for rope in ropes.values()):
+            raise Unsupported("partial_rotary_factor is not supported")
+        self._rotaries = {kind: rotary_of(rope, self.shape.head_dim) for kind, rope in ropes.items()}
+        self.max_positions: int = max(own["max_position_embeddings"], *map(reach_of, ropes.values()))
+        self._tied = bool(settings.get("tie_word_embeddings"))
+        self._kinds: list[str] = own.get("layer_types") or []
+        if self._kinds and len(self._kinds) != self.shape.layers:
+            raise ValueError(f"there are {len(self._kinds)} layer_types for {self.shape.layers} layers")
 
     def load(self, weights: Weights) -> Transformer:
         embedding = self.embedding(weights)
@@ -91,40 +100,60 @@ class Family:
         return Transformer(embedding, stack, head, self.embedding_gain, self.logit_gain, self.logit_cap)
 
     def embedding(self, weights: Weights) -> Tensor:
-        return weights.embedding(f"{self._prefix}embed_tokens", self.shape.vocab, self.shape.hidden)
+        return weights.embedding(f"{self.prefix(weights)}embed_tokens", self.shape.vocab, self.shape.hidden)
 
     def layer(self, weights: Weights, index: int) -> Layer:
-        prefix = f"{self._prefix}layers.{index}."
-        return read_layer(weights, prefix, self.shape, index, head_norms=self.head_norms)
+        prefix = self.prefix(weights, index)
+        layer = read_layer(
+            weights,
+            prefix,
+            self.shape,
+            index,
+            head_norms=self.head_norms,
+            norm_offset=self.norm_offset,
+            qkv=self.qkv(weights, f"{prefix}self_attn."),
+            mlp=self.mlp(weights, f"{prefix}mlp."),
+        )
+        own = self._rotaries.get(self._kinds[index]) if self._kinds else None
+        return attrs.evolve(layer, window=self.window(index), rotary=None if own is self.rotary() else own)
+
+    def qkv(self, weights: Weights, prefix: str) -> Product:
+        return read_qkv(weights, prefix, self.shape)
+
+    def mlp(self, weights: Weights, prefix: str) -> Callable[[Tensor], Tensor]:
+        return read_mlp(weights, prefix, self.shape.hidden, self.shape.intermediate, self.activation)
+
+    def window(self, index: int) -> int | None:
+        """The `sliding_window`, for the layers that `layer_types` gives one, or else for all."""
+        if self._kinds and self._kinds[index] not in ("full_attention", "sliding_attention"):
+            raise ValueError(f"the layer type {self._kinds[index]!r} is not supported")
+        slides = not self._kinds or self._kinds[index] == "sliding_attention"
+        window: int | None = self.settings.get("sliding_window")
+        return window if slides and window and window < self.max_positions else None
 
     def final_norm(self, weights: Weights) -> Norm:
-        if f"{self._prefix}layers.{self.shape.layers}.input_layernorm.weight" in weights:
+        if f"{self.prefix(weights, self.shape.layers)}input_layernorm.weight" in weights:
             raise ValueError(
                 f"the weights have more than the {self.shape.layers} layers that config.json says"
             )
-        return Norm(weights.read(f"{self._prefix}norm.weight", self.shape.hidden), self.shape.eps)
+        return self.norm(weights, f"{self.prefix(weights)}norm")
 
     def head(self, weights: Weights, embedding: Tensor) -> Product:
-        if self._tied and "lm_head.weight" not in weights:
+        # A model that is wrapped whole keeps its head beside its decoder.
+        beside = self.prefix(weights).removesuffix("model.") + "lm_head"
+        name = beside if f"{beside}.weight" in weights else "lm_head"
+        if self._tied and f"{name}.weight" not in weights:
             return weights.product(embedding)
-        return weights.linear({"lm_head": self.shape.vocab}, self.shape.hidden)
+        return weights.linear({name: self.shape.vocab}, self.shape.hidden, f"{name}.bias" in weights)
 
     def rotary(self) -> Rotary:
-        return Rotary(torch.tensor(self._settings["rope_frequencies"]), self._settings["rope_gain"])
+        """That of the layers which have none of their own."""
+        return next(iter(self._rotaries.values()))
 
+    def norm(self, weights: Weights, name: str) -> Norm:
+        return Norm(weights.read(f"{name}.weight", self.shape.hidden), self.shape.eps, self.norm_offset)
 
-def _window(settings: dict[str, Any]) -> int | None:
-    sliding = "sliding_attention" in settings.get("layer_types", ["sliding_attention"])
-    return settings.get("sliding_window") if sliding and settings["model_type"] != "llama" else None
-
-
-def _check_supported(settings: dict[str, Any]) -> None:
-    rope = settings["rope_parameters"]
-    if rope["rope_type"] not in ROPE_TYPES:
-        raise Unsupported(f"rope scaling {rope['rope_type']!r} is not supported")
-    if rope.get("partial_rotary_factor", 1.0) != 1.0:
-        raise Unsupported("partial_rotary_factor is not supported")
-    if settings["hidden_act"] != "silu":
-        raise Unsupported(f"hidden_act {settings['hidden_act']!r} is not supported")
-    if settings.get("mlp_bias"):
-        raise Unsupported("mlp_bias is not supported")
+    def prefix(self, weights: Weights, layer: int | None = None) -> str:
+        """Of the decoder's tensors, or of one layer's."""
+        found = next((it for it in self.prefixes if f"{it}embed_tokens.weight" in weights), self.prefixes[0])
+        return found if layer is None else f"{found}layers.{layer}."

@@ -1,12 +1,13 @@
-"""A Llama-style decoder without its embedding and head, and how it is read from a checkpoint."""
+"""A decoder without its embedding and head, and how it is read from a checkpoint."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 import torch
 from torch import Tensor
 
-from msr_llm._model.layers import Attend, GatedMlp, Layer, Norm, Rotary, Shape
+from msr_kernels.products import Product
+from msr_llm._model.layers import Activation, Attend, GatedMlp, Layer, Norm, Rotary, Shape
 from msr_llm._model.weights import Weights
 
 Visit = Callable[[int, Tensor], None]
@@ -44,10 +45,24 @@ class Stack:
         return self.norm(x)
 
 
-def read_mlp(weights: Weights, prefix: str, hidden: int, intermediate: int) -> GatedMlp:
+def read_linear(weights: Weights, outputs: Mapping[str, int], inputs: int) -> Product:
+    """As `weights.linear`, with biases if the checkpoint has any."""
+    return weights.linear(outputs, inputs, any(f"{name}.bias" in weights for name in outputs))
+
+
+def read_qkv(weights: Weights, prefix: str, shape: Shape) -> Product:
+    """From `q_proj`, `k_proj` and `v_proj` under a prefix such as `model.layers.0.self_attn.`."""
+    heads = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}
+    outputs = {f"{prefix}{part}_proj": count * shape.head_dim for part, count in heads.items()}
+    return read_linear(weights, outputs, shape.hidden)
+
+
+def read_mlp(
+    weights: Weights, prefix: str, hidden: int, intermediate: int, activation: Activation = "silu"
+) -> GatedMlp:
     """From `gate_proj`, `up_proj` and `down_proj` under a prefix such as `model.layers.0.mlp.`."""
-    gate_up = weights.linear({f"{prefix}{part}_proj": intermediate for part in ("gate", "up")}, hidden)
-    return GatedMlp(gate_up, weights.linear({f"{prefix}down_proj": hidden}, intermediate))
+    gate_up = read_linear(weights, {f"{prefix}{part}_proj": intermediate for part in ("gate", "up")}, hidden)
+    return GatedMlp(gate_up, read_linear(weights, {f"{prefix}down_proj": hidden}, intermediate), activation)
 
 
 def read_layer(
@@ -57,27 +72,27 @@ def read_layer(
     index: int,
     *,
     head_norms: bool = False,
+    norm_offset: float = 0.0,
+    qkv: Product | None = None,
     mlp: Callable[[Tensor], Tensor] | None = None,
 ) -> Layer:
-    """From Llama's names under a prefix such as `model.layers.0.`, with the attention's biases if it has any.
+    """From the usual names under a prefix such as `model.layers.0.`, with whatever biases there are.
 
-    `head_norms` is whether queries and keys are normalised. `mlp` replaces the usual feed-forward part.
+    `head_norms` is whether queries and keys are normalised. `qkv` and `mlp` replace the usual parts.
     """
     hidden, attention = shape.hidden, f"{prefix}self_attn."
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    qkv = {f"{attention}q_proj": queries, f"{attention}k_proj": keys, f"{attention}v_proj": keys}
 
     def norm(name: str, size: int) -> Norm:
-        return Norm(weights.read(f"{prefix}{name}.weight", size), shape.eps)
+        return Norm(weights.read(f"{prefix}{name}.weight", size), shape.eps, norm_offset)
 
     return Layer(
         index=index,
         shape=shape,
         attention_norm=norm("input_layernorm", hidden),
-        qkv=weights.linear(qkv, hidden, bias=f"{attention}q_proj.bias" in weights),
+        qkv=read_qkv(weights, attention, shape) if qkv is None else qkv,
         q_norm=norm("self_attn.q_norm", shape.head_dim) if head_norms else None,
         k_norm=norm("self_attn.k_norm", shape.head_dim) if head_norms else None,
-        out=weights.linear({f"{attention}o_proj": hidden}, queries, f"{attention}o_proj.bias" in weights),
+        out=read_linear(weights, {f"{attention}o_proj": hidden}, shape.heads * shape.head_dim),
         mlp_norm=norm("post_attention_layernorm", hidden),
         mlp=read_mlp(weights, f"{prefix}mlp.", hidden, shape.intermediate) if mlp is None else mlp,
     )

@@ -1,94 +1,146 @@
 """A GGUF file as a checkpoint. Its header is slow to read, so what is made of it is kept in the cache."""
 
+import contextlib
 import functools
 import math
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from msr_framework.modeling import Extent, WeightsFile, cached, stamps_of
 from msr_kernels.blocks import Blocks
+from msr_llm._loading.gguf.settings import checkpoint_names, find_family, read_generation, read_settings
 from msr_llm._loading.settings import library_versions
+from msr_llm._model.family import Family
+from msr_llm._model.gguf import Keys
 
 # Raise this with any change to what `_describe` gives.
-_VERSION = 3
+_VERSION = 4
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
 
 class GgufFile:
-    """A `Source`, with the settings and the tokenizer that belong to it."""
+    """A `Source`, with the family and the tokenizer that belong to it. It may lie in several parts."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._file = path, WeightsFile(path)
+    def __init__(self, paths: list[Path]) -> None:
+        self.path, self.paths, self._files = paths[0], paths, list(map(WeightsFile, paths))
+        # Nothing that a family decides is kept, since its code may change.
         notes, self.tokenizer_json = cached(
-            path, [path], "header", (_VERSION, library_versions()), self._describe
+            self.path, paths, "header", (_VERSION, library_versions()), self._describe
         )
-        self.settings: dict[str, Any] = notes["settings"]
-        self.generation: dict[str, Any] = notes["generation"]
         self.vocabulary: dict[str, Any] = notes["vocabulary"]
         self.end_tokens = frozenset[int](notes["end_tokens"])
         self._index: dict[str, list[Any]] = notes["index"]
+        keys, shapes = Keys(notes["keys"]), {name: entry[1] for name, entry in self._index.items()}
+        self.generation = read_generation(keys)
+        with _named(self.path):
+            claim, self._described = find_family(keys)
+            settings = read_settings(
+                keys, self._described, shapes, lambda it: _wide(self._stored(it)).tolist()
+            )
+            self.family = cast(Family, claim.make(settings))
+            self._names = checkpoint_names(self._index, self.family, self._described)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._index
+        return name in self._names
 
     def read(self, name: str, *shape: int) -> Tensor:
-        stored = self._stored(name, shape)
-        return stored.widened().view(shape) if isinstance(stored, Blocks) else stored
+        return _wide(self._restored(name, shape)).view(shape)
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Tensor | Blocks:
-        return self._stored(name, (outputs, inputs))
+        return self._restored(name, (outputs, inputs))
 
-    def _stored(self, name: str, shape: tuple[int, ...]) -> Tensor | Blocks:
-        if name not in self._index:
+    def _restored(self, name: str, shape: tuple[int, ...]) -> Tensor | Blocks:
+        """As the checkpoint had it that the file was made from."""
+        if name not in self._names:
             raise ValueError(f"{self.path} has no tensor for {name}")
-        kind, found, offset, size = self._index[name]
-        if tuple(found) != shape:
-            raise ValueError(
-                f"in {self.path}, {name} has the shape {tuple(found)}, but its keys imply {shape}"
-            )
-        data = self._file.read(Extent(offset, size))
-        if self.settings["model_type"] == "llama" and (".q_proj." in name or ".k_proj." in name):
-            # These files turn neighbouring outputs of a head together, where we turn its two halves.
-            pairs = data.reshape(-1, self.settings["head_dim"] // 2, 2, size // shape[0])
-            data = pairs.swapaxes(1, 2).reshape(-1)
+        if (found := tuple(self._index[self._names[name]][1])) != shape:
+            raise ValueError(f"in {self.path}, {name} has the shape {found}, but its keys imply {shape}")
+        stored = self._stored(self._names[name])
+        if self._described.paired and (".q_proj." in name or ".k_proj." in name):
+            order = torch.arange(shape[0]).view(-1, self.family.shape.head_dim // 2, 2).mT.flatten()
+            return stored[order.numpy()]
+        if self._described.norm_offset and name.endswith("norm.weight"):
+            return _wide(stored).float() - self._described.norm_offset
+        return stored
+
+    def _stored(self, name: str) -> Tensor | Blocks:
+        kind, shape, part, offset, size = self._index[name]
+        data = self._files[part].read(Extent(offset, size))
         if kind in _FLOATS:
-            return self._file.finite(name, torch.from_numpy(data).view(_FLOATS[kind]).view(shape))
-        return Blocks(kind, data.reshape(shape[0] if len(shape) > 1 else 1, -1), shape[-1])
+            return self._files[part].finite(name, torch.from_numpy(data).view(_FLOATS[kind]).view(shape))
+        blocks = Blocks(kind, data.reshape(math.prod(shape[:-1]), -1), shape[-1])
+        return blocks if len(shape) > 1 else blocks.widened().view(shape)
 
     def _describe(self) -> tuple[dict[str, Any], bytes]:
-        from msr_llm._loading.gguf.keys import Keys
         from msr_llm._loading.gguf.reader import read_header
-        from msr_llm._loading.gguf.settings import (
-            check_supported,
-            read_generation,
-            read_settings,
-            tensor_index,
-        )
         from msr_llm._loading.gguf.tokenizer import read_tokenizer
 
-        try:
-            values, tensors = read_header(self.path)
-            check_supported(keys := Keys(values))
-            settings = read_settings(keys, {tensor.name: tensor for tensor in tensors})
-            index = tensor_index(tensors, settings["num_hidden_layers"])
+        index: dict[str, list[Any]] = {}
+        for part, file in enumerate(self._files):
+            with _named(file.path):
+                values, tensors = read_header(file.path)
+                _check_part(Keys(values), part, len(self._files))
+                if part == 0:
+                    # Before the tokenizer, whose complaint would hide the cause.
+                    find_family(keys := Keys(values))
+                if twice := [it.name for it in tensors if it.name in index]:
+                    raise ValueError(f"an earlier part has its tensor {twice[0]!r} too")
+            file.check_filled(
+                Extent(it.data_offset, it.n_bytes, math.prod(it.shape[1:].tolist())) for it in tensors
+            )
+            for it in tensors:
+                shape = it.shape.tolist()[::-1]
+                index[it.name] = [it.tensor_type.name, shape, part, int(it.data_offset), int(it.n_bytes)]
+        with _named(self.path):
+            if (count := keys.get("split.tensors.count", int, len(index))) != len(index):
+                raise ValueError(f"its parts have {len(index)} tensors, and not {count}")
             tokenizer, vocabulary, end_tokens = read_tokenizer(keys)
-        except ValueError as error:
-            raise ValueError(f"cannot use {self.path}: {error}") from error
-        self._file.check_filled(
-            Extent(it.data_offset, it.n_bytes, math.prod(it.shape[1:].tolist())) for it in tensors
-        )
-        notes = {"settings": settings, "index": index, "vocabulary": vocabulary, "end_tokens": end_tokens}
-        return notes | {"generation": read_generation(keys)}, tokenizer.to_str().encode()
+        kept = {key: value for key, value in keys.values.items() if not key.startswith("tokenizer.")}
+        notes = {"keys": kept, "index": index, "vocabulary": vocabulary, "end_tokens": end_tokens}
+        return notes, tokenizer.to_str().encode()
+
+
+def part_names(name: str) -> list[str]:
+    """Of all the files of the model that this one belongs to, as llama.cpp names them."""
+    if (part := _PART.fullmatch(name)) is None or not 1 <= int(part[2]) <= int(part[3]):
+        return [name]
+    return [f"{part[1]}-{number:05}-of-{part[3]}{part[4]}" for number in range(1, int(part[3]) + 1)]
 
 
 def open_gguf(path: Path) -> GgufFile:
     """One load asks several times, which must be quick without the cache too."""
-    return _open_unchanged(path, str(stamps_of([path])))
+    paths = tuple(map(path.with_name, part_names(path.name)))
+    if missing := [it.name for it in paths if not it.is_file()]:
+        raise ValueError(f"cannot use {path}: it is one of {len(paths)} parts, and {missing[0]} is missing")
+    return _open_unchanged(paths, str(stamps_of(paths)))
 
 
 @functools.lru_cache(2)
-def _open_unchanged(path: Path, stamps: str) -> GgufFile:
-    return GgufFile(path)
+def _open_unchanged(paths: tuple[Path, ...], stamps: str) -> GgufFile:
+    return GgufFile(list(paths))
+
+
+def _check_part(keys: Keys, part: int, parts: int) -> None:
+    number, count = keys.get("split.no", int, 0), max(keys.get("split.count", int, 1), 1)
+    if (number, count) != (part, parts):
+        raise ValueError(
+            f"it is one of {count} parts, so its name must end in -{number + 1:05}-of-{count:05}.gguf"
+        )
+
+
+def _wide(stored: Tensor | Blocks) -> Tensor:
+    return stored.widened() if isinstance(stored, Blocks) else stored
+
+
+@contextlib.contextmanager
+def _named(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"cannot use {path}: {error}") from error

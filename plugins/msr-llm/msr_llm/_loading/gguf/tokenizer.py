@@ -9,7 +9,7 @@ from typing import Any
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from msr_llm._loading.gguf.keys import Keys
+from msr_llm._model.gguf import Keys
 
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -30,7 +30,10 @@ _PATTERNS = {
 # These take a word that is a token as it is, without merging, and start a prompt with their first token.
 _WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken")
 # Files often name only one of the tokens that end a reply.
-_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "</s>")
+_ENDS = (
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"),
+    *("<|endoftext|>", "<|end_of_text|>", "</s>"),
+)
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 

@@ -1,6 +1,6 @@
 /* The Python module msr_kernels.cpu. It checks every size and index, so that no call can stray. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "binding.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -35,7 +35,7 @@ static bool below(int value, int limit) { return 0 <= value && value < limit; }
 static bool whole_panels(int size) { return size > 0 && size % PANEL == 0; }
 static Py_ssize_t size_of(int format) { return format == FP32 ? 4 : 2; }
 
-static int find_kernels(PyObject *name, void *found) {
+int find_kernels(PyObject *name, void *found) {
     for (const Kernels *const *kernels = ALL_KERNELS; *kernels && PyUnicode_Check(name); kernels++) {
         if (PyUnicode_CompareWithASCIIString(name, (*kernels)->name) || !(*kernels)->supported()) continue;
         *(const Kernels **)found = *kernels;
@@ -271,7 +271,7 @@ PyMODINIT_FUNC PyInit_cpu(void) {
     PyObject *module = PyModule_Create(&MODULE);
     if (module && (PyModule_AddIntMacro(module, PANEL) || PyModule_AddIntMacro(module, TILE) ||
                    PyModule_AddIntMacro(module, BLOCK) || PyModule_AddIntMacro(module, MAX_HEAD_DIM) ||
-                   PyModule_AddIntMacro(module, MAX_PARTS)))
+                   PyModule_AddIntMacro(module, MAX_PARTS) || add_linear(module)))
         Py_CLEAR(module);
     return module;
 }

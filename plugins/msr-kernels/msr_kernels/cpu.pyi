@@ -61,3 +61,15 @@ def step(session: Session, entries: bytes, embeds: bytes, choices: bytes, /) -> 
 
 def logits(session: Session, /) -> bytearray:
     """A line of fp32 logits, in whole tiles, for each wanted entry of the last pass."""
+
+# The rest is for `linear`. Tensors are given by their addresses, which nothing checks.
+Matrix = NewType("Matrix", object)
+
+def encodings() -> list[str]:
+    """Their names, by number: int8, and GGUF's."""
+
+def use_openmp(gomp_parallel: int, /) -> None: ...
+def matrix(
+    instructions: str, encoding: int, outputs: int, inputs: int, tiles: NDArray[Any], scale: NDArray[Any], /
+) -> Matrix: ...
+def multiply(matrix: Matrix, x: int, tokens: int, bias: int, y: int, threads: int, /) -> None: ...

@@ -1,0 +1,210 @@
+"""`linear`: chooses the code for a matrix, a device and a precision, and checks each call."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import attrs
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from msr_kernels.blocks import Blocks
+from msr_kernels.cuda.needs import kernels_run_on
+from msr_kernels.grouped import GroupedLinear, grouped
+from msr_kernels.products import Int8Linear
+
+_log = logging.getLogger("msr_kernels")
+PRECISIONS = ("auto", "int8", "int4", "bf16", "fp32")
+_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+# The inputs whose weights are read back at once.
+_COLUMNS = 1024
+
+#: From inputs of any float type and a bias, to outputs of the inputs' type.
+Multiply = Callable[[Tensor, Tensor | None], Tensor]
+
+
+@attrs.frozen(eq=False)
+class Projection:
+    """What `linear` gives. It never changes, so threads may share it."""
+
+    multiply: Multiply = attrs.field(repr=False)
+    outputs: int
+    inputs: int
+    device: torch.device
+    precision: str
+    bias: Tensor | None = attrs.field(default=None, repr=False)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.apply(x, self.bias)
+
+    def apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """With a bias that `check_bias` has passed, in place of its own."""
+        if type(x) is not Tensor or x.is_nested or x.layout is not torch.strided:
+            x = _dense(x)
+        if not (x.dim() and x.shape[-1] == self.inputs and x.is_floating_point() and x.device == self.device):
+            raise ValueError(
+                f"this product takes floats of shape [..., {self.inputs}] on {self.device}, "
+                f"not {x.dtype} of shape {list(x.shape)} on {x.device}"
+            )
+        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+            y: Tensor = _NoGradient.apply(self.multiply, x, bias)  # type: ignore[no-untyped-call]
+            return y
+        return self.multiply(x, bias)
+
+    def check_bias(self, bias: Tensor) -> None:
+        if bias.shape != (self.outputs,) or bias.device != self.device or not bias.is_floating_point():
+            raise ValueError(
+                f"the bias must be floats of shape [{self.outputs}] on {self.device}, "
+                f"not {bias.dtype} of shape {list(bias.shape)} on {bias.device}"
+            )
+
+    def widened(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The weights as they were rounded, `[outputs, inputs]`."""
+        weight = torch.empty(self.outputs, self.inputs, dtype=dtype, device=self.device)
+        # A product with the identity reads them out of any layout.
+        for first in range(0, self.inputs, _COLUMNS):
+            ones = torch.zeros(min(_COLUMNS, self.inputs - first), self.inputs, device=self.device)
+            ones.diagonal(first).fill_(1)
+            weight[:, first : first + _COLUMNS] = self.multiply(ones, None).T
+        return weight
+
+
+def _dense(x: Any) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"this product takes a tensor, not {type(x).__name__}")
+    # The kernels read memory, which a tensor that only stands for one, as a tracer's does, has not.
+    if (
+        x.is_nested
+        or x.layout is not torch.strided
+        or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    ):
+        raise TypeError("this product takes a dense tensor, not a sparse, nested or traced one")
+    return x
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets a model be called outside `inference_mode`, as many are, and refuses only to train it."""
+
+    @staticmethod
+    def forward(ctx: Any, multiply: Multiply, x: Tensor, bias: Tensor | None) -> Tensor:
+        return multiply(x, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise RuntimeError("msr_kernels' products are for inference only, and have no gradients")
+
+
+def resolved(precision: str, device: torch.device) -> str:
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+    return precision if precision != "auto" else "int8" if device.type == "cpu" else "bf16"
+
+
+def projection(weight: Tensor | Blocks, bias: Tensor | None, precision: str) -> Projection:
+    if isinstance(weight, Blocks):
+        # Blocks are in the host's memory wherever they will be used.
+        device = torch.device("cpu") if bias is None else bias.device
+        outputs, inputs = len(weight), weight.inputs
+        precision = "int8" if precision == "auto" else precision
+    else:
+        _check_weight(weight)
+        weight, device, (outputs, inputs) = weight.detach(), weight.device, weight.shape
+    precision = resolved(precision, device)
+    made = Projection(_multiplier(weight, device, precision), outputs, inputs, device, precision)
+    if bias is None:
+        return made
+    made.check_bias(bias)
+    return attrs.evolve(made, bias=bias.detach().to(_sum_dtype(device, precision)))
+
+
+def _check_weight(weight: object) -> None:
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"the weight must be a tensor or Blocks, not {type(weight).__name__}")
+    if weight.dim() != 2 or not weight.is_floating_point():
+        raise ValueError(
+            "the weight must be floats of shape [outputs, inputs], "
+            f"not {weight.dtype} of shape {list(weight.shape)}"
+        )
+    if weight.is_meta:
+        raise ValueError("the weight is on the meta device, and has no values yet")
+
+
+def _sum_dtype(device: torch.device, precision: str) -> torch.dtype:
+    return _DTYPES.get(precision, torch.float32 if device.type == "cpu" else torch.bfloat16)
+
+
+def _multiplier(weight: Tensor | Blocks, device: torch.device, precision: str) -> Multiply:
+    if precision in _DTYPES or (isinstance(weight, Tensor) and not weight.numel()):
+        return Floats(_floats(weight).to(device, _sum_dtype(device, precision)))
+    if isinstance(weight, Tensor) and not torch.stack(weight.aminmax()).isfinite().all():
+        raise ValueError(f"the weight has values that are not finite, which {precision} cannot hold")
+    bits = 4 if precision == "int4" else 8
+    if device.type != "cpu":
+        inputs = weight.inputs if isinstance(weight, Blocks) else weight.shape[1]
+        product = GroupedLinear.of(grouped(weight, bits, device), inputs)
+        return _InGroups(product, kernels_run_on(device, torch.bfloat16))
+    if packed := packer():
+        return packed.of(weight, bits)  # type: ignore[no-any-return]
+    return Portable(Int8Linear.quantize(_floats(weight).float(), None))
+
+
+def _floats(weight: Tensor | Blocks) -> Tensor:
+    return weight.widened() if isinstance(weight, Blocks) else weight
+
+
+@functools.cache
+def packer() -> Any:
+    """The class `Packed`, or None where the C code was not built."""
+    try:
+        from msr_kernels._packed import Packed
+    except ImportError:
+        _log.warning("msr-kernels was installed without a working C compiler, so its products are slower")
+        return None
+    return Packed
+
+
+@attrs.frozen
+class Floats:
+    weight: Tensor
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        dtype = self.weight.dtype
+        if x.dtype is dtype and (bias is None or bias.dtype is dtype):
+            return F.linear(x, self.weight, bias)
+        return F.linear(x.to(dtype), self.weight, None if bias is None else bias.to(dtype)).to(x.dtype)
+
+
+@attrs.frozen
+class Portable:
+    product: Int8Linear
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        # Not the product's own call, which rounds a few tokens otherwise than many.
+        y = F.linear(x.float(), self.product.weight.float()) * self.product.scale
+        return (y if bias is None else y + bias).to(x.dtype)
+
+
+@attrs.frozen
+class _InGroups:
+    product: GroupedLinear
+    in_kernels: bool
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        rows, product = x.reshape(-1, x.shape[-1]).bfloat16().contiguous(), self.product
+        if bias is not None:
+            product = attrs.evolve(product, bias=bias.bfloat16().contiguous())
+        y = _in_kernels(rows, product) if self.in_kernels and len(rows) else product(rows)
+        return y.to(x.dtype).view(*x.shape[:-1], product.outputs)
+
+
+def _in_kernels(rows: Tensor, product: GroupedLinear) -> Tensor:
+    from msr_kernels.cuda.product import multiply
+    from msr_kernels.cuda.tiles import parts_for
+
+    with torch.cuda.device(rows.device):
+        parts = parts_for(product) if len(rows) <= 64 else 1
+        sums = rows.new_empty((parts, len(rows), product.outputs), dtype=torch.float32)
+        multiply(rows, product, sums)
+    return sums.sum(0) if parts > 1 else sums[0]

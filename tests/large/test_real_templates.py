@@ -19,10 +19,10 @@ from tokenizers import AddedToken
 from msr_llm._chat.prompt import ChatTemplate
 from msr_llm._chat.questions import Questions
 from msr_llm._config import EFFORTS, Config
-from msr_llm._loading.gguf.keys import Keys
 from msr_llm._loading.gguf.reader import read_header
 from msr_llm._loading.gguf.tokenizer import read_tokenizer
 from msr_llm._loading.vocabulary import Vocabulary
+from msr_llm._model.gguf import Keys
 
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
 TESTS = Path(__file__).parents[2] / "plugins/msr-llm/tests"

@@ -8,6 +8,7 @@ class Phi3(Family):
     gguf = Gguf(
         {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
         lambda keys, _: {"sliding_window": keys.get("attention.sliding_window", int, 0)},
+        strips_after=("<|system|>", "<|user|>", "<|assistant|>", "<|end|>"),
     )
 
     def qkv(self, weights: Weights, prefix: str) -> Product:

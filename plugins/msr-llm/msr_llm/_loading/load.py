@@ -16,6 +16,7 @@ import attrs
 import msr_framework as msr
 from msr_llm._loading.checkpoint import Checkpoint, checkpoint_at, choose_max_seq
 from msr_llm._loading.choose import Choice, choose_architecture, choose_transformers
+from msr_llm._loading.gguf.file import part_names
 from msr_llm._loading.settings import max_positions
 from msr_llm._model.architecture import Unsupported
 from msr_llm._model.family import Family
@@ -69,8 +70,7 @@ def find_draft(ctx: msr.StageContext, model: Found) -> Found:
 
 
 def _find(ctx: msr.StageContext, names: list[str], fit: _Fit) -> Found:
-    name = _only_gguf(names)
-    path = ctx.fetch(*_SETTINGS_FILES) if name is None else ctx.fetch(glob.escape(name)) / name
+    path = _fetch(ctx, names)
     checkpoint = checkpoint_at(path)
     try:
         design = checkpoint.architecture()
@@ -86,11 +86,23 @@ def _find(ctx: msr.StageContext, names: list[str], fit: _Fit) -> Found:
     return Found(path, design.shape.vocab, max_seq, eos, image_token, choose, checkpoint.generation())
 
 
+def _fetch(ctx: msr.StageContext, names: list[str]) -> Path:
+    """A folder without its weights, or a GGUF file with all its parts."""
+    if (name := _only_gguf(names)) is not None:
+        return ctx.fetch(*map(glob.escape, part_names(name))) / name
+    path = ctx.fetch(*_SETTINGS_FILES)
+    if path.is_file() and len(parts := part_names(path.name)) > 1:
+        ctx.fetch(*(f"./{glob.escape(part)}" for part in parts))
+    return path
+
+
 def _only_gguf(names: list[str]) -> str | None:
     """The model of a folder that has no safetensors. It may well have a config.json."""
     if any(name.startswith("model") and ".safetensors" in name for name in names):
         return None
-    models = [name for name in names if name.lower().endswith(".gguf") and not _NO_MODEL.search(name)]
+    files = [name for name in names if name.lower().endswith(".gguf") and not _NO_MODEL.search(name)]
+    # One part stands for each model, and the first is the one that is left.
+    models = sorted({part_names(name)[0]: name for name in sorted(files, reverse=True)}.values())
     if len(models) > 1:
         raise ValueError(
             f"the artifact has {len(models)} GGUF files; add /NAME to it for one of: {', '.join(models)}"

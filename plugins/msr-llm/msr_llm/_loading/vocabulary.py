@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from msr_framework.modeling import cached
 from msr_llm._loading.gguf.file import open_gguf
@@ -29,11 +29,12 @@ class Vocabulary:
 def read_vocabulary(path: Path) -> Vocabulary:
     if path.is_file():
         file = open_gguf(path)
-        fields, text = file.vocabulary, file.tokenizer_json
-    else:
-        files = [file for pattern in _FILES for file in path.glob(pattern)]
-        version = _VERSION, library_versions()
-        fields, text = cached(path, files, "tokenizer", version, lambda: _read_folder(path))
+        tokenizer = Tokenizer.from_buffer(bytes(file.tokenizer_json))
+        stripping = [it for it in file.described.strips_after if tokenizer.token_to_id(it) is not None]
+        tokenizer.add_special_tokens([AddedToken(it, rstrip=True, normalized=False) for it in stripping])
+        return Vocabulary(tokenizer, **file.vocabulary)
+    files = [file for pattern in _FILES for file in path.glob(pattern)]
+    fields, text = cached(path, files, "tokenizer", (_VERSION, library_versions()), lambda: _read_folder(path))
     return Vocabulary(Tokenizer.from_buffer(bytes(text)), **fields)
 
 

@@ -62,3 +62,5 @@ class Gguf:
     """The file has moved the outputs of `q_proj` and `k_proj` that turn together next to each other."""
     norm_offset: float = 0.0
     """What the file has added to the weights of each norm."""
+    strips_after: tuple[str, ...] = ()
+    """The control tokens that take up the white space after them, which no key says."""

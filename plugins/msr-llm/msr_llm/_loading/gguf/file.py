@@ -39,12 +39,12 @@ class GgufFile:
         keys, shapes = Keys(notes["keys"]), {name: entry[1] for name, entry in self._index.items()}
         self.generation = read_generation(keys)
         with _named(self.path):
-            claim, self._described = find_family(keys)
+            claim, self.described = find_family(keys)
             settings = read_settings(
-                keys, self._described, shapes, lambda it: _wide(self._stored(it)).tolist()
+                keys, self.described, shapes, lambda it: _wide(self._stored(it)).tolist()
             )
             self.family = cast(Family, claim.make(settings))
-            self._names = checkpoint_names(self._index, self.family, self._described)
+            self._names = checkpoint_names(self._index, self.family, self.described)
 
     def __contains__(self, name: str) -> bool:
         return name in self._names
@@ -62,11 +62,11 @@ class GgufFile:
         if (found := tuple(self._index[self._names[name]][1])) != shape:
             raise ValueError(f"in {self.path}, {name} has the shape {found}, but its keys imply {shape}")
         stored = self._stored(self._names[name])
-        if self._described.paired and (".q_proj." in name or ".k_proj." in name):
+        if self.described.paired and (".q_proj." in name or ".k_proj." in name):
             order = torch.arange(shape[0]).view(-1, self.family.shape.head_dim // 2, 2).mT.flatten()
             return stored[order.numpy()]
-        if self._described.norm_offset and name.endswith("norm.weight"):
-            return _wide(stored).float() - self._described.norm_offset
+        if self.described.norm_offset and name.endswith("norm.weight"):
+            return _wide(stored).float() - self.described.norm_offset
         return stored
 
     def _stored(self, name: str) -> Tensor | Blocks:

@@ -19,21 +19,28 @@ _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _QWEN2 = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+_GPT4O = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_ENDINGS}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDINGS}?"
+    rf"|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+)
 # A file only names the patterns that split text into words, in its key tokenizer.ggml.pre.
 _PATTERNS = {
     "gpt-2": [_GPT2],
-    "smollm": [r"\p{N}", _GPT2],
+    **{name: [r"\p{N}", _GPT2] for name in ("smollm", "refact", "starcoder")},
     **{name: [_LLAMA3] for name in ("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "dbrx")},
     **{name: [_QWEN2] for name in ("qwen2", "deepseek-r1-qwen")},
     "tekken": [_TEKKEN],
+    "gpt-4o": [_GPT4O],
 }
 # These take a word that is a token as it is, without merging, and start a prompt with their first token.
 _WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken")
 # Files often name only one of the tokens that end a reply.
 _ENDS = (
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"),
-    *("<|endoftext|>", "<|end_of_text|>", "</s>"),
+    *("<|endoftext|>", "<|end_of_text|>", "<eos>"),
 )
+# Where it is no control token, it is HTML's.
+_END_IF_CONTROL = "</s>"
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
@@ -48,10 +55,12 @@ def read_tokenizer(all_keys: Keys) -> tuple[Tokenizer, dict[str, Any], list[int]
     used = max((n + 1 for n, kind in enumerate(types) if kind != TokenType.UNUSED), default=0)
     vocab = {token: number for number, token in enumerate(tokens[:used])}
     tokenizer = _byte_level(keys, vocab) if model == "gpt2" else _sentencepiece(keys, vocab, tokens, types)
-    controls = [
-        it for it, kind in zip(tokens, types, strict=True) if kind in (TokenType.CONTROL, TokenType.UNKNOWN)
-    ]
-    added = [it for it, kind in zip(tokens, types, strict=True) if kind == TokenType.USER_DEFINED]
+    controls, added = [], []
+    for token, kind in zip(tokens, types, strict=True):
+        if kind in (TokenType.CONTROL, TokenType.UNKNOWN):
+            controls.append(token)
+        elif kind == TokenType.USER_DEFINED:
+            (controls if token in _ENDS else added).append(token)
     tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in controls])
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in added])
 
@@ -64,9 +73,8 @@ def read_tokenizer(all_keys: Keys) -> tuple[Tokenizer, dict[str, Any], list[int]
         "special_tokens": {name: named[role] for role, name in names.items() if role in named},
         "opening": named.get("bos", "") if opens else "",
     }
-    ends = {named[role] for role in ("eos", "eot", "eom") if role in named} | set(controls).intersection(
-        _ENDS
-    )
+    ends = {named[role] for role in ("eos", "eot", "eom") if role in named}
+    ends |= {*_ENDS, _END_IF_CONTROL}.intersection(controls)
     return tokenizer, fields, sorted(vocab[token] for token in ends)
 
 

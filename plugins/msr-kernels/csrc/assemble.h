@@ -1,9 +1,21 @@
-/* Completes an instruction set's kernels from its `supported`, `load_halves`, `sum_tile` and `dot`. */
+/* Completes an instruction set from its `supported`, `load_halves`, `sum_tile`, `dot` and `levels`. */
 #include "attention.h"
 #include "blocks.h"
 #include "draw.h"
 #include "product.h"
 #include "rows.h"
 
-const Kernels KERNELS = {NAME,     supported,       pack,     narrow, norm,
-                         quantize, quantize_groups, multiply, attend, draw};
+const Kernels KERNELS = {
+    .name = NAME,
+    .supported = supported,
+    .pack = pack,
+    .narrow = narrow,
+    .norm = norm,
+    .quantize = quantize,
+    .quantize_groups = quantize_groups,
+    .multiply = multiply,
+    .attend = attend,
+    .draw = draw,
+    .scale = scale_row,
+    .widen = widen,
+};

@@ -38,7 +38,8 @@ INLINE void mix(const Attention *a, int heads, int padded, int offset, int vecto
         const Half *block = block_at(a, first), *values = block + width * BLOCK + offset;
         ptrdiff_t ahead = block_at(a, first + BLOCK) - block;
         int end = first + BLOCK < a->length ? first + BLOCK : a->length;
-        for (int position = first; position < end; position++, values += width) {
+        int position = first ? first : a->start;
+        for (values += (position - first) * width; position < end; position++, values += width) {
             __builtin_prefetch(values + ahead);
             UNROLL
             for (int v = 0; v < vectors; v++) {
@@ -63,6 +64,9 @@ INLINE void attend_heads(const Attention *a, int first, int heads) {
     score(a, a->queries + first * width, heads, padded);
     for (int head = 0; head < heads; head++) {
         float *scores = a->scores + head * padded;
+        for (int i = 0; a->cap && i < a->length; i += LANES)
+            store(scores + i, capped(load(scores + i), a->cap));
+        for (int position = 0; position < a->start; position++) scores[position] = -INFINITY;
         for (int position = a->length; position < padded; position++) scores[position] = -INFINITY;
         gains[head] = 1 / exponentiate(scores, padded, largest(scores, padded), 1);
     }

@@ -89,5 +89,10 @@ INLINE Bits dot(const Bits *w, const int8_t *x, int count, int bits) {
     return (Bits)total;
 }
 
+INLINE Bits levels(Bits nibbles) {
+    __m256i table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)IQ4_LEVELS));
+    return (Bits)_mm256_shuffle_epi8(table, (__m256i)nibbles);
+}
+
 #include "assemble.h"
 #endif

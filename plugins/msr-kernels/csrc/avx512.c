@@ -78,5 +78,10 @@ INLINE Bits dot(const Bits *w, const int8_t *x, int count, int bits) {
     return (Bits)total;
 }
 
+INLINE Bits levels(Bits nibbles) {
+    Bits table = (Bits)_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)IQ4_LEVELS)) ^ 0x80808080;
+    return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)nibbles);
+}
+
 #include "assemble.h"
 #endif

@@ -6,7 +6,8 @@
  * the low nibbles of words n and n + 4, and the words after them hold the higher bits.
  *
  * The including file defines `dot`, which sums the products of `count` such words with their inputs, and
- * BYTE_OFFSET, which is 128 if it takes 8-bit weights as unsigned and else 0.
+ * BYTE_OFFSET, which is 128 if it takes 8-bit weights as unsigned and else 0. Its `levels` turns each byte
+ * into that entry of IQ4_LEVELS, plus BYTE_OFFSET.
  */
 
 enum { MAX_GROUPS = 8, NEAR = 1024, FAR = 16384 };
@@ -28,6 +29,11 @@ typedef struct {
 
 INLINE Floats floats(Bits whole) { return __builtin_convertvector((Ints)whole, Floats); }
 
+/* The bits of a weight once it is unpacked. */
+INLINE int unpacked_bits(Encoding encoding) {
+    return encoding == IQ4_NL || encoding == IQ4_XS ? 8 : BLOCK_TYPES[encoding].bits;
+}
+
 INLINE void read_scales(Encoding encoding, const int8_t *header, int lane, Scales *s) {
     BlockType type = BLOCK_TYPES[encoding];
     const Half *halves = (const Half *)header + lane;
@@ -35,10 +41,21 @@ INLINE void read_scales(Encoding encoding, const int8_t *header, int lane, Scale
     Floats first = load_halves(halves), second = load_halves(halves + (type.halves - 1) * TILE);
     if (type.groups == 1) {
         store(s->scale[0] + lane, first);
+        float zero = unpacked_bits(encoding) == 8 ? BYTE_OFFSET : 1 << (type.bits - 1);
         if (encoding == Q4_1)
             store(s->offset[0] + lane, -second);
         else
-            store(s->offset[0] + lane, first * (encoding == Q4_0 ? 8.f : BYTE_OFFSET));
+            store(s->offset[0] + lane, first * zero);
+    } else if (encoding == IQ4_XS) {
+        /* Six bits each: a nibble of the word, and two bits of the second half. */
+        Bits low = *(const Bits *)words,
+             high = __builtin_convertvector(*(const Shorts *)(halves + TILE), Bits);
+        UNROLL
+        for (int i = 0; i < MAX_GROUPS; i++) {
+            Floats scale = first * floats(((low >> 4 * i & 15) | (high >> 2 * i & 3) << 4) - 32);
+            store(s->scale[i] + lane, scale);
+            store(s->offset[i] + lane, scale * (float)BYTE_OFFSET);
+        }
     } else if (encoding == Q6_K) {
         UNROLL
         for (int i = 0; i < 2 * MAX_GROUPS; i++) {
@@ -60,7 +77,8 @@ INLINE void read_scales(Encoding encoding, const int8_t *header, int lane, Scale
     }
 }
 
-INLINE void unpack(int bits, const uint32_t *planes, Bits *w) {
+INLINE void unpack(Encoding encoding, const uint32_t *planes, Bits *w) {
+    int bits = BLOCK_TYPES[encoding].bits;
     UNROLL
     for (int n = 0; n < 8; n++) {
         if (bits == 8) {
@@ -68,6 +86,7 @@ INLINE void unpack(int bits, const uint32_t *planes, Bits *w) {
             continue;
         }
         w[n] = *(const Bits *)(planes + n % 4 * TILE) >> n / 4 * 4 & 0x0f0f0f0f;
+        if (unpacked_bits(encoding) == 8) w[n] = levels(w[n]);
         if (bits == 4) continue;
         Bits high = *(const Bits *)(planes + (bits == 5 ? 4 : 4 + n / 4) * TILE);
         int at = bits == 5 ? n : n % 4 * 2;
@@ -78,10 +97,10 @@ INLINE void unpack(int bits, const uint32_t *planes, Bits *w) {
 /* Adds one group's products. The weights are unpacked once, and stay in registers for all the tokens. */
 INLINE void add_group(Encoding encoding, const uint32_t *planes, const Scales *s, int group, int lane,
                       const Group *x, int tokens, float (*sums)[TILE]) {
-    int bits = BLOCK_TYPES[encoding].bits, halved = encoding == Q6_K, index = group << halved;
+    int bits = unpacked_bits(encoding), halved = encoding == Q6_K, index = group << halved;
     Bits w[VECTORS][8];
     UNROLL
-    for (int v = 0; v < VECTORS; v++) unpack(bits, planes + lane + v * LANES, w[v]);
+    for (int v = 0; v < VECTORS; v++) unpack(encoding, planes + lane + v * LANES, w[v]);
     for (const Group *end = x + tokens; x < end; x++, sums++) {
         UNROLL
         for (int v = 0; v < VECTORS; v++) {
@@ -130,6 +149,30 @@ static TARGET __attribute__((noinline)) void sum_blocks(Encoding encoding, const
         ENCODED(Q4_K)
         ENCODED(Q5_K)
         ENCODED(Q6_K)
+        ENCODED(Q5_0)
+        ENCODED(IQ4_NL)
+        ENCODED(IQ4_XS)
         default: break;
+    }
+}
+
+static TARGET void widen(Encoding encoding, const int8_t *tiles, int output, int inputs, float *out) {
+    BlockType type = BLOCK_TYPES[encoding];
+    int own = output % TILE, lane = own / LANES * LANES;
+    const int8_t *w = tiles + (output - own) * row_bytes(encoding, inputs);
+    bool is_signed = unpacked_bits(encoding) == 8 && !BYTE_OFFSET;
+    Scales s;
+    for (float *end = out + inputs; out < end;) {
+        read_scales(encoding, w, lane, &s);
+        w += header_bytes(type) * TILE;
+        for (int group = 0; group < type.groups; group++, w += 4 * type.bits * TILE) {
+            Bits words[8];
+            unpack(encoding, (const uint32_t *)w + lane, words);
+            for (int i = 0; i < GROUP; i++) {
+                uint8_t q = words[i / 4][own - lane] >> i % 4 * 8;
+                int index = encoding == Q6_K ? 2 * group + i / 16 : group;
+                *out++ = s.scale[index][own] * (is_signed ? (int8_t)q : q) - s.offset[index][own];
+            }
+        }
     }
 }

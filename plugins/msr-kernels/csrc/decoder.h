@@ -4,19 +4,61 @@
 #include "kernels.h"
 #include "pool.h"
 
-enum { MAX_HEAD_DIM = 256 };
+enum { MAX_HEAD_DIM = 512 };
 
 typedef struct {
-    int vocab, hidden, intermediate, layers, heads, kv_heads, head_dim;
-    float eps;
-    int head_norms; /* whether queries and keys are normalised */
-    int rows, max_seq, max_tokens, max_wanted, cache_blocks, threads;
+    int vocab, hidden;
+    float logit_gain, logit_cap; /* a cap of 0 is none */
+    int rows, max_seq, max_tokens, max_wanted, threads;
+    int layers, ropes, caches;
 } Sizes;
 
+/* What a layer is, apart from its weights. A window or a cap of 0 is none. */
 typedef struct {
-    const float *attention_norm, *q_norm, *k_norm, *mlp_norm;
+    int32_t heads, kv_heads, head_dim, intermediate, window;
+    int32_t rope;                                   /* which of the decoder's */
+    int32_t activation;                             /* counted from GATE_SILU */
+    int32_t head_norms, after_attention, after_mlp; /* whether it has these norms */
+    float scale, cap, gain;
+} Plan;
+
+/* `weight` is NULL where there is no norm. */
+typedef struct {
+    const float *weight;
+    float eps;
+} Norm;
+
+/* Dimension i of a head turns with dimension i + count. Those from 2 * count on stay as they are. */
+typedef struct {
+    const float *frequencies;
+    int count;
+    float gain;
+    float *turns; /* for each token of the pass: cosines, then sines */
+} Rope;
+
+/* The keys and values of the layers that have one window. */
+typedef struct {
+    Half *data;           /* [blocks][each layer's key-value heads][keys, then values] */
+    const int32_t *table; /* [rows][row_blocks]: where each block of a row lies */
+    int window, blocks;
+    size_t block_stride;
+} Cache;
+
+typedef struct {
+    Plan plan;
+    Norm attention_norm, q_norm, k_norm, after_attention, mlp_norm, after_mlp;
     Matrix qkv, out, gate_up, down;
+    const Cache *cache;
+    size_t cache_offset; /* of its first head, within a block */
 } Layer;
+
+/* The halves that one key-value head takes in a block. */
+static inline size_t head_halves(const Plan *plan) { return (size_t)2 * BLOCK * plan->head_dim; }
+
+/* The first position that a token sees. */
+static inline int first_seen(int position, int window) {
+    return window && position >= window ? position - window + 1 : 0;
+}
 
 enum { SEEN = 1, ENDS = 2 };
 
@@ -49,17 +91,16 @@ typedef struct {
     const Kernels *kernels;
     Pool *pool;
     Layer *layers;
-    const float *final_norm;
+    Rope *ropes;
+    Cache *caches;
+    Norm final_norm;
     Matrix head;
-    const float *rope;     /* [max_seq][cosines, then sines] */
-    Half *cache;           /* [cache_blocks][layers * kv_heads, made odd][keys, then values] */
-    const int32_t *blocks; /* [rows][row_blocks]: where each block of a row lies in the cache */
-    size_t block_stride, row_blocks;
+    size_t row_blocks;
     Sampler *samplers;
     uint8_t *marks;
     uint32_t *drawn, *allowed;
     /* Activations, a row for each token. */
-    float *residual, *qkv, *attended, *inner, *logits, *x_scale;
+    float *residual, *update, *turns, *qkv, *attended, *inner, *logits, *x_scale;
     int16_t *x;
     Group *groups;
     int logits_stride;
@@ -67,9 +108,10 @@ typedef struct {
     size_t scratch_size;
 } Decoder;
 
-/* Points the decoder at the weights, and gives the number of bytes that it expects there, or 0 if the layout
- * does not fit. That has MAX_PARTS pairs of an encoding and a count of tiles for each matrix. */
-size_t decoder_map(Decoder *decoder, const char *weights, const int32_t *layout);
+/* Points a decoder whose layers have their plans at the weights, and tells whether those and the layout fit.
+ * The layout has MAX_PARTS pairs of an encoding and a count of tiles for each matrix. */
+bool decoder_map(Decoder *decoder, const char *weights, size_t bytes, const int32_t *layout);
+/* For a decoder that is mapped, and has its ropes. */
 bool decoder_allocate(Decoder *decoder);
 void decoder_free(Decoder *decoder);
 

@@ -24,18 +24,23 @@ enum {
 typedef uint16_t Half;
 typedef enum { FP32, BF16, FP16 } Format;
 
-/* In the order of ENCODINGS in _weights.py. */
-typedef enum { INT8, Q4_0, Q4_1, Q8_0, Q4_K, Q5_K, Q6_K, ENCODINGS } Encoding;
+/* New ones go last, since converted weights are kept with these numbers. */
+typedef enum { INT8, Q4_0, Q4_1, Q8_0, Q4_K, Q5_K, Q6_K, Q5_0, IQ4_NL, IQ4_XS, ENCODINGS } Encoding;
 
-/* One output's block: `halves` fp16 scales, `words` of packed scales, and `groups` groups of weights. */
+/* One output's block: its scales, in `halves` of 16 bits and `words` of 32, and `groups` of weights. */
 typedef struct {
     int bits, groups, halves, words;
 } BlockType;
 
 static const BlockType BLOCK_TYPES[ENCODINGS] = {
-    [Q4_0] = {4, 1, 1, 0}, [Q4_1] = {4, 1, 2, 0}, [Q8_0] = {8, 1, 1, 0},
-    [Q4_K] = {4, 8, 2, 3}, [Q5_K] = {5, 8, 2, 3}, [Q6_K] = {6, 8, 1, 4},
+    [Q4_0] = {4, 1, 1, 0}, [Q4_1] = {4, 1, 2, 0},   [Q8_0] = {8, 1, 1, 0},
+    [Q4_K] = {4, 8, 2, 3}, [Q5_K] = {5, 8, 2, 3},   [Q6_K] = {6, 8, 1, 4},
+    [Q5_0] = {5, 1, 1, 0}, [IQ4_NL] = {4, 1, 1, 0}, [IQ4_XS] = {4, 8, 2, 1},
 };
+
+/* What the four bits of an IQ4 weight stand for. */
+static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                      1,    13,   25,  38,  53,  69,  89,  113};
 
 static inline size_t header_bytes(BlockType type) { return 2 * type.halves + 4 * type.words; }
 
@@ -69,8 +74,8 @@ typedef struct {
     float scale, sum, half_sums[2];
 } Group;
 
-/* With GATE, a tile's first panel is the gate of its second, and the result is half as wide. */
-typedef enum { STORE, ADD, GATE } Epilogue;
+/* With a gate, a tile's first panel is activated and multiplies its second: the result is half as wide. */
+typedef enum { STORE, ADD, GATE_SILU, GATE_GELU, GATE_GELU_TANH } Epilogue;
 
 typedef struct {
     const Matrix *matrix;
@@ -86,10 +91,12 @@ typedef struct {
 typedef struct {
     const float *queries;  /* [heads][head_dim], already scaled */
     const Half *cache;     /* their key-value head, in the cache's first block */
-    const int32_t *blocks; /* where each block of their row lies */
+    const int32_t *blocks; /* where each block lies, from the first that they see */
     size_t block_stride;
-    int heads, head_dim, length;
-    float *scores; /* scratch: HEADS_AT_ONCE times the length in whole blocks */
+    int heads, head_dim;
+    int start, length; /* they see the positions from `start`, which is below BLOCK, up to `length` */
+    float cap;         /* a soft cap on the scores, or 0 */
+    float *scores;     /* scratch: HEADS_AT_ONCE times the length in whole blocks */
     float *out;
 } Attention;
 
@@ -112,6 +119,10 @@ typedef struct {
     void (*attend)(const Attention *attention);
     /* Overwrites `count` logits, a whole number of panels. Gives -1 if they are not finite. */
     int (*draw)(float *logits, int count, const Draw *draw, int32_t *scratch);
+    /* Multiplies by `gain`, and then applies a soft cap unless that is 0. */
+    void (*scale)(float *x, int count, float gain, float cap);
+    /* One output's weights as floats, from a matrix of blocks in tiles. */
+    void (*widen)(Encoding encoding, const int8_t *tiles, int output, int inputs, float *out);
 } Kernels;
 
 extern const Kernels plain_kernels;

@@ -19,7 +19,8 @@ enum {
 
 static const char *const NAMES[ENCODINGS] = {
     [INT8] = "int8", [Q4_0] = "Q4_0", [Q4_1] = "Q4_1", [Q8_0] = "Q8_0",
-    [Q4_K] = "Q4_K", [Q5_K] = "Q5_K", [Q6_K] = "Q6_K",
+    [Q4_K] = "Q4_K", [Q5_K] = "Q5_K", [Q6_K] = "Q6_K", [Q5_0] = "Q5_0",
+    [IQ4_NL] = "IQ4_NL", [IQ4_XS] = "IQ4_XS",
 };
 
 typedef struct {

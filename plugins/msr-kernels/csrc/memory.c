@@ -5,6 +5,7 @@
 
 typedef struct {
     const char *weights;
+    const float *end;
     const int32_t *layout;
     bool fits;
 } Cursor;
@@ -35,23 +36,33 @@ static Matrix take_matrix(Cursor *cursor, int outputs, int inputs) {
     return matrix;
 }
 
-/* The order is that of a step, and of `pack` in _weights.py. */
-size_t decoder_map(Decoder *d, const char *weights, const int32_t *layout) {
+/* Its epsilon has a panel to itself, which keeps what follows aligned. */
+static Norm take_norm(Cursor *cursor, int count, bool present) {
+    if (!present) return (Norm){0};
+    const float *eps = take_floats(cursor, PANEL), *weight = take_floats(cursor, count);
+    return (Norm){weight, weight + count <= cursor->end ? *eps : 0};
+}
+
+/* The order is that of a step, and of `pack` in msr-llm's native/weights.py. */
+bool decoder_map(Decoder *d, const char *weights, size_t bytes, const int32_t *layout) {
     const Sizes *s = &d->sizes;
-    Cursor cursor = {weights, layout, true};
+    Cursor cursor = {weights, (const float *)(weights + bytes), layout, true};
     for (Layer *layer = d->layers; layer < d->layers + s->layers; layer++) {
-        layer->attention_norm = take_floats(&cursor, s->hidden);
-        layer->qkv = take_matrix(&cursor, (s->heads + 2 * s->kv_heads) * s->head_dim, s->hidden);
-        layer->q_norm = s->head_norms ? take_floats(&cursor, s->head_dim) : NULL;
-        layer->k_norm = s->head_norms ? take_floats(&cursor, s->head_dim) : NULL;
-        layer->out = take_matrix(&cursor, s->hidden, s->heads * s->head_dim);
-        layer->mlp_norm = take_floats(&cursor, s->hidden);
-        layer->gate_up = take_matrix(&cursor, 2 * s->intermediate, s->hidden);
-        layer->down = take_matrix(&cursor, s->hidden, s->intermediate);
+        const Plan *p = &layer->plan;
+        layer->attention_norm = take_norm(&cursor, s->hidden, true);
+        layer->qkv = take_matrix(&cursor, (p->heads + 2 * p->kv_heads) * p->head_dim, s->hidden);
+        layer->q_norm = take_norm(&cursor, p->head_dim, p->head_norms);
+        layer->k_norm = take_norm(&cursor, p->head_dim, p->head_norms);
+        layer->out = take_matrix(&cursor, s->hidden, p->heads * p->head_dim);
+        layer->after_attention = take_norm(&cursor, s->hidden, p->after_attention);
+        layer->mlp_norm = take_norm(&cursor, s->hidden, true);
+        layer->gate_up = take_matrix(&cursor, 2 * p->intermediate, s->hidden);
+        layer->down = take_matrix(&cursor, s->hidden, p->intermediate);
+        layer->after_mlp = take_norm(&cursor, s->hidden, p->after_mlp);
     }
-    d->final_norm = take_floats(&cursor, s->hidden);
+    d->final_norm = take_norm(&cursor, s->hidden, true);
     d->head = take_matrix(&cursor, s->vocab, s->hidden);
-    return cursor.fits ? cursor.weights - weights : 0;
+    return cursor.fits && cursor.weights == weights + bytes;
 }
 
 static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
@@ -64,23 +75,26 @@ static void *allocate(size_t bytes, bool *ok) {
 
 bool decoder_allocate(Decoder *d) {
     const Sizes *s = &d->sizes;
-    size_t tokens = s->max_tokens, queries = s->heads * s->head_dim;
+    size_t tokens = s->max_tokens, queries = 0, qkv = 0, inner = 0, turns = 0;
+    for (const Layer *layer = d->layers; layer < d->layers + s->layers; layer++) {
+        queries = larger(queries, layer->out.inputs);
+        qkv = larger(qkv, layer->qkv.outputs);
+        inner = larger(inner, layer->down.inputs);
+    }
+    for (int rope = 0; rope < s->ropes; rope++) turns += 2 * d->ropes[rope].count;
     bool ok = true;
-    /* An odd stride spreads a head's blocks over the sets of the processor's caches. */
-    d->block_stride = (size_t)(s->layers * s->kv_heads | 1) * 2 * BLOCK * s->head_dim;
-    d->row_blocks = round_up(s->max_seq, BLOCK) / BLOCK;
     d->logits_stride = round_up(s->vocab, TILE);
-    d->scratch_size =
-        4 * larger(larger(s->hidden, d->logits_stride), HEADS_AT_ONCE * round_up(s->max_seq, BLOCK));
+    d->scratch_size = 4 * larger(larger(s->hidden, d->logits_stride), HEADS_AT_ONCE * d->row_blocks * BLOCK);
     d->scratch = allocate(s->threads * d->scratch_size, &ok);
-    d->layers = allocate(s->layers * sizeof(Layer), &ok);
     d->residual = allocate(tokens * s->hidden * sizeof(float), &ok);
-    d->qkv = allocate(tokens * (queries + 2 * s->kv_heads * s->head_dim) * sizeof(float), &ok);
+    d->update = allocate(tokens * s->hidden * sizeof(float), &ok);
+    d->turns = allocate(tokens * (turns + 1) * sizeof(float), &ok);
+    d->qkv = allocate(tokens * qkv * sizeof(float), &ok);
     d->attended = allocate(tokens * queries * sizeof(float), &ok);
-    d->inner = allocate(tokens * s->intermediate * sizeof(float), &ok);
+    d->inner = allocate(tokens * inner * sizeof(float), &ok);
     d->logits = allocate((size_t)s->max_wanted * d->logits_stride * sizeof(float), &ok);
     d->x_scale = allocate(tokens * sizeof(float), &ok);
-    size_t widest = larger(larger(s->hidden, s->intermediate), queries);
+    size_t widest = larger(larger(s->hidden, inner), queries);
     d->x = allocate(tokens * widest * sizeof(int16_t), &ok);
     d->groups = allocate(tokens * (widest / GROUP + 1) * sizeof(Group), &ok);
     d->samplers = calloc(s->rows, sizeof(Sampler));
@@ -93,13 +107,16 @@ bool decoder_allocate(Decoder *d) {
                                      .marks = d->marks + row * s->vocab,
                                      .drawn = d->drawn + row * s->vocab,
                                      .allowed = d->allowed + row * mask_words(s->vocab)};
+    for (size_t rope = 0, used = 0; rope < (size_t)s->ropes; used += tokens * 2 * d->ropes[rope++].count)
+        d->ropes[rope].turns = d->turns + used;
     d->pool = pool_open(s->threads);
     return d->pool != NULL;
 }
 
 void decoder_free(Decoder *d) {
     if (d->pool) pool_close(d->pool);
-    void *owned[] = {d->scratch, d->layers, d->residual, d->qkv,      d->attended, d->inner, d->logits,
-                     d->x_scale, d->x,      d->groups,   d->samplers, d->marks,    d->drawn, d->allowed};
+    void *owned[] = {d->layers, d->ropes,  d->caches,   d->scratch, d->residual, d->update,
+                     d->turns,  d->qkv,    d->attended, d->inner,   d->logits,   d->x_scale,
+                     d->x,      d->groups, d->samplers, d->marks,   d->drawn,    d->allowed};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
 }

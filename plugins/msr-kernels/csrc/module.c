@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "decoder.h"
 
@@ -17,11 +18,14 @@ static const Kernels *const ALL_KERNELS[] = {
     NULL,
 };
 
-enum { WEIGHTS, LAYOUT, ROPE, CACHE, BLOCKS, VIEWS };
+static const char SESSION[] = "msr_kernels.Session";
+/* Far past any model's sizes. They keep every count of the step within an int. */
+enum { MOST_HEADS = 1 << 12, MOST = 1 << 16, WIDEST = 1 << 26, LONGEST = 1 << 28 };
 
 typedef struct {
     Decoder decoder;
-    Py_buffer views[VIEWS];
+    Py_buffer *views;
+    int held; /* of the views */
     int32_t *tokens;
     int lines; /* of logits, from the last pass */
 } Session;
@@ -32,7 +36,8 @@ static bool require(bool holds, const char *problem) {
 }
 
 static bool below(int value, int limit) { return 0 <= value && value < limit; }
-static bool whole_panels(int size) { return size > 0 && size % PANEL == 0; }
+static bool counts(Py_ssize_t value, int most) { return 0 < value && value <= most; }
+static bool whole_panels(int size) { return counts(size, WIDEST) && size % PANEL == 0; }
 static Py_ssize_t size_of(int format) { return format == FP32 ? 4 : 2; }
 
 int find_kernels(PyObject *name, void *found) {
@@ -45,7 +50,7 @@ int find_kernels(PyObject *name, void *found) {
 }
 
 static int find_session(PyObject *capsule, void *found) {
-    return (*(Session **)found = PyCapsule_GetPointer(capsule, "msr_llm.Session")) != NULL;
+    return (*(Session **)found = PyCapsule_GetPointer(capsule, SESSION)) != NULL;
 }
 
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
@@ -81,12 +86,18 @@ static PyObject *pack(PyObject *module, PyObject *args) {
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
+/* 0 unless the encoding is one of blocks, and the inputs are whole ones. */
+static Py_ssize_t block_row_bytes(int encoding, int inputs) {
+    return below(encoding, ENCODINGS) && encoding != INT8 && counts(inputs, WIDEST)
+               ? row_bytes(encoding, inputs)
+               : 0;
+}
+
 static PyObject *repack(PyObject *module, PyObject *args) {
     Py_buffer rows, tiles;
     int encoding, outputs, inputs;
     if (!PyArg_ParseTuple(args, "iy*iiw*", &encoding, &rows, &outputs, &inputs, &tiles)) return NULL;
-    bool known = below(encoding, ENCODINGS) && encoding != INT8 && outputs > 0 && inputs > 0;
-    Py_ssize_t row = known ? row_bytes(encoding, inputs) : 0;
+    Py_ssize_t row = counts(outputs, 2 * WIDEST) ? block_row_bytes(encoding, inputs) : 0;
     bool ok = require(row && rows.len == row * outputs && tiles.len == row * round_up(outputs, TILE),
                       "the buffers do not fit the matrix");
     if (ok) {
@@ -99,58 +110,135 @@ static PyObject *repack(PyObject *module, PyObject *args) {
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *widen(PyObject *module, PyObject *args) {
+    Py_buffer tiles;
+    int encoding, output, inputs;
+    if (!PyArg_ParseTuple(args, "iy*ii", &encoding, &tiles, &output, &inputs)) return NULL;
+    Py_ssize_t row = block_row_bytes(encoding, inputs);
+    PyObject *floats = NULL;
+    if (require(row && output >= 0 && output / TILE < tiles.len / (row * TILE),
+                "the output is outside the matrix"))
+        floats = PyBytes_FromStringAndSize(NULL, sizeof(float) * inputs);
+    if (floats) plain_kernels.widen(encoding, tiles.buf, output, inputs, (float *)PyBytes_AsString(floats));
+    PyBuffer_Release(&tiles);
+    return floats;
+}
+
 static void free_session(Session *session) {
     decoder_free(&session->decoder);
-    for (int view = 0; view < VIEWS; view++) PyBuffer_Release(&session->views[view]);
+    for (int view = 0; view < session->held; view++) PyBuffer_Release(&session->views[view]);
+    free(session->views);
     free(session->tokens);
     free(session);
 }
 
-static void drop_capsule(PyObject *capsule) {
-    free_session(PyCapsule_GetPointer(capsule, "msr_llm.Session"));
+static void drop_capsule(PyObject *capsule) { free_session(PyCapsule_GetPointer(capsule, SESSION)); }
+
+/* An object's memory, which stays where it is for as long as the session lasts. */
+static const Py_buffer *hold(Session *session, PyObject *object, int flags) {
+    Py_buffer *view = &session->views[session->held];
+    if (PyObject_GetBuffer(object, view, flags)) return NULL;
+    session->held++;
+    return view;
 }
 
-static bool set_up(Session *session) {
+static bool read_rope(Session *session, PyObject *given, Rope *rope) {
+    PyObject *frequencies;
+    const Py_buffer *view;
+    if (!PyArg_Parse(given, "(Of)", &frequencies, &rope->gain) ||
+        !(view = hold(session, frequencies, PyBUF_SIMPLE)))
+        return false;
+    rope->frequencies = view->buf;
+    rope->count = view->len / sizeof(float);
+    return require(view->len % sizeof(float) == 0 && view->len <= 2 * MAX_HEAD_DIM,
+                   "a rope does not fit a head");
+}
+
+static bool read_cache(Session *session, PyObject *given, Cache *cache) {
+    const Decoder *d = &session->decoder;
+    PyObject *memory, *pages;
+    const Py_buffer *data, *table;
+    if (!PyArg_Parse(given, "(iiOO)", &cache->window, &cache->blocks, &memory, &pages) ||
+        !(data = hold(session, memory, PyBUF_WRITABLE)) || !(table = hold(session, pages, PyBUF_SIMPLE)) ||
+        !require(cache->window >= 0 && cache->blocks > 0 &&
+                     (size_t)table->len == 4 * d->row_blocks * d->sizes.rows,
+                 "a cache does not fit the model"))
+        return false;
+    cache->data = data->buf;
+    cache->table = table->buf;
+    cache->block_stride = data->len / sizeof(Half) / cache->blocks;
+    return true;
+}
+
+/* Also gives the layer its place in the cache of its window, after the earlier layers'. */
+static bool read_layer(Decoder *d, PyObject *given, Layer *layer) {
+    Plan *p = &layer->plan;
+    if (!PyArg_Parse(given, "(iiiiiiipppfff)", &p->heads, &p->kv_heads, &p->head_dim, &p->intermediate,
+                     &p->window, &p->rope, &p->activation, &p->head_norms, &p->after_attention, &p->after_mlp,
+                     &p->scale, &p->cap, &p->gain) ||
+        !require(whole_panels(p->intermediate) && whole_panels(p->head_dim) && p->head_dim <= MAX_HEAD_DIM &&
+                     counts(p->heads, MOST_HEADS) && p->kv_heads > 0 && p->heads % p->kv_heads == 0 &&
+                     below(p->rope, d->sizes.ropes) && 2 * d->ropes[p->rope].count <= p->head_dim &&
+                     below(p->activation, GATE_GELU_TANH - GATE_SILU + 1),
+                 "the native step does not support this layer"))
+        return false;
+    for (const Cache *cache = d->caches; cache < d->caches + d->sizes.caches; cache++)
+        if (cache->window == p->window) layer->cache = cache;
+    for (const Layer *earlier = d->layers; earlier < layer; earlier++)
+        if (earlier->cache == layer->cache)
+            layer->cache_offset += earlier->plan.kv_heads * head_halves(&earlier->plan);
+    return require(
+        layer->cache && layer->cache_offset + p->kv_heads * head_halves(p) <= layer->cache->block_stride,
+        "a cache does not fit the model");
+}
+
+static bool out_of_memory(void) {
+    PyErr_SetString(PyExc_MemoryError, "the native step ran out of memory or threads");
+    return false;
+}
+
+static bool set_up(Session *session, PyObject *args) {
     Decoder *d = &session->decoder;
-    const Sizes *s = &d->sizes;
-    const Py_buffer *views = session->views;
-    if (!require(whole_panels(s->hidden) && whole_panels(s->intermediate) && whole_panels(s->head_dim) &&
-                     s->head_dim <= MAX_HEAD_DIM && s->vocab > 0 && s->layers > 0 && s->heads > 0 &&
-                     s->kv_heads > 0 && s->heads % s->kv_heads == 0 && s->rows > 0 && s->max_seq > 0 &&
-                     s->max_tokens > 0 && s->max_wanted > 0 && s->cache_blocks > 0 && s->threads > 0,
+    Sizes *s = &d->sizes;
+    PyObject *weights, *layers, *ropes, *caches;
+    const char *layout;
+    Py_ssize_t layout_bytes;
+    if (!PyArg_ParseTuple(args, "O&(iiff)(iiiii)Oy#O!O!O!", find_kernels, &d->kernels, &s->vocab, &s->hidden,
+                          &s->logit_gain, &s->logit_cap, &s->rows, &s->max_seq, &s->max_tokens,
+                          &s->max_wanted, &s->threads, &weights, &layout, &layout_bytes, &PyTuple_Type,
+                          &layers, &PyTuple_Type, &ropes, &PyTuple_Type, &caches) ||
+        !require(whole_panels(s->hidden) && counts(s->vocab, WIDEST) && counts(s->max_seq, LONGEST) &&
+                     counts(s->rows, MOST) && counts(s->max_tokens, MOST) && counts(s->max_wanted, MOST) &&
+                     counts(s->threads, MOST) && counts(PyTuple_Size(layers), MOST) &&
+                     counts(PyTuple_Size(ropes), MOST) && counts(PyTuple_Size(caches), MOST),
                  "the native step does not support these sizes"))
         return false;
+    s->layers = PyTuple_Size(layers), s->ropes = PyTuple_Size(ropes), s->caches = PyTuple_Size(caches);
+    d->row_blocks = round_up(s->max_seq, BLOCK) / BLOCK;
+    d->layers = calloc(s->layers, sizeof(Layer));
+    d->ropes = calloc(s->ropes, sizeof(Rope));
+    d->caches = calloc(s->caches, sizeof(Cache));
+    session->views = calloc(1 + s->ropes + 2 * s->caches, sizeof(Py_buffer));
     session->tokens = calloc(s->rows, sizeof(int32_t));
-    if (!session->tokens || !decoder_allocate(d)) {
-        PyErr_SetString(PyExc_MemoryError, "the native step ran out of memory or threads");
-        return false;
-    }
-    d->rope = views[ROPE].buf;
-    d->cache = views[CACHE].buf;
-    d->blocks = views[BLOCKS].buf;
-    return require(views[LAYOUT].len == (Py_ssize_t)8 * MAX_PARTS * (4 * s->layers + 1) &&
-                       views[WEIGHTS].len > 0 &&
-                       decoder_map(d, views[WEIGHTS].buf, views[LAYOUT].buf) == (size_t)views[WEIGHTS].len &&
-                       (size_t)views[BLOCKS].len == 4 * d->row_blocks * s->rows &&
-                       views[ROPE].len == (Py_ssize_t)4 * s->max_seq * s->head_dim &&
-                       (size_t)views[CACHE].len == sizeof(Half) * s->cache_blocks * d->block_stride,
-                   "the buffers do not fit the model");
+    if (!d->layers || !d->ropes || !d->caches || !session->views || !session->tokens) return out_of_memory();
+    for (int i = 0; i < s->ropes; i++)
+        if (!read_rope(session, PyTuple_GetItem(ropes, i), &d->ropes[i])) return false;
+    for (int i = 0; i < s->caches; i++)
+        if (!read_cache(session, PyTuple_GetItem(caches, i), &d->caches[i])) return false;
+    for (int i = 0; i < s->layers; i++)
+        if (!read_layer(d, PyTuple_GetItem(layers, i), &d->layers[i])) return false;
+    const Py_buffer *view = hold(session, weights, PyBUF_SIMPLE);
+    return view &&
+           require(layout_bytes == (Py_ssize_t)8 * MAX_PARTS * (4 * s->layers + 1) &&
+                       decoder_map(d, view->buf, view->len, (const int32_t *)layout),
+                   "the weights do not fit the model") &&
+           (decoder_allocate(d) || out_of_memory());
 }
 
 static PyObject *open_session(PyObject *module, PyObject *args) {
     Session *session = calloc(1, sizeof(Session));
     if (!session) return PyErr_NoMemory();
-    Decoder *d = &session->decoder;
-    Sizes *s = &d->sizes;
-    Py_buffer *views = session->views;
-    PyObject *capsule = NULL;
-    if (PyArg_ParseTuple(args, "O&(iiiiiiif)p(iiiiii)y*y*y*w*y*", find_kernels, &d->kernels, &s->vocab,
-                         &s->hidden, &s->intermediate, &s->layers, &s->heads, &s->kv_heads, &s->head_dim,
-                         &s->eps, &s->head_norms, &s->rows, &s->max_seq, &s->max_tokens, &s->max_wanted,
-                         &s->cache_blocks, &s->threads, &views[WEIGHTS], &views[LAYOUT], &views[ROPE],
-                         &views[CACHE], &views[BLOCKS]) &&
-        set_up(session))
-        capsule = PyCapsule_New(session, "msr_llm.Session", drop_capsule);
+    PyObject *capsule = set_up(session, args) ? PyCapsule_New(session, SESSION, drop_capsule) : NULL;
     if (!capsule) free_session(session);
     return capsule;
 }
@@ -212,8 +300,10 @@ static int check_entries(const Decoder *d, const Entry *entries, Py_ssize_t coun
     for (const Entry *entry = entries; entry < entries + count; entry++) {
         wanted += entry->wanted != 0;
         bool ok = below(entry->row, s->rows) && below(entry->position, s->max_seq) && wanted <= s->max_wanted;
-        for (int block = 0; ok && block <= entry->position / BLOCK; block++)
-            ok = below(d->blocks[entry->row * d->row_blocks + block], s->cache_blocks);
+        for (const Cache *cache = d->caches; ok && cache < d->caches + s->caches; cache++)
+            for (int block = first_seen(entry->position, cache->window) / BLOCK;
+                 ok && block <= entry->position / BLOCK; block++)
+                ok = below(cache->table[entry->row * d->row_blocks + block], cache->blocks);
         if (!require(ok, "a row, position or block is out of range")) return -1;
     }
     return wanted;
@@ -257,6 +347,7 @@ static PyMethodDef METHODS[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
     {"repack", repack, METH_VARARGS, NULL},
+    {"widen", widen, METH_VARARGS, NULL},
     {"open", open_session, METH_VARARGS, NULL},
     {"begin", begin, METH_VARARGS, NULL},
     {"allow", allow, METH_VARARGS, NULL},
@@ -271,7 +362,8 @@ PyMODINIT_FUNC PyInit_cpu(void) {
     PyObject *module = PyModule_Create(&MODULE);
     if (module && (PyModule_AddIntMacro(module, PANEL) || PyModule_AddIntMacro(module, TILE) ||
                    PyModule_AddIntMacro(module, BLOCK) || PyModule_AddIntMacro(module, MAX_HEAD_DIM) ||
-                   PyModule_AddIntMacro(module, MAX_PARTS) || add_linear(module)))
+                   PyModule_AddIntMacro(module, MAX_PARTS) || PyModule_AddIntMacro(module, MAP_NORESERVE) ||
+                   add_linear(module)))
         Py_CLEAR(module);
     return module;
 }

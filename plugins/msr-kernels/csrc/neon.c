@@ -92,5 +92,7 @@ INLINE Bits dot(const Bits *w, const int8_t *x, int count, int bits) {
     return (Bits)total;
 }
 
+INLINE Bits levels(Bits nibbles) { return (Bits)vqtbl1q_s8(vld1q_s8(IQ4_LEVELS), (uint8x16_t)nibbles); }
+
 #include "assemble.h"
 #endif

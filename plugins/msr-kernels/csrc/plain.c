@@ -38,4 +38,12 @@ INLINE Bits dot(const Bits *w, const int8_t *x, int count, int bits) {
     return (Bits)total;
 }
 
+INLINE Bits levels(Bits nibbles) {
+    int8_t bytes[sizeof nibbles];
+    memcpy(bytes, &nibbles, sizeof bytes);
+    for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = IQ4_LEVELS[bytes[i]];
+    memcpy(&nibbles, bytes, sizeof bytes);
+    return nibbles;
+}
+
 #include "assemble.h"

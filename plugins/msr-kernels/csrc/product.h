@@ -4,17 +4,19 @@ static TARGET void finish_token(const Product *product, int tile, int token, con
     float *y = product->y + (size_t)token * product->y_stride;
     int first = tile * TILE;
     const float *bias = product->matrix->bias + first;
-    if (product->epilogue == GATE) {
+    Epilogue epilogue = product->epilogue;
+    if (epilogue >= GATE_SILU) {
         for (int i = 0; i < PANEL; i += LANES) {
             Floats gate = load(sums + i) + load(bias + i),
                    up = load(sums + PANEL + i) + load(bias + PANEL + i);
-            store(y + tile * PANEL + i, gate / (1 + exponential(-gate)) * up);
+            gate = epilogue == GATE_SILU ? silu(gate) : epilogue == GATE_GELU ? gelu(gate) : gelu_tanh(gate);
+            store(y + tile * PANEL + i, gate * up);
         }
         return;
     }
     for (int i = 0; i < TILE && first + i < product->matrix->outputs; i += LANES) {
         Floats value = load(sums + i) + load(bias + i);
-        if (product->epilogue == ADD) value += load(y + first + i);
+        if (epilogue == ADD) value += load(y + first + i);
         store(y + first + i, value);
     }
 }

@@ -7,25 +7,32 @@
 static const struct {
     int halves, words, weights;
 } FIELDS[ENCODINGS] = {
-    [Q4_0] = {0, 0, 2},  [Q4_1] = {0, 0, 4},  [Q8_0] = {0, 0, 2},
-    [Q4_K] = {0, 4, 16}, [Q5_K] = {0, 4, 48}, [Q6_K] = {208, 192, 0},
+    [Q4_0] = {0, 0, 2},  [Q4_1] = {0, 0, 4},   [Q8_0] = {0, 0, 2},
+    [Q4_K] = {0, 4, 16}, [Q5_K] = {0, 4, 48},  [Q6_K] = {208, 192, 0},
+    [Q5_0] = {0, 0, 6},  [IQ4_NL] = {0, 0, 2}, [IQ4_XS] = {0, 4, 8},
 };
 
 static void read_group(Encoding encoding, const uint8_t *restrict block, int group, uint8_t *restrict q) {
     const uint8_t *low = block + FIELDS[encoding].weights;
     if (encoding == Q8_0) {
         memcpy(q, low, GROUP);
-    } else if (encoding == Q4_0 || encoding == Q4_1) {
-        for (int i = 0; i < 16; i++) q[i] = low[i] & 15, q[16 + i] = low[i] >> 4;
     } else if (encoding == Q6_K) {
         const uint8_t *high = block + 128 + group / 4 * 32;
         low += group / 4 * 64 + group % 2 * 32;
         for (int i = 0; i < GROUP; i++)
             q[i] = (low[i] >> (group & 2) * 2 & 15) | (high[i] >> group % 4 * 2 & 3) << 4;
-    } else {
+    } else if (encoding == Q4_K || encoding == Q5_K) {
         for (int i = 0; i < GROUP; i++) q[i] = low[group / 2 * 32 + i] >> group % 2 * 4 & 15;
         if (encoding == Q5_K)
             for (int i = 0; i < GROUP; i++) q[i] |= (block[16 + i] >> group & 1) << 4;
+    } else {
+        low += group * 16;
+        for (int i = 0; i < 16; i++) q[i] = low[i] & 15, q[16 + i] = low[i] >> 4;
+        if (encoding == Q5_0) {
+            uint32_t fifths;
+            memcpy(&fifths, block + 2, sizeof fifths);
+            for (int i = 0; i < GROUP; i++) q[i] |= (fifths >> i & 1) << 4;
+        }
     }
 }
 

@@ -25,6 +25,14 @@ static TARGET void norm(const float *x, const float *weight, float eps, int coun
     for (int i = 0; i < count; i += LANES) store(out + i, load(x + i) * gain * load(weight + i));
 }
 
+static TARGET void scale_row(float *x, int count, float gain, float cap) {
+    for (int i = 0; i < count; i += LANES) {
+        Floats value = load(x + i) * gain;
+        if (cap) value = capped(value, cap);
+        store(x + i, value);
+    }
+}
+
 static TARGET float quantize(const float *x, int count, int16_t *out) {
     Floats top = {0}, sum = {0};
     for (int i = 0; i < count; i += LANES) {

@@ -58,6 +58,25 @@ INLINE Floats exponential(Floats x) {
     return where(vanishes, splat(0), series * (Floats)((Bits)(n + 127) << 23));
 }
 
+INLINE Floats silu(Floats x) { return x / (1 + exponential(-x)); }
+
+/* 1 + tanh(u) is twice the logistic function of 2u. */
+INLINE Floats gelu_tanh(Floats x) {
+    return x / (1 + exponential(x * (-1.59576912f - 0.0713548163f * x * x)));
+}
+
+/* The normal distribution's tail is by Abramowitz and Stegun's formula 26.2.17, to within 1e-7. */
+INLINE Floats gelu(Floats x) {
+    Floats t = 1 / (1 + 0.2316419f * magnitude(x));
+    Floats series = t * (0.319381530f +
+                         t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+    Floats tail = series * 0.398942280f * exponential(x * x * -0.5f);
+    return x * where(x > 0, 1 - tail, tail);
+}
+
+/* cap * tanh(x / cap) */
+INLINE Floats capped(Floats x, float cap) { return cap - 2 * cap / (1 + exponential(x * (2 / cap))); }
+
 INLINE float largest(const float *x, int count) {
     Floats best = load(x);
     for (int i = LANES; i < count; i += LANES) best = larger(load(x + i), best);

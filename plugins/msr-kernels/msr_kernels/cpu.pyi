@@ -9,6 +9,7 @@ TILE: int
 BLOCK: int
 MAX_HEAD_DIM: int
 MAX_PARTS: int
+MAP_NORESERVE: int
 
 def instruction_sets() -> list[str]:
     """Those that this processor has, the fastest first."""
@@ -24,19 +25,25 @@ def pack(
     /,
 ) -> None: ...
 def repack(encoding: int, rows: NDArray[Any], outputs: int, inputs: int, tiles: NDArray[Any], /) -> None: ...
+def widen(encoding: int, tiles: NDArray[Any], output: int, inputs: int, /) -> bytes:
+    """One output's weights in fp32, from the tiles that `repack` made."""
+
 def open(
     instructions: str,
-    shape: tuple[Any, ...],
-    head_norms: bool,
-    rows_max_seq_max_tokens_max_wanted_cache_blocks_threads: tuple[int, int, int, int, int, int],
+    vocab_hidden_logit_gain_logit_cap: tuple[int, int, float, float],
+    rows_max_seq_max_tokens_max_wanted_threads: tuple[int, int, int, int, int],
     weights: NDArray[Any],
     layout: bytes,
-    rope: NDArray[Any],
-    cache: NDArray[Any],
-    blocks: NDArray[Any],
+    layers: tuple[tuple[Any, ...], ...],
+    ropes: tuple[tuple[NDArray[Any], float], ...],
+    caches: tuple[tuple[int, int, NDArray[Any], NDArray[Any]], ...],
     /,
 ) -> Session:
-    """Starts the threads, which end when the session is dropped."""
+    """Starts the threads, which end when the session is dropped.
+
+    A layer is the fields of `Plan` in csrc/decoder.h, and a rope is its fp32 frequencies and its gain.
+    Each window has a cache: that window, its number of blocks, their memory, and the rows' int32 table.
+    """
 
 def begin(
     session: Session,

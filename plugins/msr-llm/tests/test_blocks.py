@@ -29,6 +29,10 @@ SCALES = {
     "Q5_K": {0: 5e-5, 2: 7.75e-4},
     "Q6_K": {208: 2e-5},
     "Q5_0": {0: 3e-3},
+    "IQ4_NL": {0: 4e-4},
+    "IQ4_XS": {0: 2e-5},
+    # The step has no kernel for this one.
+    "Q5_1": {0: 3e-3, 2: -4.65e-2},
 }
 MIXES = {kind: {"": kind} for kind in SCALES} | {
     "Q4_K_M": {"v_proj": "Q6_K", "down_proj": "Q6_K", "embed": "Q6_K", "": "Q4_K"},
@@ -65,6 +69,11 @@ def wide(make_checkpoint):
     return make_checkpoint("qwen2", hidden_size=256, intermediate_size=512, num_attention_heads=8)
 
 
+@pytest.fixture(scope="module")
+def tied_wide(make_checkpoint):
+    return make_checkpoint(hidden_size=256, intermediate_size=256, head_dim=64, tie_word_embeddings=True)
+
+
 def native(folder, source, instructions, precision="int8"):
     llama = Checkpoint(folder).architecture()
     return NativeBackend(PackedWeights(llama, pack(llama, source, precision), instructions), 64, 2, 2)
@@ -89,13 +98,36 @@ def test_logits_equal_torchs_and_no_bit_depends_on_the_pass(wide, mix, instructi
     assert torch.equal(alone, ours)
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", "Q4_K", "Q5_K", "Q6_K", "Q8_0"])
+@pytest.mark.parametrize("kind", SCALES)
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_embedding_in_blocks_gives_the_rows_of_the_file(wide, tied_wide, kind, tied):
+    folder = tied_wide if tied else wide
+    source = RandomBlocks(folder, {"": kind})
+    rows = native(folder, source, "plain").embed(range(259))
+    torch.testing.assert_close(rows, source.read("model.embed_tokens.weight", 259, 256), rtol=1e-6, atol=1e-8)
+
+
+def test_a_tied_embedding_in_blocks_is_held_once(tied_wide):
+    family, source = (
+        Checkpoint(tied_wide).architecture(),
+        RandomBlocks(tied_wide, {"embed": "Q8_0", "": "Q5_0"}),
+    )
+    packed = pack(family, source, "int8")
+    assert packed.table_start < packed.step_bytes == len(packed.data)
+    [ours], theirs = (
+        native(tied_wide, source, "plain").forward([Feed(0, 0, TOKENS)]),
+        in_torch(tied_wide, source),
+    )
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()
+
+
+@pytest.mark.parametrize("kind", [kind for kind in SCALES if kind != "Q5_1"])
 def test_weights_take_no_more_memory_than_in_the_file(wide, kind):
     llama, source = Checkpoint(wide).architecture(), RandomBlocks(wide, {"": kind})
     names = [name for name in source.names() if name.endswith(("proj.weight", "head.weight"))]
     stored = sum(source.matrix(name, *source.stored(name).shape).data.size for name in names)
     # The rest is each output's bias, the norms, and the head's last tile.
-    assert stored < pack(llama, source, "int8").table_start < 1.07 * stored
+    assert stored < pack(llama, source, "int8").step_bytes < 1.07 * stored
 
 
 def test_int4_is_near_the_original_and_about_half_the_size_of_int8(backbone, wide):
@@ -103,7 +135,7 @@ def test_int4_is_near_the_original_and_about_half_the_size_of_int8(backbone, wid
     [ours] = native(wide, source, "plain", "int4").forward([Feed(0, 0, TOKENS[:1])])
     [int8] = native(wide, source, "plain").forward([Feed(0, 0, TOKENS[:1])])
     assert 0.01 * int8.norm() < (ours - int8).norm() < 0.5 * int8.norm()
-    assert pack(llama, source, "int4").table_start < 0.7 * pack(llama, source, "int8").table_start
+    assert pack(llama, source, "int4").step_bytes < 0.7 * pack(llama, source, "int8").step_bytes
     inputs = {"prompt": "Hi", "sampling": {"max_tokens": 4, "min_tokens": 4}}
     out = testing.run(backbone, inputs, artifact=wide, config={"precision": "int4"})
     assert out.diagnostics["completion_tokens"] == 4

@@ -1,1 +1,1 @@
-"""The fused int8 step for CPUs. Its modules import only where the C extension `_step` was built."""
+"""The fused step for CPUs. Its modules import only where the C extension `msr_kernels.cpu` was built."""

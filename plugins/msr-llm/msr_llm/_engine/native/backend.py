@@ -3,8 +3,8 @@
 import mmap
 from array import array
 from collections.abc import Sequence
+from functools import partial
 
-import attrs
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -13,10 +13,10 @@ from torch import Tensor
 from msr_kernels import cpu
 from msr_llm._config import Sampling
 from msr_llm._engine.backend import Feed
-from msr_llm._engine.native.weights import PackedWeights, raw
+from msr_llm._engine.native.plan import LayerPlan
+from msr_llm._engine.native.weights import PackedWeights
 from msr_llm._engine.pages import Pages, Pool, pages_for, pages_wanted
 from msr_llm._engine.sampler import seed_of
-from msr_llm._model.layers import Shape
 
 # With less of a layer than this to read, a thread costs more in hand-overs than it saves.
 _LEAST_BYTES_PER_THREAD = 256 * 1024
@@ -26,11 +26,19 @@ def useful_threads(weights: PackedWeights, available: int) -> int:
     return max(1, min(available, len(weights.data) // weights.shape.layers // _LEAST_BYTES_PER_THREAD))
 
 
-def _cache(shape: Shape, pages: int) -> NDArray[np.uint8]:
-    page_bytes = (shape.layers * shape.kv_heads | 1) * 2 * cpu.BLOCK * shape.head_dim * 2
+def _cache(layers: Sequence[LayerPlan], pages: int) -> NDArray[np.uint8]:
+    """Each page has the fp16 keys and values of all these layers."""
+    unit = min(layer.head_dim for layer in layers)
+    # An odd number of heads spreads one head's pages over the sets of the processor's caches.
+    heads = pages_for(sum(layer.kv_heads * layer.head_dim for layer in layers), unit) | 1
+    page_bytes = heads * unit * 2 * cpu.BLOCK * 2
     # Freed pages are used first, so only as many are resident as were ever needed at once.
-    memory = mmap.mmap(-1, pages * page_bytes, flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, pages * page_bytes, flags=mmap.MAP_PRIVATE | cpu.MAP_NORESERVE)
     return np.frombuffer(memory, np.uint8).reshape(pages, page_bytes)
+
+
+def _copy(cache: NDArray[np.uint8], old: int, new: int) -> None:
+    cache[new] = cache[old]
 
 
 class NativeBackend:
@@ -49,26 +57,29 @@ class NativeBackend:
         cache_tokens: int | None = None,
     ) -> None:
         self._weights = weights
-        count = pages_wanted(max_batch, max_seq, cache_tokens, cpu.BLOCK)
-        cache = _cache(weights.shape, count)
-        table = np.empty((max_batch, pages_for(max_seq, cpu.BLOCK)), np.int32)
-        self._pages = Pages(
-            [Pool(count, cpu.BLOCK, table, lambda old, new: np.copyto(cache[new], cache[old]))]
-        )
+        plan, shape, fed = weights.plan, weights.shape, self.max_feed_tokens
+        pools, caches = [], []
+        for window in sorted({layer.window for layer in plan.layers}):
+            count = pages_wanted(max_batch, max_seq, cache_tokens, cpu.BLOCK, window or None, fed)
+            cache = _cache([layer for layer in plan.layers if layer.window == window], count)
+            table = np.empty((max_batch, pages_for(max_seq, cpu.BLOCK)), np.int32)
+            pools.append(Pool(count, cpu.BLOCK, table, partial(_copy, cache), window or None, fed))
+            caches.append((window, count, cache, table))
+        self._pages = Pages(pools)
         #: The line of the last pass's logits that follows each row's own tokens.
         self._lines: dict[int, int] = {}
         wanted = max_batch + self.cheap_tokens
         tokens = wanted + self.prompt_tokens_per_step + self.max_feed_tokens
+        rotaries = [rope.reaching(max_seq) for rope in plan.ropes]
         self._session = cpu.open(
             weights.instructions,
-            attrs.astuple(weights.shape),
-            weights.head_norms,
-            (max_batch, max_seq, tokens, wanted, count, threads),
+            (shape.vocab, shape.hidden, plan.logit_gain, plan.logit_cap),
+            (max_batch, max_seq, tokens, wanted, threads),
             weights.data,
             weights.layout,
-            raw(torch.cat(weights.rotary(torch.arange(max_seq)), dim=1)),
-            cache,
-            table,
+            tuple(plan.layers),
+            tuple((rotary.frequencies.numpy(), rotary.gain) for rotary in rotaries),
+            tuple(caches),
         )
 
     def embed(self, tokens: Sequence[int]) -> Tensor:

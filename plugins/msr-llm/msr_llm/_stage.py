@@ -1,11 +1,10 @@
-"""The stage `llm.backbone`: each step decodes a token for every seat, and reads some of the new prompts."""
+"""The stage `llm.backbone`: chat on top of the token engine."""
 
-import itertools
 import logging
 import weakref
 from collections.abc import Mapping, Sequence
-from time import perf_counter
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import attrs
 import torch
@@ -14,43 +13,48 @@ import msr_framework as msr
 from msr_llm._chat import images
 from msr_llm._chat.questions import Question, Questions
 from msr_llm._chat.reader import Reader
-from msr_llm._engine.backend import Feed, Speculating
-from msr_llm._engine.draft import MOST_GUESSES, Draft, open_draft
-from msr_llm._engine.reply import Reply
-from msr_llm._engine.rows import Rows
+from msr_llm._engine.backend import Paged, Speculating
+from msr_llm._engine.engine import TokenEngine
+from msr_llm._engine.generation import Generation, Prompt
+from msr_llm._loading.choose import check_cache_tokens
+from msr_llm._loading.draft import open_draft
 from msr_llm._loading.load import find_model
 
 _log = logging.getLogger("msr_llm")
-_Plan = dict[msr.Seat, Feed]
+
+
+@attrs.frozen
+class _Answer:
+    generation: Generation
+    reader: Reader
 
 
 class Backbone(msr.IStage):
-    """A seat's state is its `Reply`, or None if it has nothing to answer."""
+    """A seat's state is its `_Answer`, or None if it has nothing to answer."""
 
     def __init__(self, ctx: msr.StageContext) -> None:
         super().__init__(ctx)
-        model = find_model(ctx)
-        if (shared := ctx.config.cache_tokens) is not None and shared < model.max_seq:
-            raise ValueError(f"cache_tokens ({shared}) must be at least max_seq ({model.max_seq})")
+        model, shared, wants_draft = find_model(ctx), ctx.config.cache_tokens, ctx.config.draft is not None
+        check_cache_tokens(shared, model.max_seq)
         self._max_seq, self._image_token = model.max_seq, model.image_token
-        self._questions = Questions(model, ctx.config, ctx.max_batch)
-        choice, has_draft = model.choose_backend(), ctx.config.draft is not None
-        if has_draft and not choice.own_kernels:
-            _log.warning("config.draft is not used: this model's slower path checks no guesses")
-        if shared is not None and not choice.own_kernels:
-            _log.warning("config.cache_tokens is not used: this model's slower path has no paged cache")
-        self._draft: Draft | None = None
+        questions = self._questions = Questions(model, ctx.config, ctx.max_batch)
+        choice = model.choose_backend()
         # The draft is first, because the large model's cache may take what memory is left.
-        if has_draft and choice.own_kernels:
-            self._draft = open_draft(ctx, model, self._questions.tokenizer)
-        self._backend = choice.open()
-        self._rows = Rows(self._backend, ctx.max_batch, self._questions.eos)
-        self._arrivals = itertools.count()
+        draft = open_draft(ctx, model, questions.tokenizer) if wants_draft and choice.own_kernels else None
+        backend = choice.open()
+        if wants_draft and not isinstance(backend, Speculating):
+            _log.warning("config.draft is not used: this model's slower path checks no guesses")
+            if draft is not None:
+                draft.close()
+                draft = None
+        if shared is not None and not isinstance(backend, Paged):
+            _log.warning("config.cache_tokens is not used: this model's slower path has no paged cache")
+            shared = None
+        self._engine = TokenEngine(backend, ctx.max_batch, model.max_seq, model.vocab, questions.eos, draft)
         #: Kept until `prepare`, so that the lane finds each one's grammar compiled.
         self._checked = weakref.WeakKeyDictionary[msr.Seat, Question | None]()
-        kept = (shared if choice.own_kernels else None) or ctx.max_batch * model.max_seq
-        reuses = self._backend.reuse_multiple < model.max_seq
-        ctx.state_limits(msr.Limits(context_tokens=model.max_seq, cache_tokens=kept if reuses else 0))
+        kept = (shared or ctx.max_batch * model.max_seq) if backend.reuse_multiple < model.max_seq else 0
+        ctx.state_limits(msr.Limits(context_tokens=model.max_seq, cache_tokens=kept))
 
     def admit(self, seat: msr.Seat) -> None:
         awaited = {name for name, source in seat.inputs.items() if not source.ended}
@@ -58,7 +62,7 @@ class Backbone(msr.IStage):
 
     def prepare(self, seat: msr.Seat) -> None:
         try:
-            seat.state = self._start(_values(seat), seat.leads_to("audio"))
+            seat.state = self._start(seat, _values(seat))
         except msr.Refused:
             raise
         except ValueError as error:
@@ -67,129 +71,56 @@ class Backbone(msr.IStage):
             self._checked.pop(seat, None)
 
     def step_cohort(self, seats: Sequence[msr.Seat]) -> list[msr.Step]:
-        plan = self._plan([seat for seat in seats if seat.state is not None])
-        if self._draft is not None and plan:
-            plan = self._with_guesses(plan, self._draft)
-        tokens = iter(self._run(list(plan.values())) if plan else ())
-        for seat, feed in plan.items():
-            self._rows.advance(seat.state, len(feed.tokens))
-            if feed.sample:
-                self._take(seat, feed, next(tokens))
-        return [
-            msr.Step.DONE if seat.state is None or seat.state.reader.stop_reason else msr.Step.MORE
-            for seat in seats
-        ]
+        self._engine.step([seat.state.generation for seat in seats if seat.state is not None])
+        return list(map(_outcome, seats))
 
     def finish(self, seat: msr.Seat, reason: msr.FinishReason) -> None:
         if seat.state is not None:
-            self._rows.release(seat.state)
-            if self._draft is not None:
-                self._draft.release(seat.state)
+            self._engine.release(seat.state.generation)
 
     def diagnostics(self, seat: msr.Seat) -> dict[str, Any] | None:
-        usage = self._usage(seat)
-        return None if usage is None else {**usage, "backend": self._backend.name}
-
-    def _usage(self, seat: msr.Seat) -> msr.Usage | None:
-        reply: Reply | None = seat.state
-        if reply is None:
-            return msr.Usage(stop_reason="empty_input") if seat.prepared else None
-        # A reply that was cancelled has no stop reason of its own.
-        reader = reply.reader
-        return msr.Usage(
-            prompt_tokens=len(reply.prompt),
-            completion_tokens=reader.count,
-            cached_tokens=reply.cached,
-            reasoning_tokens=reader.reasoning_count or None,
-            stop_reason=reader.stop_reason,
+        if not seat.prepared:
+            return None
+        answer: _Answer | None = seat.state
+        usage = (
+            msr.Usage(stop_reason="empty_input") if answer is None else answer.reader.usage(answer.generation)
         )
+        return {**usage, "backend": self._engine.backend}
 
     def close(self) -> None:
-        self._backend.close()
-        if self._draft is not None:
-            self._draft.close()
+        self._engine.close()
 
-    def _start(self, given: Mapping[str, Any], spoken: bool) -> Reply | None:
-        if (question := self._questions.ask(given, spoken)) is None:
+    def _start(self, seat: msr.Seat, given: Mapping[str, Any]) -> _Answer | None:
+        if (question := self._questions.ask(given, seat.leads_to("audio"))) is None:
             return None
-        prompt, options, tokenizer = question.prompt, question.rules.options, self._questions.tokenizer
-        limit = min(len(prompt) + (options.max_tokens or self._max_seq), self._max_seq)
-        reader = Reader(tokenizer, question.rules, limit - len(prompt))
-        reply = Reply(next(self._arrivals), options, prompt, reader, limit, keys=list(prompt))
-        image_embeds, token = given.get("image_embeds"), self._image_token
-        if token is not None and (question.images or image_embeds is not None):
-            counts = [text.count(tokenizer.id_to_token(token) or "") for text in question.images]
-            reply.embeds = self._backend.embed(prompt)
-            image_embeds = torch.as_tensor(() if image_embeds is None else image_embeds)
-            reply.keys = images.place(image_embeds, counts, prompt, token, reply.embeds)
-        return reply
+        options, room = question.rules.options, self._max_seq - len(question.prompt)
+        reader = Reader(self._questions.tokenizer, question.rules, min(options.max_tokens or room, room))
+        prompt, allowed = self._prompt(question, given), reader.allowed if reader.constrained else None
+        return _Answer(self._engine.start(prompt, options, partial(_hear, seat, reader), allowed), reader)
 
-    def _plan(self, seats: Sequence[msr.Seat]) -> _Plan:
-        seats = sorted(seats, key=lambda seat: seat.state.arrival)
-        # A reply whose reader has paused it may be the one that holds the room.
-        return self._feeds(seats, None) or self._feeds(seats, {seat.state for seat in seats})
+    def _prompt(self, question: Question, given: Mapping[str, Any]) -> Prompt:
+        tokens, image_embeds, token = question.prompt, given.get("image_embeds"), self._image_token
+        if token is None or not (question.images or image_embeds is not None):
+            return Prompt(tokens)
+        counts = [text.count(self._questions.tokenizer.id_to_token(token) or "") for text in question.images]
+        embeds, image_embeds = self._engine.embed(tokens), () if image_embeds is None else image_embeds
+        return Prompt(
+            tokens, embeds, images.place(torch.as_tensor(image_embeds), counts, tokens, token, embeds)
+        )
 
-    def _feeds(self, seats: Sequence[msr.Seat], running: set[Reply] | None) -> _Plan:
-        plan: _Plan = {}
-        for seat in seats:
-            if seat.state.decoding and self._rows.grow(seat.state, running):
-                self._add_feed(plan, seat)
-        # The oldest prompt goes first so that none starves, then the shortest, which are soonest answered.
-        readers = [seat for seat in seats if not seat.state.decoding]
-        tokens_left, is_full = self._backend.prompt_tokens_per_step, False
-        for seat in readers[:1] + sorted(readers[1:], key=lambda seat: seat.state.unread):
-            if tokens_left <= 0:
-                break
-            if seat.state.has_room or not is_full:
-                is_full |= not self._rows.make_room(seat.state, running)
-            if seat.state.has_room:
-                tokens_left -= self._add_feed(plan, seat)
-        return plan
 
-    def _add_feed(self, plan: _Plan, seat: msr.Seat) -> int:
-        try:
-            plan[seat] = seat.state.next_feed(seat.state.row, self._backend.max_feed_tokens)
-        except ValueError as error:
-            # One request's grammar must not fail its neighbours.
-            seat.refuse(str(error))
-            return 0
-        return len(plan[seat].tokens)
+def _hear(seat: msr.Seat, reader: Reader, token: int) -> bool:
+    for port, chunk in reader.take(token):
+        seat.emit(port, chunk)
+    return reader.stop_reason is None
 
-    def _with_guesses(self, plan: _Plan, draft: Draft) -> _Plan:
-        """Guesses pay only while a pass is waiting for memory, and so has arithmetic to spare."""
-        most = min(cast(Speculating, self._backend).cheap_tokens // len(plan) - 1, MOST_GUESSES)
-        if most < 1 or not all(seat.state.decoding for seat in plan):
-            return plan
-        rows = {seat.state: feed.row for seat, feed in plan.items() if self._rows.spare(seat.state, most)}
-        guesses = draft.guess(rows, most)
-        return {seat: attrs.evolve(feed, guesses=guesses.get(seat.state, ())) for seat, feed in plan.items()}
 
-    def _run(self, feeds: Sequence[Feed]) -> list[int]:
-        start = perf_counter()
-        tokens = self._backend.step(feeds)
-        if self._draft is not None:
-            count = sum(len(feed.tokens) + len(feed.guesses) for feed in feeds)
-            self._draft.costs.note_pass(count, perf_counter() - start)
-        return tokens
-
-    def _take(self, seat: msr.Seat, feed: Feed, token: int) -> None:
-        """Every token is the model's own draw. A right guess only means that the next logits are at hand."""
-        reply: Reply = seat.state
-        right = 0
-        try:
-            while True:
-                reply.keys.append(token)
-                for port, chunk in reply.reader.take(token):
-                    seat.emit(port, chunk)
-                if right == len(feed.guesses) or token != feed.guesses[right] or reply.reader.stop_reason:
-                    break
-                right += 1
-                self._rows.advance(reply, 1)
-                token = cast(Speculating, self._backend).draw_after(feed.row, right, reply.reader.allowed())
-        except ValueError as error:
-            seat.refuse(str(error))
-        if feed.guesses and self._draft is not None:
-            self._draft.note(reply, right)
+def _outcome(seat: msr.Seat) -> msr.Step:
+    if seat.state is None:
+        return msr.Step.DONE
+    if not (generation := seat.state.generation).ended:
+        return msr.Step.MORE
+    return msr.Step.DONE if generation.error is None else seat.refuse(str(generation.error))
 
 
 def _values(seat: msr.Seat) -> dict[str, Any]:

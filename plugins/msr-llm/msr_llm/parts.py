@@ -22,7 +22,9 @@ _HOMES = {
     "msr_llm._chat.general": ("read_messages",),
     "msr_llm._chat.questions": ("Readers",),
     "msr_llm._chat.reader": ("Reader",),
-    "msr_llm._loading.choose": ("open_decoder",),
+    "msr_llm._loading.choose": ("open_decoder", "open_engine"),
+    "msr_llm._engine.engine": ("TokenEngine",),
+    "msr_llm._engine.generation": ("Generation", "Prompt"),
     "msr_llm._config": ("ChatSampling", "Sampling"),
     "msr_kernels.cuda.attention": ("TokenAttention", "attend_tiles", "cut_tiles"),
     "msr_kernels.cuda.norm": ("add_norm",),
@@ -65,6 +67,9 @@ if TYPE_CHECKING:
     from msr_llm._chat.reader import Reader as Reader
     from msr_llm._config import ChatSampling as ChatSampling
     from msr_llm._config import Sampling as Sampling
+    from msr_llm._engine.engine import TokenEngine as TokenEngine
+    from msr_llm._engine.generation import Generation as Generation
+    from msr_llm._engine.generation import Prompt as Prompt
     from msr_llm._engine.portable.cache import KvCache as KvCache
     from msr_llm._engine.portable.cache import Span as Span
     from msr_llm._engine.portable.decoder import Decoder as Decoder
@@ -72,6 +77,7 @@ if TYPE_CHECKING:
     from msr_llm._engine.sampler import Samplers as Samplers
     from msr_llm._engine.sampler import seed_of as seed_of
     from msr_llm._loading.choose import open_decoder as open_decoder
+    from msr_llm._loading.choose import open_engine as open_engine
     from msr_llm._model.architecture import Architecture as Architecture
     from msr_llm._model.architecture import Model as Model
     from msr_llm._model.architecture import Unsupported as Unsupported

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import msr_llm
 from msr_framework.modeling import Tensors
-from msr_llm._engine.draft_costs import Costs
+from msr_llm._engine.draft import Costs
 from msr_llm._engine.portable.backend import PortableBackend
 from msr_llm._loading.checkpoint import Checkpoint
 from msr_llm._model.weights import GpuWeights, Int8Weights, Weights

@@ -9,7 +9,6 @@ from damage import overwrite, zero
 import msr_framework as msr
 from msr_framework import testing
 from msr_llm._engine.backend import Feed
-from msr_llm._loading.checkpoint import Checkpoint
 from msr_llm._model.family import Family
 
 ROPE = {"rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 128}

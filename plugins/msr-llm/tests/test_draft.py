@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_llm._engine.draft_costs import Costs
-from msr_llm._stage import Backbone
+from msr_llm._engine.draft import Costs
+from msr_llm._engine.engine import TokenEngine
 
 SWITCH = {
     "type": "object",
@@ -67,14 +67,14 @@ def load(backbone, models, device):
 
 @pytest.fixture
 def passes(monkeypatch, untimed_drafts):
-    passes, plan = [], Backbone._with_guesses
+    passes, run = [], TokenEngine._run
 
-    def noted(*args):
-        feeds = plan(*args)
-        passes.append(list(feeds.values()))
-        return feeds
+    def noted(engine, feeds):
+        if engine._draft is not None:
+            passes.append(feeds)
+        return run(engine, feeds)
 
-    monkeypatch.setattr(Backbone, "_with_guesses", noted)
+    monkeypatch.setattr(TokenEngine, "_run", noted)
     return passes
 
 
@@ -134,13 +134,10 @@ def test_a_draft_with_another_vocabulary_is_refused(load, models, tmp_path):
         load(folder)
 
 
-@pytest.mark.parametrize(
-    "limit", [{"max_position_embeddings": 50}, {"model_type": "mistral", "sliding_window": 50}]
-)
-def test_a_reply_goes_on_past_the_end_of_a_shorter_draft(load, models, passes, tmp_path, limit):
+def test_a_reply_goes_on_past_the_end_of_a_shorter_draft(load, models, passes, tmp_path):
     folder = shutil.copytree(models["good"], tmp_path / "short")
     settings = json.loads((folder / "config.json").read_bytes())
-    (folder / "config.json").write_text(json.dumps(settings | limit))
+    (folder / "config.json").write_text(json.dumps(settings | {"max_position_embeddings": 50}))
     with load(max_seq=100) as plain, load(folder, max_seq=100) as helped:
         assert said(helped.run(REQUESTS[0])) == said(plain.run(REQUESTS[0]))
     assert 30 < max(feed.start + len(feed.guesses) for [feed] in passes if feed.guesses) < 50

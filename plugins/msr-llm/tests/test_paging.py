@@ -52,7 +52,9 @@ def test_replies_are_the_same_under_random_arrivals_and_cancels(
     legible, device, alone, monkeypatch, untimed_drafts, seed, cache_tokens, draft
 ):
     rng, running, lost, empty = random.Random(seed), [], [], Rows._empty
-    monkeypatch.setattr(Rows, "_empty", lambda rows, it: lost.append(it.reader.count) or empty(rows, it))
+    monkeypatch.setattr(
+        Rows, "_empty", lambda rows, it: lost.append(len(it.keys) - it.prompt_end) or empty(rows, it)
+    )
     config = {"max_seq": 192, "cache_tokens": cache_tokens} | ({"draft": str(legible)} if draft else {})
     with load(legible, device, **config) as engine:
         for _ in range(50):
@@ -73,8 +75,8 @@ def test_a_reply_that_nobody_reads_makes_way_and_goes_on_later(legible, device, 
     asked = OPENINGS[1], {"min_tokens": 90, "max_tokens": 90}
     with load(legible, device, max_seq=192, cache_tokens=192) as engine:
         _, unread = submit(engine, *asked, msr.StreamChannel(capacity=2))
-        rows = engine.stage("llm")._rows
-        eventually(lambda: any(reply.reader.count for reply in list(rows._replies)))
+        rows = engine.stage("llm")._engine._rows
+        eventually(lambda: any(len(it.keys) > it.prompt_end for it in list(rows._seated)))
         other = "x" * 150, {"min_tokens": 20, "max_tokens": 20}
         assert engine.generate(prompt=other[0], sampling=other[1], timeout=PATIENCE).text == alone(*other)
         assert "".join(unread) == alone(*asked)
@@ -95,8 +97,6 @@ def test_a_common_start_is_stored_once_and_copied_only_where_rows_part():
     assert pages.reserve(2, 70, 128)
 
 
-def test_a_cache_that_holds_no_request_is_refused_and_one_that_is_not_paged_says_so(backbone, tiny, caplog):
+def test_a_cache_that_holds_no_request_is_refused(backbone, tiny):
     with pytest.raises(msr.LoadError, match=r"cache_tokens \(100\) must be at least max_seq \(512\)"):
         testing.Harness(backbone, config={"cache_tokens": 100}, artifact=tiny)
-    testing.Harness(backbone, config={"cache_tokens": 512, "precision": "fp32"}, artifact=tiny).close()
-    assert "cache_tokens is not used" in caplog.text

@@ -1,9 +1,8 @@
 """A prompt's images, as a vision encoder gives them, and their places among its tokens."""
 
-import hashlib
+import itertools
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 
@@ -17,8 +16,8 @@ def image_texts(image_text: str, marked: int) -> list[str]:
 
 def place(
     image_embeds: Tensor, counts: Sequence[int], prompt: list[int], token: int, embeds: Tensor
-) -> list[int]:
-    """Writes the images into the prompt's `embeds`, and gives the prompt as the prefix cache knows it.
+) -> list[list[int]]:
+    """Writes the images into the prompt's `embeds`, and gives the places of each.
 
     `counts` says how often each image has the image `token`.
     """
@@ -30,14 +29,8 @@ def place(
             f"image_embeds has the shape {tuple(image_embeds.shape)}, but image_text has {len(places)} image "
             f"tokens and the model's width is {embeds.shape[1]}"
         )
-    values = image_embeds.to("cpu", torch.float32).contiguous()
-    if not values.isfinite().all():
+    if not image_embeds.float().isfinite().all():
         raise ValueError("image_embeds holds values that are not finite")
     embeds[places] = image_embeds.to(embeds.device, embeds.dtype)
-    # A name for each image, so that a later one does not spoil the cache of those before it.
-    names = (
-        name
-        for own in values.split(list(counts))
-        for name in [-1 - int.from_bytes(hashlib.sha256(own.numpy().tobytes()).digest())] * len(own)
-    )
-    return [next(names) if found == token else found for found in prompt]
+    ends = itertools.accumulate(counts)
+    return [places[end - count : end] for count, end in zip(counts, ends, strict=True)]

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import attrs
 from tokenizers import Tokenizer
 
+import msr_framework as msr
 from msr_llm._chat.detokenizer import Detokenizer
 from msr_llm._chat.formats import CallFormat
 from msr_llm._chat.grammar import LEAD, Constraint, Mask
@@ -13,6 +14,7 @@ from msr_llm._chat.loops import LoopGuard
 from msr_llm._chat.prompt import END_THINK, THINK
 from msr_llm._chat.scanner import LooseScanner, Scanner
 from msr_llm._config import Options
+from msr_llm._engine.generation import Generation
 
 StopReason = Literal["stop", "length", "tool_calls", "loop", "empty_input"]
 
@@ -107,6 +109,16 @@ class Reader:
             self._end("length")
         chunks, self._chunks = self._chunks, []
         return chunks
+
+    def usage(self, generation: Generation) -> msr.Usage:
+        """A reply that was cancelled has no stop reason of its own."""
+        return msr.Usage(
+            prompt_tokens=generation.prompt_end,
+            completion_tokens=self.count,
+            cached_tokens=generation.cached_tokens,
+            reasoning_tokens=self.reasoning_count or None,
+            stop_reason=self.stop_reason,
+        )
 
     def _read_start(self, text: str) -> None:
         """Until it is clear whether the reply opens with reasoning, or with a call."""

@@ -107,6 +107,7 @@ class Paged(Backend, Protocol):
         """Gives back the row's room past its first `length` positions."""
 
 
+@runtime_checkable
 class Speculating(Paged, Protocol):
     """It can check a draft's guesses, or be the draft."""
 

@@ -1,7 +1,9 @@
 """Chooses the back end for a model, a device and a precision, and loads the weights for it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -10,7 +12,8 @@ import torch
 
 import msr_framework as msr
 from msr_kernels.cuda.needs import kernels_run_on
-from msr_llm._engine.backend import Backend
+from msr_llm._engine.backend import Backend, Unfit
+from msr_llm._engine.engine import TokenEngine
 from msr_llm._engine.portable.backend import PortableBackend
 from msr_llm._engine.portable.decoder import Decoder
 from msr_llm._loading.checkpoint import WEIGHT_FILES, checkpoint_at
@@ -29,44 +32,60 @@ class Choice:
     """A back end whose weights are yet to be loaded."""
 
     open: Callable[[], Backend]
-    #: Only those back ends are `Paged` and `Speculating`.
+    #: Whether it may turn out to be `Speculating`.
     own_kernels: bool = False
 
 
 def choose_architecture(ctx: msr.StageContext, folder: Path, design: Architecture, max_seq: int) -> Choice:
-    device, precision = ctx.device, ctx.config.precision
+    """Our kernels if they run on the device. Whether they know every part shows only with the weights."""
+    device, precision, sizes = ctx.device, ctx.config.precision, (max_seq, ctx.max_batch)
     if precision == "auto" and device.type != "cpu" and not checkpoint_at(folder).is_quantised():
         # So that stages which ask for the same weights under either name share them.
         precision = "bf16"
     small_on_cpu = precision in ("auto", "int8", "int4") and device.type == "cpu"
-    if small_on_cpu and isinstance(design, Family) and (native := _native(ctx, folder, design, max_seq)):
-        return native
-    if precision == "int4" and device.type != "cuda":
-        raise ValueError(
-            f"precision 'int4' needs the native step, which cannot run this model on {device}; "
-            "the choices are auto, int8, bf16, fp32"
-        )
     dtype = torch.float32 if small_on_cpu or precision == "fp32" else torch.bfloat16
-    in_kernels = isinstance(design, Family) and kernels_run_on(device, dtype)
 
-    def load(source: Any) -> Model:
+    def load(source: Any, sliced: bool) -> Model:
         if device.type == "cuda" and precision in _GPU_BITS:
-            return design.load(GpuWeights(source, device, _GPU_BITS[precision], sliced=in_kernels))
+            return design.load(GpuWeights(source, device, _GPU_BITS[precision], sliced=sliced))
         kind = Int8Weights if small_on_cpu or precision == "int8" else Weights
         return design.load(kind(source, device, dtype))
 
-    def open_backend() -> Backend:
-        model = _shared(ctx, folder, "int8" if small_on_cpu else precision, load)
-        if not in_kernels:
-            return PortableBackend(model, design.shape, max_seq, ctx.max_batch, device, dtype)
+    def in_torch() -> Backend:
+        model = _shared(ctx, folder, "int8" if small_on_cpu else precision, partial(load, sliced=False))
+        return PortableBackend(model, design.shape, *sizes, device, dtype, ctx.config.cache_tokens)
+
+    def without_kernels(reason: Unfit | None = None) -> Choice:
+        if precision == "int4" and device.type != "cuda":
+            raise ValueError(
+                f"precision 'int4' needs the native step, which cannot run this model on {device}"
+                f"{f' ({reason})' if reason else ''}; the choices are auto, int8, bf16, fp32"
+            )
+        if reason is not None:
+            _warn(reason)
+        return Choice(in_torch)
+
+    def in_cuda() -> Backend:
         from msr_llm._engine.cuda.backend import CudaBackend
 
+        model = _shared(ctx, folder, f"{precision} sliced", partial(load, sliced=True))
         has_draft = ctx.config.draft is not None
-        return CudaBackend(
-            cast(Transformer, model), max_seq, ctx.max_batch, ctx.config.cache_tokens, has_draft
-        )
+        return CudaBackend(cast(Transformer, model), *sizes, ctx.config.cache_tokens, has_draft)
 
-    return Choice(open_backend, in_kernels)
+    def in_kernels(family: Family) -> Backend:
+        try:
+            return _native(ctx, folder, family, max_seq) if small_on_cpu else in_cuda()
+        except Unfit as error:
+            fallback = without_kernels(error)
+        # Not within `except`, whose traceback holds what the kernels had loaded.
+        return fallback.open()
+
+    if not (small_on_cpu or kernels_run_on(device, dtype)):
+        return without_kernels()
+    try:
+        return Choice(partial(in_kernels, _in_parts(design, small_on_cpu)), own_kernels=True)
+    except Unfit as reason:
+        return without_kernels(reason)
 
 
 def choose_transformers(ctx: msr.StageContext, folder: Path, config: Any, max_seq: int) -> Choice:
@@ -82,44 +101,92 @@ def choose_transformers(ctx: msr.StageContext, folder: Path, config: Any, max_se
     return Choice(lambda: open_backend(_shared(ctx, folder, form, read), max_seq, ctx.max_batch))
 
 
+def open_engine(
+    model: Transformer,
+    rows: int,
+    max_seq: int,
+    eos: Collection[int],
+    *,
+    cache_tokens: int | None = None,
+    levels: int = 1,
+    tap: int | None = None,
+) -> TokenEngine:
+    """A `TokenEngine` for the model's device and dtype: in the kernels for bf16 on a GPU, or else in torch.
+
+    Embeddings may have up to `levels`. With a `tap`, generations get their states after so many layers.
+    """
+    check_cache_tokens(cache_tokens, max_seq)
+    shape, state = model.stack.shape, model.stack.norm.weight
+    backend: Backend | None = None
+    if not 0 <= (tap or 0) <= shape.layers:
+        raise ValueError(f"tap must be from 0 to the model's {shape.layers} layers, not {tap}")
+    if kernels_run_on(state.device, state.dtype):
+        from msr_llm._engine.cuda.backend import CudaBackend
+
+        try:
+            backend = CudaBackend(model, max_seq, rows, cache_tokens, levels=levels, tap=tap)
+        except Unfit as reason:
+            _warn(reason)
+    if backend is None:
+        backend = PortableBackend(
+            model, shape, max_seq, rows, state.device, state.dtype, cache_tokens, tap or 0
+        )
+    return TokenEngine(backend, rows, max_seq, shape.vocab, eos, state=None if tap is None else state)
+
+
 def open_decoder(stack: Stack, rows: int, max_seq: int, levels: int = 1, tap: int = 0) -> Decoder:
     """A `Decoder` on the quickest back end for the stack's device and dtype."""
     if kernels_run_on(stack.norm.weight.device, stack.norm.weight.dtype):
         from msr_llm._engine.cuda.decoder import FusedDecoder
 
-        return FusedDecoder(stack, rows, max_seq, levels, tap)
+        try:
+            return FusedDecoder(stack, rows, max_seq, levels, tap)
+        except Unfit as reason:
+            _warn(reason)
     return Decoder(stack, rows, max_seq, levels, tap)
 
 
-def _native(ctx: msr.StageContext, folder: Path, llama: Family, max_seq: int) -> Choice | None:
-    try:
-        from msr_kernels import cpu
-        from msr_llm._engine.native import backend as _native
-        from msr_llm._engine.native import weights as _weights
-        from msr_llm._loading.packed import packed_once
-    except ImportError:
-        _log.warning(
-            "msr-llm was installed without a working C compiler, so it uses the slower portable path"
-        )
-        return None
-    if not _weights.supports(llama.shape):
-        _log.warning(
-            "the native step does not fit this model's widths, so msr-llm uses the slower portable path"
-        )
-        return None
+def check_cache_tokens(cache_tokens: int | None, max_seq: int) -> None:
+    if cache_tokens is not None and cache_tokens < max_seq:
+        raise ValueError(f"cache_tokens ({cache_tokens}) must be at least max_seq ({max_seq})")
+
+
+def _in_parts(design: Architecture, on_cpu: bool) -> Family:
+    """Raises Unfit for what is known to keep a model from the kernels before its weights are."""
+    if not isinstance(design, Family):
+        raise Unfit(f"{type(design).__name__} is not a Family")
+    if type(design).load is not Family.load:
+        raise Unfit(f"{type(design).__name__} has a load method of its own")
+    if on_cpu:
+        try:
+            import_module("msr_kernels.cpu")
+        except ImportError:
+            raise Unfit("msr-kernels was installed without a working C compiler") from None
+    return design
+
+
+def _warn(reason: Unfit) -> None:
+    _log.warning("the kernels cannot run this model (%s), so it takes the slower portable path", reason)
+
+
+def _native(ctx: msr.StageContext, folder: Path, family: Family, max_seq: int) -> Backend:
+    from msr_kernels import cpu
+    from msr_llm._engine.native.backend import NativeBackend, useful_threads
+    from msr_llm._engine.native.weights import PackedWeights, supports
+    from msr_llm._loading.packed import packed_once
+
+    if not supports(family.shape):
+        raise Unfit("its widths are not multiples of 16")
     best = cpu.instruction_sets()[0]
     precision = "int4" if ctx.config.precision == "int4" else "int8"
 
-    def read(source: Any) -> _weights.PackedWeights:
-        return _weights.PackedWeights(llama, packed_once(folder, llama, source, precision), best)
+    def read(source: Any) -> PackedWeights:
+        return PackedWeights(family, packed_once(folder, family, source, precision), best)
 
-    def open_backend() -> Backend:
-        weights = _shared(ctx, folder, f"{precision} {best}", read)
-        threads = _native.useful_threads(weights, ctx.threads)
-        _log.info("using the native step with %s on %d threads", best, threads)
-        return _native.NativeBackend(weights, max_seq, ctx.max_batch, threads, ctx.config.cache_tokens)
-
-    return Choice(open_backend, own_kernels=True)
+    weights = _shared(ctx, folder, f"{precision} {best}", read)
+    threads = useful_threads(weights, ctx.threads)
+    _log.info("using the native step with %s on %d threads", best, threads)
+    return NativeBackend(weights, max_seq, ctx.max_batch, threads, ctx.config.cache_tokens)
 
 
 def _shared(ctx: msr.StageContext, folder: Path, form: str, read: Callable[[Any], _T]) -> _T:

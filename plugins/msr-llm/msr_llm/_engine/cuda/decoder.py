@@ -11,7 +11,7 @@ from msr_kernels.cuda.attention import cut_tiles
 from msr_llm._engine.cuda.sampling import DeviceSampler
 from msr_llm._engine.cuda.stack import FusedStack
 from msr_llm._engine.portable.cache import KvCache
-from msr_llm._engine.portable.decoder import Decoder
+from msr_llm._engine.portable.decoder import Decoder, tap_and_add
 from msr_llm._engine.sampler import Samplers
 
 _SIZES = (64, 128, 256, 512)
@@ -66,7 +66,7 @@ class FusedDecoder(Decoder):
 
     def _read(self, size: int) -> Tensor:
         x = self._x[:size]
-        tapped, visit = self._tap_and_add(x)
+        tapped, visit = tap_and_add(x, self.tap)
         self._fused.stream[:size] = x[:, 0]
         self._fused.read(self._rows[:size], self._places[:size], self._tiles, self._positions[:size], visit)
         return tapped

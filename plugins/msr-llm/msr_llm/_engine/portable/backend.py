@@ -2,18 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import partial
+from typing import cast
 
+import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from msr_llm._config import Sampling
 from msr_llm._engine.backend import Feed
-from msr_llm._engine.portable.cache import KvCache, Span
+from msr_llm._engine.portable.cache import Span, TorchCache
+from msr_llm._engine.portable.decoder import tap_and_add
 from msr_llm._engine.sampler import Sampler
 from msr_llm._model.architecture import Model
-from msr_llm._model.layers import Shape
+from msr_llm._model.family import Transformer
+from msr_llm._model.layers import Layer, Shape
 
 
 class TorchBackend(ABC):
@@ -28,6 +31,7 @@ class TorchBackend(ABC):
         self._vocab, self._max_batch, self._device = vocab, max_batch, device
         self._samplers: dict[int, Sampler] = {}
         self._seeded = [False] * max_batch
+        self._prompt_ends: dict[int, int] = {}
 
     @abstractmethod
     def embed(self, tokens: Sequence[int]) -> Tensor: ...
@@ -52,7 +56,7 @@ class TorchBackend(ABC):
         constrained: bool = False,
     ) -> None:
         self._samplers[row] = Sampler(sampling, prompt, eos, self._vocab, self._device)
-        self._seeded[row] = sampling.seed is not None
+        self._seeded[row], self._prompt_ends[row] = sampling.seed is not None, len(prompt)
 
     def step(self, feeds: Sequence[Feed]) -> list[int]:
         draws = zip((feed for feed in feeds if feed.sample), self.forward(feeds), strict=True)
@@ -62,10 +66,13 @@ class TorchBackend(ABC):
     def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
         """The fp32 logits after each feed that samples."""
         logits: dict[int, Tensor] = {}
+        singles: dict[int, Feed] = {}
         for index, feed in enumerate(feeds):
-            if len(feed.tokens) > 1 and (last := self._read(feed)) is not None:
+            if len(feed.tokens) == 1 and all(it is None for it in (feed.embeds, feed.positions, feed.states)):
+                singles[index] = feed
+            elif (last := self._read(feed)) is not None:
                 logits[index] = last
-        if singles := {index: feed for index, feed in enumerate(feeds) if len(feed.tokens) == 1}:
+        if singles:
             logits.update(zip(singles, self._decode(list(singles.values())), strict=True))
         return [logits[index].float() for index, feed in enumerate(feeds) if feed.sample]
 
@@ -74,7 +81,7 @@ class TorchBackend(ABC):
 
 
 class PortableBackend(TorchBackend):
-    """Runs any `Model`.
+    """Runs any `Model`. Embeddings with levels, and a `tap`, are for a `Transformer`.
 
     A matrix product's rounding depends on its shape, and no seeded request's shapes may depend on another's.
     So a decoding pass with a seeded request in it is padded to `max_batch` tokens.
@@ -88,34 +95,72 @@ class PortableBackend(TorchBackend):
         max_batch: int,
         device: torch.device,
         dtype: torch.dtype,
+        cache_tokens: int | None = None,
+        tap: int = 0,
     ) -> None:
         super().__init__(shape.vocab, max_batch, device)
-        self._model, self._dtype = model, dtype
-        self._cache = KvCache(shape, max_batch, max_seq, dtype, device)
+        # Any other model names its windows only as it attends, and so must be given all that they could see.
+        layers: dict[int, tuple[Shape, int | None]] = dict.fromkeys(range(shape.layers), (shape, None))
+        if isinstance(model, Transformer):
+            model = attrs.evolve(model, stack=model.stack.reaching(max_seq, device))
+            layers = {
+                it.index: (it.shape, it.window if type(it) is Layer else None) for it in model.stack.layers
+            }
+        self._model, self._dtype, self._tap = model, dtype, tap
+        self._cache = TorchCache(
+            layers, max_batch, max_seq, dtype, device, cache_tokens, self.max_feed_tokens
+        )
+        self._pages = self._cache.pages
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         return self._model.embed(torch.tensor(tokens, device=self._device)).to(self._dtype)
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
-        self._cache.copy_prefix(source, target, length)
+        self._pages.share(source, target, length)
+
+    def reusable(self, row: int, length: int) -> int:
+        return self._pages.reusable(row, length)
+
+    def reserve(self, row: int, start: int, end: int) -> bool:
+        return self._pages.reserve(row, start, end)
+
+    def mark(self, row: int, lengths: Sequence[int]) -> None:
+        self._pages.mark(row, lengths)
+
+    def keep(self, row: int, length: int) -> None:
+        self._pages.keep(row, length)
 
     def _read(self, feed: Feed) -> Tensor | None:
-        states = self._run([feed], padding=0)
+        if feed.start >= self._prompt_ends.get(feed.row, feed.start + 1):
+            return self._decode_again(feed)
+        start, count = feed.start, len(feed.tokens)
+        x = self.embed(feed.tokens) if feed.embeds is None else feed.embeds.to(self._device, self._dtype)
+        positions = torch.arange(start, start + count) if feed.positions is None else feed.positions
+        positions, attend = positions.to(self._device), self._cache.attend([Span(feed.row, start, count)])
+        if x.dim() == 2 and feed.states is None:
+            states = self._model(x, positions, attend)
+        else:
+            x = x.view(count, -1, x.shape[-1])
+            tapped, visit = tap_and_add(x, self._tap)
+            states = cast(Transformer, self._model).stack(x[:, 0], positions, attend, visit)
+            if feed.states is not None:
+                feed.states.copy_(tapped)
         return self._model.logits(states[-1:])[0] if feed.sample else None
 
-    def _decode(self, feeds: Sequence[Feed]) -> Sequence[Tensor]:
-        seeded = any(self._seeded[feed.row] for feed in feeds)
-        states = self._run(feeds, self._max_batch - len(feeds) if seeded else 0)
-        return self._model.logits(states)[: len(feeds)].unbind()
+    def _decode_again(self, feed: Feed) -> Tensor:
+        """A reply that lost its pages is read in passes of the shape that wrote it, for the same bits."""
+        singles = [Feed(feed.row, feed.start + n, [it], shift=feed.shift) for n, it in enumerate(feed.tokens)]
+        for first in range(0, len(singles), self._max_batch):
+            last = self._decode(singles[first : first + self._max_batch])[-1]
+        return last
 
-    def _run(self, feeds: Sequence[Feed], padding: int) -> Tensor:
-        spans = [Span(feed.row, feed.start, len(feed.tokens)) for feed in feeds]
-        positions = [span.start + offset for span in spans for offset in range(span.length)] + [0] * padding
-        inputs = [
-            self.embed(feed.tokens) if feed.embeds is None else feed.embeds.to(self._device, self._dtype)
-            for feed in feeds
-        ]
-        x = F.pad(torch.cat(inputs), (0, 0, 0, padding))
-        return self._model(
-            x, torch.tensor(positions, device=self._device), partial(self._cache.attend, spans)
+    def _decode(self, feeds: Sequence[Feed]) -> Sequence[Tensor]:
+        padding = self._max_batch - len(feeds) if any(self._seeded[feed.row] for feed in feeds) else 0
+        x = F.pad(self.embed([feed.tokens[0] for feed in feeds]), (0, 0, 0, padding))
+        positions = torch.tensor(
+            [feed.start + feed.shift for feed in feeds] + [0] * padding, device=self._device
         )
+        states = self._model(
+            x, positions, self._cache.attend([Span(feed.row, feed.start, 1) for feed in feeds])
+        )
+        return self._model.logits(states)[: len(feeds)].unbind()

@@ -1,13 +1,12 @@
 """A stack with a cache, for a family whose stage works with embeddings and states rather than tokens."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from msr_llm._config import Sampling
-from msr_llm._engine.portable.cache import KvCache, Span
+from msr_llm._engine.portable.cache import Span, TorchCache
 from msr_llm._engine.sampler import Sampler, Samplers
 from msr_llm._model.stack import Stack, Visit
 
@@ -24,7 +23,7 @@ class Decoder:
     def __init__(self, stack: Stack, rows: int, max_seq: int, levels: int = 1, tap: int = 0) -> None:
         self.rows, self.levels, self.tap = rows, levels, tap
         self.device, self.dtype = stack.norm.weight.device, stack.norm.weight.dtype
-        self._stack = stack
+        self._stack = stack.reaching(max_seq, self.device)
         self._allocate(max_seq)
 
     def read(self, row: int, start: int, x: Tensor, positions: Tensor) -> Tensor:
@@ -33,8 +32,8 @@ class Decoder:
         `x` is `[tokens, levels, hidden]`: level n is added after n layers. `positions` is `[tokens]`, or
         `[tokens, axes]` for a `Rotary` with axes.
         """
-        tapped, visit = self._tap_and_add(x)
-        attend = partial(self._cache.attend, [Span(row, start, len(x))])
+        tapped, visit = tap_and_add(x, self.tap)
+        attend = self._cache.attend([Span(row, start, len(x))])
         self._stack(x[:, 0], positions.to(self.device), attend, visit)
         return tapped
 
@@ -45,7 +44,7 @@ class Decoder:
         -1 if that row sits this step out, so that every step has one shape.
         """
         spans = [Span(row, place, 1) for row, place in zip(rows.tolist(), places.tolist(), strict=True)]
-        return self._stack(x, positions, partial(self._cache.attend, spans))
+        return self._stack(x, positions, self._cache.attend(spans))
 
     def samplers(self, vocab: int) -> Samplers:
         """A new sampler for each row, for use beside `step`."""
@@ -59,19 +58,23 @@ class Decoder:
         return run
 
     def _allocate(self, max_seq: int) -> None:
+        # The caller may go back to any place, so no window's pages are given back.
+        layers = {layer.index: (layer.shape, None) for layer in self._stack.layers}
         # Row -1 is the spare one at the end.
-        self._cache = KvCache(self._stack.shape, self.rows + 1, max_seq, self.dtype, self.device)
+        self._cache = TorchCache(layers, self.rows + 1, max_seq, self.dtype, self.device)
 
-    def _tap_and_add(self, x: Tensor) -> tuple[Tensor, Visit]:
-        tapped = x[:, 0].clone()
 
-        def visit(depth: int, states: Tensor) -> None:
-            if depth == self.tap:
-                tapped.copy_(states)
-            if depth < self.levels:
-                states += x[:, depth]
+def tap_and_add(x: Tensor, tap: int) -> tuple[Tensor, Visit]:
+    """For `[tokens, levels, hidden]`: a visit that adds each level, and where it leaves the tapped states."""
+    tapped = x[:, 0].clone()
 
-        return tapped, visit
+    def visit(depth: int, states: Tensor) -> None:
+        if depth == tap:
+            tapped.copy_(states)
+        if depth < x.shape[1]:
+            states += x[:, depth]
+
+    return tapped, visit
 
 
 class _TorchSamplers:

@@ -3,6 +3,8 @@
 Rates are measured as in `llm_cpu.py`, with no torch in llama.cpp's process. A start is a fresh process, from
 its first import to the first token, with the files in the system's cache. There llama.cpp's process imports
 torch too, and it is given the better of its figures with and without mapping the file.
+
+`--model gemma-3-1b` has that model's shape and a vocabulary as large, with seeded weights.
 """
 
 import argparse
@@ -11,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import seeded
 from llm_cpu import QUESTION, WORK, LlamaCpp, Msr, compare, warmed_up
 from measure import THREADS, Apart, checkpoint_folder, cold_start, in_turns, report
 
@@ -38,10 +41,17 @@ ask(1)
 """
 
 
-def files(model, kind):
+def artifacts_of(model, kind):
+    """The forms in which MSR can start the model, by name."""
     import peer_llama
 
-    return str(peer_llama.gguf_file(model, kind)), str(checkpoint_folder(model))
+    found = {"GGUF": str(peer_llama.gguf_file(model, kind))}
+    if model != seeded.GEMMA:
+        found |= {
+            "safetensors": str(checkpoint_folder(model)),
+            "safetensors, named as on the hub": f"hf:{model}",
+        }
+    return found
 
 
 def msr_reader(file):
@@ -107,8 +117,8 @@ def rate_rows(model, kind, file, works, rounds):
     ]
 
 
-def start_rows(model, file, folder, rounds):
-    artifacts = {"GGUF": file, "safetensors": folder, "safetensors, named as on the hub": f"hf:{model}"}
+def start_rows(artifacts, rounds):
+    file = artifacts["GGUF"]
     programs = {name: MSR_START.format(artifact=it, question=QUESTION) for name, it in artifacts.items()}
     for mapped in (True, False):
         programs[mapped] = PEER_START.format(file=file, threads=THREADS, mapped=mapped, question=QUESTION)
@@ -136,14 +146,15 @@ def main():
     parser.add_argument("--work", nargs="+", choices=works, default=works)
     args = parser.parse_args()
     # Apart, because making the file imports torch and starts llama.cpp's threads.
-    file, folder = Apart(files, args.model, args.kind).call(tuple)
+    artifacts = Apart(artifacts_of, args.model, args.kind).call(dict)
+    file = artifacts["GGUF"]
     rates = [work for work in args.work if work in WORK]
     rows = rate_rows(args.model, args.kind, file, rates, args.rounds) if rates else []
-    if "perplexity" in args.work:
+    if "perplexity" in args.work and args.model != seeded.GEMMA:
         rows.append(perplexity_row(args.model, args.kind, file, args.tokens))
     if "start" in args.work:
-        rows += start_rows(args.model, file, folder, args.rounds)
-    report("llm_gguf", rows)
+        rows += start_rows(artifacts, args.rounds)
+    report("llm_gguf" if args.model == MODEL else f"llm_gguf_{Path(args.model).name}", rows)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@
 #include "draw.h"
 #include "product.h"
 #include "rows.h"
+/* It builds on those. */
+#include "context.h"
 
 const Kernels KERNELS = {
     .name = NAME,
@@ -18,4 +20,6 @@ const Kernels KERNELS = {
     .draw = draw,
     .scale = scale_row,
     .widen = widen,
+    .remember = remember,
+    .recall = recall,
 };

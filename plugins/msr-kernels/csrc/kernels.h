@@ -107,6 +107,21 @@ typedef struct {
     double uniform;
 } Draw;
 
+/* One head's keys and values that never change. context.h has their layout. */
+typedef struct {
+    int positions, width;
+} Context;
+
+/* Positions that are weighed at once. Their sums fit 32 bits: 256 * 127 * 32767 < 2^31. */
+enum { CHUNK = 256 };
+
+typedef struct {
+    const float *queries, *bias; /* `bias` may be NULL */
+    float *out;
+    size_t stride, bias_stride, out_stride;
+    int count;
+} Queries;
+
 typedef struct {
     const char *name;
     bool (*supported)(void);
@@ -123,6 +138,9 @@ typedef struct {
     void (*scale)(float *x, int count, float gain, float cap);
     /* One output's weights as floats, from a matrix of blocks in tiles. */
     void (*widen)(Encoding encoding, const int8_t *tiles, int output, int inputs, float *out);
+    void (*remember)(const Context *context, const float *keys, size_t key_stride, const float *values,
+                     size_t value_stride, int8_t *head);
+    void (*recall)(const Context *context, const int8_t *head, const Queries *queries);
 } Kernels;
 
 extern const Kernels plain_kernels;
@@ -133,3 +151,8 @@ extern const Kernels neon_kernels;
 #endif
 
 static inline int round_up(int value, int unit) { return (value + unit - 1) / unit * unit; }
+
+static inline size_t context_bytes(int positions, int width) {
+    size_t wide = round_up(width, TILE), chunks = round_up(positions, CHUNK) / CHUNK;
+    return 4 * wide * (2 + chunks) + round_up(positions, TILE) * (4 + 2 * wide);
+}

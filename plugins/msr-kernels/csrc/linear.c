@@ -146,21 +146,23 @@ static PyObject *matrix(PyObject *module, PyObject *args) {
 
 static PyObject *multiply(PyObject *module, PyObject *args) {
     PyObject *capsule;
-    Py_ssize_t x, tokens, bias, y;
+    float *x, *bias, *y;
+    Py_ssize_t tokens;
     int threads;
-    if (!PyArg_ParseTuple(args, "Onnnni", &capsule, &x, &tokens, &bias, &y, &threads)) return NULL;
+    if (!PyArg_ParseTuple(args, "OO&nO&O&i", &capsule, find_address, &x, &tokens, find_address, &bias,
+                          find_address, &y, &threads))
+        return NULL;
     const Packed *packed = PyCapsule_GetPointer(capsule, CAPSULE);
     if (!packed) return NULL;
     bool done;
     Py_BEGIN_ALLOW_THREADS
-    done = !tokens || run(packed, (const float *)x, tokens, (const float *)bias, (float *)y, threads);
+    done = !tokens || run(packed, x, tokens, bias, y, threads);
     Py_END_ALLOW_THREADS
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
 static PyObject *use_openmp(PyObject *module, PyObject *address) {
-    team_parallel = (Parallel)PyLong_AsVoidPtr(address);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    return find_address(address, &team_parallel) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *encodings(PyObject *module, PyObject *unused) {

@@ -363,7 +363,7 @@ PyMODINIT_FUNC PyInit_cpu(void) {
     if (module && (PyModule_AddIntMacro(module, PANEL) || PyModule_AddIntMacro(module, TILE) ||
                    PyModule_AddIntMacro(module, BLOCK) || PyModule_AddIntMacro(module, MAX_HEAD_DIM) ||
                    PyModule_AddIntMacro(module, MAX_PARTS) || PyModule_AddIntMacro(module, MAP_NORESERVE) ||
-                   add_linear(module)))
+                   add_linear(module) || add_context(module)))
         Py_CLEAR(module);
     return module;
 }

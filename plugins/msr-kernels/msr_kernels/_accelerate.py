@@ -121,7 +121,7 @@ class Accelerated(nn.Module):
             return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         probe, product = fn(torch.empty(0, dtype=weight.dtype, device=weight.device)), weight.product
         if probe.device != product.device:
-            product = projection(product.widened().to(probe.device), None, product.precision)
+            product = projection(product.widened(), None, product.precision, probe.device)
         self._parameters["weight"] = None
         try:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

@@ -1,6 +1,7 @@
 """`linear`: chooses the code for a matrix, a device and a precision, and checks each call."""
 
 import functools
+import importlib
 import logging
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -102,15 +103,20 @@ def resolved(precision: str, device: torch.device) -> str:
     return precision if precision != "auto" else "int8" if device.type == "cpu" else "bf16"
 
 
-def projection(weight: Tensor | Blocks, bias: Tensor | None, precision: str) -> Projection:
+def projection(
+    weight: Tensor | Blocks, bias: Tensor | None, precision: str, target: torch.device | str | None = None
+) -> Projection:
     if isinstance(weight, Blocks):
-        # Blocks are in the host's memory wherever they will be used.
         device = torch.device("cpu") if bias is None else bias.device
         outputs, inputs = len(weight), weight.inputs
         precision = "int8" if precision == "auto" else precision
     else:
         _check_weight(weight)
         weight, device, (outputs, inputs) = weight.detach(), weight.device, weight.shape
+    if target is not None:
+        # A tensor's device has its number, which `cuda` alone has not.
+        device = torch.empty(0, device=target).device
+        bias = None if bias is None else bias.to(device)
     precision = resolved(precision, device)
     made = Projection(_multiplier(weight, device, precision), outputs, inputs, device, precision)
     if bias is None:
@@ -145,9 +151,11 @@ def _multiplier(weight: Tensor | Blocks, device: torch.device, precision: str) -
         inputs = weight.inputs if isinstance(weight, Blocks) else weight.shape[1]
         product = GroupedLinear.of(grouped(weight, bits, device), inputs)
         return _InGroups(product, kernels_run_on(device, torch.bfloat16))
-    if packed := packer():
-        return packed.of(weight, bits)  # type: ignore[no-any-return]
-    return Portable(Int8Linear.quantize(_floats(weight).float(), None))
+    if is_built():
+        from msr_kernels._packed import Packed
+
+        return Packed.of(weight if isinstance(weight, Blocks) else weight.cpu(), bits)
+    return Portable(Int8Linear.quantize(_floats(weight).to(device, torch.float32), None))
 
 
 def _floats(weight: Tensor | Blocks) -> Tensor:
@@ -155,14 +163,13 @@ def _floats(weight: Tensor | Blocks) -> Tensor:
 
 
 @functools.cache
-def packer() -> Any:
-    """The class `Packed`, or None where the C code was not built."""
+def is_built() -> bool:
     try:
-        from msr_kernels._packed import Packed
+        importlib.import_module("msr_kernels._packed")
     except ImportError:
         _log.warning("msr-kernels was installed without a working C compiler, so its products are slower")
-        return None
-    return Packed
+        return False
+    return True
 
 
 @attrs.frozen

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from msr_kernels import cpu
 from msr_kernels.blocks import Blocks
-from msr_kernels.cpu import encodings, matrix, multiply, use_openmp
 
 #: Raise it whenever `Packed.of` would give other bytes, since they are kept on disk.
 LAYOUT = 1
@@ -21,7 +21,7 @@ _FP32 = torch.float32
 
 try:
     # A library's symbols include those of the libraries that it needs, so this is torch's own OpenMP.
-    use_openmp(ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0)
+    cpu.use_openmp(ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0)
 except AttributeError:
     logging.getLogger("msr_kernels").warning("this torch has no OpenMP, so each product runs on one thread")
 
@@ -29,30 +29,32 @@ except AttributeError:
 class Packed:
     """`encoding` is int8, with a `scale` for each output, or one of GGUF's. `width` is the inputs, padded."""
 
-    def __init__(self, encoding: str, outputs: int, width: int, tiles: Tensor, scale: Tensor) -> None:
+    def __init__(
+        self, encoding: str, outputs: int, width: int, tiles: NDArray[Any], scale: NDArray[Any]
+    ) -> None:
         self.encoding, self.outputs, self.width = encoding, outputs, width
         self.tiles, self.scale = tiles, scale
-        best, number = cpu.instruction_sets()[0], encodings().index(encoding)
-        self._matrix = matrix(best, number, outputs, width, tiles.numpy(), scale.numpy())
+        best, number = cpu.instruction_sets()[0], cpu.encodings().index(encoding)
+        self._matrix = cpu.matrix(best, number, outputs, width, tiles, scale)
 
     @classmethod
     def of(cls, weight: Tensor | Blocks, bits: int) -> "Packed":
         """`bits` is for floats. Blocks keep their values, or get eight bits if no kernel reads them."""
-        if isinstance(weight, Blocks) and weight.kind not in encodings():
+        if isinstance(weight, Blocks) and weight.kind not in cpu.encodings():
             weight = _in_blocks(weight.widened(), "Q8_0")
         elif isinstance(weight, Tensor) and bits == 4:
             weight = _in_blocks(weight, "Q4_1")
         outputs = len(weight)
         padded = outputs + -outputs % cpu.TILE
-        scale = _zeros(4 * padded).view(_FP32)
+        scale = aligned_zeros(4 * padded)
         if isinstance(weight, Blocks):
-            tiles, rows = _zeros(padded * weight.data.shape[1]), np.ascontiguousarray(weight.data)
-            cpu.repack(encodings().index(weight.kind), rows, outputs, weight.inputs, tiles.numpy())
+            tiles, rows = aligned_zeros(padded * weight.data.shape[1]), np.ascontiguousarray(weight.data)
+            cpu.repack(cpu.encodings().index(weight.kind), rows, outputs, weight.inputs, tiles)
             return cls(weight.kind, outputs, weight.inputs, tiles, scale)
         weight = _padded(weight if weight.dtype in _FORMATS else weight.float(), cpu.PANEL).contiguous()
         width, rows = weight.shape[1], weight.view(torch.uint8).numpy()
-        tiles, best = _zeros(padded * width), cpu.instruction_sets()[0]
-        cpu.pack(best, rows, _FORMATS[weight.dtype], outputs, width, tiles.numpy(), scale.numpy())
+        tiles, best = aligned_zeros(padded * width), cpu.instruction_sets()[0]
+        cpu.pack(best, rows, _FORMATS[weight.dtype], outputs, width, tiles, scale)
         return cls("int8", outputs, width, tiles, scale)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,14 +73,14 @@ class Packed:
             offsets = bias.data_ptr()
         y = x.new_empty((*shape[:-1], self.outputs))
         tokens = x.numel() // self.width
-        multiply(self._matrix, x.data_ptr(), tokens, offsets, y.data_ptr(), torch.get_num_threads())
+        cpu.multiply(self._matrix, x.data_ptr(), tokens, offsets, y.data_ptr(), torch.get_num_threads())
         return y if dtype is _FP32 else y.to(dtype)
 
 
-def _zeros(size: int) -> Tensor:
+def aligned_zeros(size: int) -> NDArray[np.uint8]:
     """On a cache line. NumPy's memory, because it asks for huge pages."""
     memory = np.zeros(size + 64, np.uint8)
-    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size])
+    return memory[-memory.ctypes.data % 64 :][:size]
 
 
 def _padded(weight: Tensor, unit: int) -> Tensor:

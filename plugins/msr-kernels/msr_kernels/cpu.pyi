@@ -69,7 +69,7 @@ def step(session: Session, entries: bytes, embeds: bytes, choices: bytes, /) -> 
 def logits(session: Session, /) -> bytearray:
     """A line of fp32 logits, in whole tiles, for each wanted entry of the last pass."""
 
-# The rest is for `linear`. Tensors are given by their addresses, which nothing checks.
+# The rest is for `linear` and `attention`. Tensors are given by their addresses, which nothing checks.
 Matrix = NewType("Matrix", object)
 
 def encodings() -> list[str]:
@@ -80,3 +80,23 @@ def matrix(
     instructions: str, encoding: int, outputs: int, inputs: int, tiles: NDArray[Any], scale: NDArray[Any], /
 ) -> Matrix: ...
 def multiply(matrix: Matrix, x: int, tokens: int, bias: int, y: int, threads: int, /) -> None: ...
+def context_bytes(positions: int, width: int, /) -> int:
+    """Of one head."""
+
+#: The instruction set, the positions, heads and width, and the address of the memory.
+_Context = tuple[str, int, int, int, int]
+
+def remember(
+    context: _Context, keys: int, key_stride: int, values: int, value_stride: int, threads: int, /
+) -> None: ...
+def recall(
+    context: _Context,
+    queries: int,
+    stride: int,
+    count: int,
+    bias: int,
+    bias_stride: int,
+    out: int,
+    threads: int,
+    /,
+) -> None: ...

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import msr_kernels
-from msr_kernels import _linear, cpu
+from msr_kernels import cpu
 from msr_kernels.blocks import Blocks
 
 #: The error that each precision may have, as a share of the result's norm.
@@ -22,15 +22,6 @@ def seeded(*shape, seed=0):
 
 def error(found, wanted):
     return float((found.float() - wanted).norm() / wanted.norm())
-
-
-@pytest.fixture(params=[*cpu.instruction_sets(), "not built"])
-def code(request, monkeypatch):
-    if request.param == "not built":
-        monkeypatch.setattr(_linear, "packer", lambda: None)
-    else:
-        monkeypatch.setattr(cpu, "instruction_sets", lambda: [request.param])
-    return request.param
 
 
 @pytest.mark.parametrize("precision", ERRORS)

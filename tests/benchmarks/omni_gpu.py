@@ -2,13 +2,16 @@
 
 Both run on the same seeded random bf16 weights of the published shapes, made on the device (66 GiB), and
 write the same numbers of tokens and frames. transformers gives no audio until it has all of it. Each
-contender is warmed up with the request that is timed, and the ratios are to the quicker peer.
+contender is warmed up with a request like the one that is timed, and the ratios are to the quicker peer.
+Every request has audio of its own, so that none finds its prompt in a cache.
 
-    python tests/benchmarks/omni_gpu.py          # needs a GPU with 80 GB
-    python tests/benchmarks/omni_gpu.py --tiny   # only tries the script, on any device
+    python tests/benchmarks/omni_gpu.py           # needs a GPU with 80 GB
+    python tests/benchmarks/omni_gpu.py --alone   # without transformers, which takes two minutes
+    python tests/benchmarks/omni_gpu.py --tiny    # only tries the script, on any device
 """
 
 import argparse
+import itertools
 import runpy
 import tempfile
 import time
@@ -36,7 +39,8 @@ class InMemory(dict):
 
 def load_engine(model, folder, frames):
     shared = msr.SharedResources()
-    shared.get(("qwen-omni", folder), lambda: InMemory(seeded.published_names(model)))
+    mapped = model.device.type == "cuda"
+    shared.get(("qwen-omni", folder, mapped), lambda: InMemory(seeded.published_names(model)))
     stages = ("hearing", "vision", "thinker", "talker", "vocoder")
     overrides = {f"stages.{stage}.artifact": str(folder) for stage in stages}
     overrides["stages.talker.config.max_frames"] = frames
@@ -59,6 +63,7 @@ def ours(engine, requests, tokens, frames):
         assert response.ok, response.error
         counts = response.stage_diagnostics
         assert (counts["thinker"]["completion_tokens"], counts["talker"]["frames"]) == (tokens, frames)
+        assert not counts["thinker"]["cached_tokens"]
     return {"first_audio_s": first, "whole_reply_s": whole}
 
 
@@ -83,26 +88,27 @@ def question(seed):
 
 
 def compare(engine, reference, tokens, frames, rounds):
-    contenders = {
-        "transformers": lambda: theirs(reference, question(0), tokens, frames),
-        "transformers, no cuDNN attention": lambda: without_cudnn(reference, question(0), tokens, frames),
-        "msr": lambda: ours(engine, [question(0)], tokens, frames),
-        "msr, 8 at once (the slowest)": lambda: ours(engine, map(question, range(8)), tokens, frames),
+    fresh = map(question, itertools.count())
+    peers = {
+        "transformers": lambda: theirs(reference, next(fresh), tokens, frames),
+        "transformers, no cuDNN attention": lambda: without_cudnn(reference, next(fresh), tokens, frames),
     }
-    figures = in_turns(contenders, rounds)
-    peer = min(times["whole_reply_s"] for name, times in figures.items() if name.startswith("transformers"))
-    return [
-        {"runtime": name, "tokens": tokens, "frames": frames}
-        | times
-        | {"sooner": peer / times["first_audio_s"]}
-        | {"faster": peer / times["whole_reply_s"]}
-        for name, times in figures.items()
-    ]
+    contenders = {
+        "msr": lambda: ours(engine, [next(fresh)], tokens, frames),
+        "msr, 8 at once (the slowest)": lambda: ours(engine, [*itertools.islice(fresh, 8)], tokens, frames),
+    }
+    figures = in_turns(contenders if reference is None else peers | contenders, rounds)
+    if reference is not None:
+        peer = min(figures[name]["whole_reply_s"] for name in peers)
+        for times in figures.values():
+            times |= {"sooner": peer / times["first_audio_s"], "faster": peer / times["whole_reply_s"]}
+    return [{"runtime": name, "tokens": tokens, "frames": frames} | times for name, times in figures.items()]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--alone", action="store_true")
     parser.add_argument("--tokens", type=int, default=16)
     parser.add_argument("--frames", type=int, default=50, help="of 80 ms each")
     parser.add_argument("--rounds", type=int, default=3)
@@ -119,7 +125,7 @@ def main():
     print(f"{device}; {parameters / 1e9:.1f}B parameters; transformers {transformers.__version__}")
     with tempfile.TemporaryDirectory() as scratch:
         seeded.save_settings(config, folder := Path(scratch))
-        reference = seeded.Reference(model, folder)
+        reference = None if options.alone else seeded.Reference(model, folder)
         with load_engine(model, folder, options.frames) as engine:
             report("omni_gpu", compare(engine, reference, options.tokens, options.frames, options.rounds))
     if on_gpu:

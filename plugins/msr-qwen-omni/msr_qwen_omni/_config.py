@@ -31,7 +31,16 @@ class VisionConfig:
 class ThinkerConfig(ChatSampling):
     precision: Precision = attrs.field(default="auto", metadata=_PRECISION)
     max_seq: int = _key(4096, "Tokens of prompt, audio, image and reply that a seat can hold.", ge(2))
+    cache_tokens: int | None = _key(
+        None, "The positions that all requests share; by default max_batch * max_seq."
+    )
     system_prompt: str | None = _key(None, "The system message of a request whose messages bring none.")
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        # The engine would say so too, but only after the weights have loaded.
+        if self.cache_tokens is not None and self.cache_tokens < self.max_seq:
+            raise ValueError(f"cache_tokens ({self.cache_tokens}) must be at least max_seq ({self.max_seq})")
 
 
 @attrs.frozen(kw_only=True)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from msr_qwen_omni._prompt import Prompt
+from msr_llm.parts import Generation
+from msr_qwen_omni._prompt import Question
 
 
 class Context(NamedTuple):
@@ -22,8 +23,11 @@ class Context(NamedTuple):
     seed: int = 0
 
 
-def describe(prompt: Prompt, embeds: Tensor, middle: Tensor, embedding: Tensor, model: Any) -> Context:
-    tokens, thinker = prompt.tokens, model.thinker_config
+def describe(question: Question, generation: Generation, embedding: Tensor, model: Any) -> Context:
+    """Once the prompt has been read. The engine gives the states of a start that it reused, too."""
+    assert generation.prompt.embeds is not None and generation.states is not None
+    embeds, middle = generation.prompt.embeds[:, 0], generation.states
+    tokens, thinker = question.tokens, model.thinker_config
     heard, user = [], False
     for index, token in enumerate(tokens[:-1]):
         if token == model.im_start_token_id:
@@ -39,6 +43,6 @@ def describe(prompt: Prompt, embeds: Tensor, middle: Tensor, embedding: Tensor, 
         media=media,
         header=embeds[-3:].clone(),
         markers=embedding[[model.tts_bos_token_id, model.tts_eos_token_id, model.tts_pad_token_id]],
-        image_at=0 if prompt.image is None else heard.index(prompt.image_at),
-        grid=prompt.grid,
+        image_at=0 if question.image is None else heard.index(question.image_at),
+        grid=question.grid,
     )

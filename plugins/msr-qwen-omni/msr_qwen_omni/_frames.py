@@ -65,7 +65,7 @@ class Frames:
 
     def step(self, cursors: Mapping[int, tuple[int, int]]) -> Tensor:
         """`[slots, codes]`, on the CPU, given the place and the position of each slot that was fed."""
-        self._cursors.set({slot: (*cursor, 0) for slot, cursor in cursors.items()})
+        self._cursors.set(cursors)
         return self._replay().cpu()
 
     def _forward(self) -> Tensor:

@@ -21,11 +21,11 @@ class Cursors:
     """Where each slot's next token goes, in a buffer that a graph can read."""
 
     def __init__(self, slots: int, device: torch.device) -> None:
-        self._table = torch.empty(4, slots, dtype=torch.int32, device=device)
-        self.rows, self.places, self.positions, self.tokens = self._table
+        self._table = torch.empty(3, slots, dtype=torch.int32, device=device)
+        self.rows, self.places, self.positions = self._table
         self.set({})
 
-    def set(self, live: Mapping[int, tuple[int, int, int]]) -> None:
-        """Takes the place in its row, the rotary position and the token of each slot that steps."""
-        table = [(slot, *live[slot]) if slot in live else (-1, 0, 0, 0) for slot in range(len(self.rows))]
+    def set(self, live: Mapping[int, tuple[int, int]]) -> None:
+        """Takes the place in its row and the rotary position of each slot that steps."""
+        table = [(slot, *live[slot]) if slot in live else (-1, 0, 0) for slot in range(len(self.rows))]
         self._table.copy_(torch.tensor(table, dtype=torch.int32).T)

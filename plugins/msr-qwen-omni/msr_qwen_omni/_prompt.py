@@ -7,15 +7,16 @@ import attrs
 import torch
 from torch import Tensor
 
-from msr_llm.parts import ChatSampling, ChatTemplate, read_messages
+from msr_llm.parts import ChatSampling, ChatTemplate, Prompt, read_messages
 from msr_qwen_omni._checkpoint import Checkpoint, no_false_warning
 from msr_qwen_omni._config import ThinkerConfig
+from msr_qwen_omni._positions import positions_of
 
 _TURN_INPUTS = ("image", "audio", "prompt")
 
 
 @attrs.frozen
-class Prompt:
+class Question:
     tokens: list[int]
     image: Tensor | None = None
     """`[squares, levels, hidden]`"""
@@ -24,15 +25,17 @@ class Prompt:
     audio: Tensor | None = None
     audio_at: int = 0
 
-    def embed(self, embedding: Tensor, levels: int) -> Tensor:
-        """`[tokens, levels, hidden]`. Only an image has more than the first level."""
-        embeds = embedding.new_zeros(len(self.tokens), levels, embedding.shape[1])
+    def prompt(self, embedding: Tensor, levels: int) -> Prompt:
+        """Only an image has more than the first level."""
+        embeds, media = embedding.new_zeros(len(self.tokens), levels, embedding.shape[1]), []
         embeds[:, 0] = embedding[torch.tensor(self.tokens, device=embedding.device)]
         if self.image is not None:
-            embeds[self.image_at : self.image_at + len(self.image)] = self.image
+            embeds[self.image_at : (end := self.image_at + len(self.image))] = self.image
+            media.append(range(self.image_at, end))
         if self.audio is not None:
-            embeds[self.audio_at : self.audio_at + len(self.audio), 0] = self.audio
-        return embeds
+            embeds[self.audio_at : (end := self.audio_at + len(self.audio)), 0] = self.audio
+            media.append(range(self.audio_at, end))
+        return Prompt(self.tokens, embeds, media, positions_of(len(embeds), self.image_at, self.grid))
 
 
 class PromptWriter:
@@ -53,7 +56,7 @@ class PromptWriter:
             raise ValueError("there is nothing to answer: give a prompt, messages, audio or an image")
         self.write(given, sampling, spoken)
 
-    def write(self, given: Mapping[str, Any], sampling: ChatSampling, spoken: bool) -> Prompt:
+    def write(self, given: Mapping[str, Any], sampling: ChatSampling, spoken: bool) -> Question:
         """`messages`, then a user's turn of image, audio and prompt. No tokens if there is no question."""
         messages = read_messages(given.get("messages"), self._config.max_seq)
         image, audio, text = given.get("image"), given.get("audio"), given.get("prompt", "")
@@ -61,7 +64,7 @@ class PromptWriter:
         if opening or text.strip():
             messages.append({"role": "user", "content": text})
         elif not messages or (any(name in given for name in _TURN_INPUTS) and messages[-1]["role"] != "user"):
-            return Prompt([])
+            return Question([])
         system = self._config.system_prompt
         if system is not None and all(message["role"] != "system" for message in messages):
             messages.insert(0, {"role": "system", "content": system})
@@ -69,13 +72,13 @@ class PromptWriter:
         if spoken and tokens[-3:-1] != self._header:
             # The talker needs the turn's start as the prompt's end, and a model that has one does not reason.
             tokens = self.template.encode(messages, self._config.max_seq, opening)
-        prompt = Prompt(tokens)
+        question = Question(tokens)
         if image is not None:
             at, grid = tokens.index(self._model.image_token_id), (image.shape[0], image.shape[1])
-            prompt = attrs.evolve(prompt, image=image.flatten(0, 1), image_at=at, grid=grid)
+            question = attrs.evolve(question, image=image.flatten(0, 1), image_at=at, grid=grid)
         if audio is not None:
-            prompt = attrs.evolve(prompt, audio=audio, audio_at=tokens.index(self._model.audio_token_id))
-        return prompt
+            question = attrs.evolve(question, audio=audio, audio_at=tokens.index(self._model.audio_token_id))
+        return question
 
     def _placeholders(self, image: Tensor | None, audio: Tensor | None) -> str:
         """What the chat template and transformers' processor together make of an image and of audio."""

@@ -7,7 +7,7 @@ if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)
 
 from msr_framework import testing
-from msr_llm.parts import Tensors, open_decoder
+from msr_llm.parts import Prompt, Sampling, Tensors, Transformer, open_decoder, open_engine
 from msr_qwen_omni import _vocoder
 from msr_qwen_omni._checkpoint import Weights
 from msr_qwen_omni._experts import Mixture
@@ -86,10 +86,33 @@ def test_in_fp32_greedy_text_and_codes_equal_generate(seeded, folder, load, toge
         assert error(reply.samples, waveform) < 0.01
 
 
+def test_the_thinker_in_the_kernels_follows_torch_also_from_a_reused_start(seeded, folder):
+    config, found = seeded.make_config().thinker_config.text_config, []
+    x = torch.randn(90, 3, config.hidden_size, generator=torch.Generator().manual_seed(0))
+    for device, dtype in ((DEVICE, torch.bfloat16), (torch.device("cpu"), torch.float32)):
+        weights = Weights(Tensors(folder), device, dtype)
+        table = weights.read("thinker.model.embed_tokens.weight", config.vocab_size, config.hidden_size)
+        head = weights.linear({"thinker.lm_head": config.vocab_size}, config.hidden_size)
+        model = Transformer(table, read_stack(weights, config, "thinker.model."), head)
+        engine, runs = open_engine(model, 2, 128, (), levels=3, tap=2), []
+        for _ in range(2):
+            prompt, tokens = Prompt([0] * 90, x.to(device, dtype), positions=positions_of(90, 5, (7, 10))), []
+            generation = engine.start(prompt, Sampling(max_tokens=4), lambda it, to=tokens: not to.append(it))
+            while not generation.ended:
+                engine.step([generation])
+            engine.release(generation)
+            runs.append((tokens, generation.states.cpu()))
+        assert generation.cached_tokens >= 64 and runs[0][0] == tokens and torch.equal(runs[0][1], runs[1][1])
+        found.append((engine.backend, runs[1][1]))
+        engine.close()
+    (backend, fused), (_, portable) = found
+    assert backend == "cuda" and torch.tensor(list(map(error, fused, portable))).median() < 0.03
+
+
 def test_graphs_in_a_batch_equal_eager_steps_alone(load, together, requests, monkeypatch):
     with load(SAMPLED, device="cuda") as engine:
         replayed = together(engine, seeded_requests(requests) * 3)
-    for module in ("msr_llm._engine.cuda.decoder", _vocoder.__name__):
+    for module in ("msr_llm._engine.cuda.decoder", "msr_kernels.cuda.graphs", _vocoder.__name__):
         monkeypatch.setattr(f"{module}.capture_graph", lambda run: run)
     with load(SAMPLED, device="cuda") as engine:
         eager = [together(engine, [request])[0] for request in seeded_requests(requests)]

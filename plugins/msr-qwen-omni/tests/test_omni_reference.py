@@ -45,6 +45,29 @@ def test_more_requests_than_slots_each_equal_generate(engine, together, requests
         assert_same(reply, expected[name], reference)
 
 
+def test_a_reused_start_with_media_is_spoken_as_generate_speaks_it(load, together, requests, reference):
+    first = requests["image"] | {"audio": requests["audio"]["audio"], "prompt": "What is this? " * 3}
+    other_words, other_image = (
+        first | {"prompt": "What is this? " * 2},
+        first | {"image": 255 - first["image"]},
+    )
+    # As many squares, and so the same tokens, but in rows of another length.
+    turned = first | {"image": first["image"].transpose(0, 1)}
+    with load() as engine:
+        for request, cached in ((first, 0), (other_words, 128), (other_image, 0), (turned, 0)):
+            (reply,) = together(engine, [request])
+            assert reply.diagnostics["thinker"]["cached_tokens"] == cached
+            assert_same(reply, greedy(reference, request), reference)
+
+
+def test_requests_that_share_too_small_a_cache_each_equal_generate(
+    load, together, requests, expected, reference
+):
+    with load({"stages.thinker.config.max_seq": 128, "stages.thinker.config.cache_tokens": 128}) as engine:
+        for name, reply in zip(NAMES, together(engine, [requests[name] for name in NAMES]), strict=True):
+            assert_same(reply, expected[name], reference)
+
+
 def test_another_speaker_equals_generate(engine, together, requests, expected, reference):
     (reply,) = together(engine, [requests["text"] | {"speech": {"speaker": "Chelsie", "speed": 1.0}}])
     assert_same(reply, greedy(reference, requests["text"], speaker="Chelsie"), reference)

@@ -137,7 +137,9 @@ def test_a_stop_string_is_neither_written_nor_spoken(cut, run, reference):
 
 def test_a_reply_that_fills_max_seq_says_so(run):
     diagnostics = run("thinker", {"prompt": "Hello"}, max_seq=16).diagnostics
-    assert diagnostics == {"prompt_tokens": 13, "completion_tokens": 3, "stop_reason": "length"}
+    assert msr.Usage(**diagnostics) == msr.Usage(
+        prompt_tokens=13, completion_tokens=3, cached_tokens=0, stop_reason="length"
+    )
 
 
 def test_the_system_prompt_stands_in_for_a_missing_system_message(run):

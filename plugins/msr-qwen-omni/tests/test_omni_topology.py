@@ -42,7 +42,12 @@ def test_with_only_a_text_sink_the_talker_and_the_vocoder_never_run(engine, monk
 
 def test_a_reply_and_speech_that_are_cut_say_so(engine, together):
     assert together(engine, [{"prompt": "Hello"}])[0].diagnostics == {
-        "thinker": {"prompt_tokens": 13, "completion_tokens": 10, "stop_reason": "length"},
+        "thinker": {
+            "prompt_tokens": 13,
+            "completion_tokens": 10,
+            "cached_tokens": 0,
+            "stop_reason": "length",
+        },
         "talker": {"frames": 6, "stop_reason": "length"},
     }
 

@@ -155,8 +155,6 @@ def _in_parts(design: Architecture, on_cpu: bool) -> Family:
     """Raises Unfit for what is known to keep a model from the kernels before its weights are."""
     if not isinstance(design, Family):
         raise Unfit(f"{type(design).__name__} is not a Family")
-    if type(design).load is not Family.load:
-        raise Unfit(f"{type(design).__name__} has a load method of its own")
     if on_cpu:
         try:
             import_module("msr_kernels.cpu")
@@ -172,11 +170,9 @@ def _warn(reason: Unfit) -> None:
 def _native(ctx: msr.StageContext, folder: Path, family: Family, max_seq: int) -> Backend:
     from msr_kernels import cpu
     from msr_llm._engine.native.backend import NativeBackend, useful_threads
-    from msr_llm._engine.native.weights import PackedWeights, supports
+    from msr_llm._engine.native.weights import PackedWeights
     from msr_llm._loading.packed import packed_once
 
-    if not supports(family.shape):
-        raise Unfit("its widths are not multiples of 16")
     best = cpu.instruction_sets()[0]
     precision = "int4" if ctx.config.precision == "int4" else "int8"
 

@@ -14,7 +14,7 @@ from msr_kernels import cpu
 from msr_kernels.blocks import Blocks, Source
 from msr_llm._engine.native.plan import Matrix, Plan, Stored, Unread, plan_of
 from msr_llm._model.family import Family
-from msr_llm._model.layers import GatedMlp, Norm, Shape
+from msr_llm._model.layers import GatedMlp, Norm
 
 #: Raise it whenever `pack` would give other bytes, since packed weights are kept on disk.
 VERSION = 3
@@ -72,10 +72,6 @@ def _reader(kind: str, table: NDArray[Any], vocab: int, hidden: int) -> Callable
         return lambda token: (halves[token].astype(np.uint32) << 16).view(np.float32)
     floats = lines.view(np.float16 if kind == "F16" else np.float32)
     return lambda token: floats[token].astype(np.float32)
-
-
-def supports(shape: Shape) -> bool:
-    return all(width % cpu.PANEL == 0 for width in (shape.hidden, shape.intermediate, shape.head_dim))
 
 
 def raw(tensor: Tensor) -> NDArray[Any]:

@@ -230,5 +230,4 @@ def open_backend():
 def any_card(request, monkeypatch):
     """So that a Hopper card also tests what the others run."""
     if request.param == "Triton alone":
-        for module in ("msr_kernels.cuda.product", "msr_llm._engine.cuda.stack"):
-            monkeypatch.setattr(f"{module}.hopper_kernels_run_on", lambda _: False)
+        monkeypatch.setattr("msr_kernels.cuda.needs.hopper_kernels_run_on", lambda _: False)

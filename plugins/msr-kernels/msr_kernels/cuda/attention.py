@@ -1,17 +1,18 @@
 # mypy: allow-untyped-decorators, disable-error-code="import-not-found, import-untyped"
-"""Causal attention over the cache, which reads only as far as each token's own position.
+"""Causal attention over the cache, which reads only from each token's window to its own position.
 
-Queries and results are `[tokens, heads, head_dim]`; keys and values `[rows, kv_heads, max_seq, head_dim]`.
-The private `_pages` is an int32 table of each row's pages, for a cache of `[pages, kv_heads, 64, head_dim]`.
+Queries and results are `[tokens, heads, head_dim]`.
 """
 
 import math
 
+import attrs
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from msr_kernels.cuda.norm import RmsNorm, soft_cap
 from msr_kernels.cuda.overlap import overlap, prefetch, take_turn
 
 TILE = 64
@@ -19,60 +20,101 @@ TILE = 64
 PAGE = tl.constexpr(64)
 SPLITS = 8
 LEAST_SPLIT = 256
-_KEYS = PAGE.value
+WIDEST_HEAD = 512
+
+
+@attrs.frozen
+class Heads:
+    """One layer's attention: its `count` heads of queries, its cache, and how they meet."""
+
+    count: int
+    keys: Tensor
+    """`[rows, kv_heads, max_seq, head_dim]`, or with `pages`, `[pages, kv_heads, PAGE, head_dim]`."""
+    values: Tensor
+    pages: Tensor | None = None
+    """An int32 table of each row's pages. Its entries before the page where a window starts are not read."""
+    window: int | None = None
+    scale: float | None = None
+    """Multiplies the scores, in place of one over the root of `head_dim`."""
+    cap: float | None = None
+    """A soft cap on the scaled scores."""
+    rope: tuple[Tensor, Tensor] | None = None
+    """Cosines and sines, fp32 `[lines, n]`. Dimension i turns with i + n, and those from 2n on stay."""
+    norms: tuple[RmsNorm, RmsNorm] | None = None
+    """For each head of queries, and of keys. They have one `eps` and one `offset`."""
+
+    @property
+    def kv_heads(self) -> int:
+        return self.keys.shape[1]
+
+    @property
+    def head_dim(self) -> int:
+        return self.keys.shape[3]
+
+    @property
+    def width(self) -> int:
+        """Of the table of pages."""
+        return 1 if self.pages is None else self.pages.shape[1]
+
+    @property
+    def turned(self) -> int:
+        """How many pairs of dimensions turn."""
+        return 0 if self.rope is None else self.rope[0].shape[1]
+
+    def in_base_two(self) -> tuple[float, float | None]:
+        """The scale and the cap, for a softmax in that base."""
+        unit = math.log2(math.e)
+        scale = unit / math.sqrt(self.head_dim) if self.scale is None else unit * self.scale
+        return scale, None if self.cap is None else unit * self.cap
+
+    def programs_sharing(self, tokens: int) -> int:
+        """For each token's row. One with nothing to do still takes its turn, so many tokens get few each."""
+        longest = min(self.keys.shape[2] * self.width, (self.window or math.inf) + PAGE.value)
+        return min(SPLITS, math.ceil(longest / LEAST_SPLIT), max(1024 // (self.kv_heads * tokens), 2))
 
 
 class TokenAttention:
-    """For decoding. Several programs share a long row, cut by its length alone, and the last joins up."""
+    """For decoding. Several programs share a long row, cut by its length alone, and the last joins up.
+
+    It serves any layer whose heads are no more and no wider than these.
+    """
 
     def __init__(self, max_tokens: int, heads: int, head_dim: int, device: torch.device) -> None:
         self._sums = torch.empty(max_tokens, heads, SPLITS, head_dim, dtype=torch.float32, device=device)
         self._weights = torch.empty(max_tokens, heads, SPLITS, dtype=torch.float32, device=device)
         self._arrived = torch.zeros(max_tokens, heads, dtype=torch.int32, device=device)
 
-    def __call__(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        rows: Tensor,
-        positions: Tensor,
-        out: Tensor,
-        *,
-        _pages: Tensor | None = None,
-    ) -> None:
+    def __call__(self, heads: Heads, queries: Tensor, rows: Tensor, positions: Tensor, out: Tensor) -> None:
         """Each token attends to its row, up to and with its position. A negative row is skipped.
 
         `rows` and `positions` are read early, so the kernel just before this one must not write them.
         """
-        count, heads, head_dim = queries.shape
-        _, kv_heads, max_seq, _ = keys.shape
-        group = heads // kv_heads
-        width = 1 if _pages is None else _pages.shape[1]
-        _attend_tokens[(kv_heads, count, programs_sharing(count, kv_heads, max_seq * width))](
+        count, head_dim, group = len(queries), heads.head_dim, heads.count // heads.kv_heads
+        _attend_tokens[(heads.kv_heads, count, heads.programs_sharing(count))](
             queries,
-            keys,
-            values,
-            _pages,
+            heads.keys,
+            heads.values,
+            heads.pages,
             rows,
             positions,
             out,
             self._sums,
             self._weights,
             self._arrived,
-            max_seq,
-            width,
-            softmax_scale(head_dim),
+            heads.keys.shape[2],
+            heads.width,
+            *heads.in_base_two(),
+            heads.window,
             group,
             _padded(group),
             head_dim,
             _padded(head_dim),
-            _KEYS,
+            _keys_at_once(head_dim),
             SPLITS,
             LEAST_SPLIT,
-            num_warps=4 if head_dim > 64 else 2,
+            num_warps=2 if head_dim <= 64 else 4 if head_dim <= 256 else 8,
             # Looking up the pages takes two stages of its own.
-            num_stages=(3 if _pages is None else 5) if head_dim <= 128 else 1,
+            num_stages=3 if heads.pages is None else 5,
             **overlap(queries.device),
         )
 
@@ -82,40 +124,34 @@ def cut_tiles(first: int, row: int, start: int, length: int) -> list[tuple[int, 
     return [(first + done, row, start + done, min(TILE, length - done)) for done in range(0, length, TILE)]
 
 
-def attend_tiles(
-    queries: Tensor, keys: Tensor, values: Tensor, tiles: Tensor, out: Tensor, *, _pages: Tensor | None = None
-) -> None:
+def attend_tiles(heads: Heads, queries: Tensor, tiles: Tensor, out: Tensor) -> None:
     """For prompts. `tiles` is int32 `[n, 4]`, from `cut_tiles`; one of length 0 is skipped."""
-    _, heads, head_dim = queries.shape
-    _, kv_heads, max_seq, _ = keys.shape
-    _attend_tiles[(heads, len(tiles))](
+    head_dim = heads.head_dim
+    _attend_tiles[(heads.count, len(tiles))](
         queries,
-        keys,
-        values,
-        _pages,
+        heads.keys,
+        heads.values,
+        heads.pages,
         tiles,
         out,
-        max_seq,
-        1 if _pages is None else _pages.shape[1],
-        softmax_scale(head_dim),
-        heads // kv_heads,
+        heads.keys.shape[2],
+        heads.width,
+        *heads.in_base_two(),
+        heads.window,
+        heads.count // heads.kv_heads,
         TILE,
         head_dim,
         _padded(head_dim),
-        _KEYS,
-        num_stages=2 if head_dim <= 128 else 1,
+        _keys_at_once(head_dim),
+        num_warps=4 if head_dim <= 256 else 8,
+        num_stages=2,
         **overlap(queries.device),
     )
 
 
-def programs_sharing(count: int, kv_heads: int, max_seq: int) -> int:
-    """For each token's row. One with nothing to do still takes its turn, so many tokens get few each."""
-    return min(SPLITS, math.ceil(max_seq / LEAST_SPLIT), max(1024 // (kv_heads * count), 2))
-
-
-def softmax_scale(head_dim: int) -> float:
-    """For a softmax in base 2."""
-    return math.log2(math.e) / math.sqrt(head_dim)
+def _keys_at_once(head_dim: int) -> int:
+    """As many as fill the shared memory that a page of heads 128 wide does, which every card has."""
+    return int(min(PAGE.value * 128 // _padded(head_dim), PAGE.value))
 
 
 def _padded(size: int) -> int:
@@ -135,6 +171,12 @@ def locate(
 
 
 @triton.jit
+def _first_block(position: tl.tensor, WINDOW: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
+    """Where the keys start that hold the first one which this position sees."""
+    return 0 if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0) // KEYS * KEYS
+
+
+@triton.jit
 def _attend(
     q: tl.tensor,
     keys: tl.tensor,
@@ -147,12 +189,15 @@ def _attend(
     end: tl.tensor,
     last: tl.tensor,
     scale: tl.tensor,
+    cap: tl.tensor,
+    WINDOW: tl.constexpr,
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Attention to positions `start` to `end`, for each query up to its `last`, and its weights' log sum."""
     dims = tl.arange(0, q.shape[1])[None, :]
-    top = tl.full((q.shape[0],), float("-inf"), tl.float32)
+    # With a window, a query may see nothing of the first keys.
+    top = tl.full((q.shape[0],), float("-inf") if WINDOW is None else -1e30, tl.float32)
     mass = tl.zeros((q.shape[0],), tl.float32)
     total = tl.zeros(q.shape, tl.float32)
     for first in range(start, end, KEYS):
@@ -161,7 +206,13 @@ def _attend(
         at = (index * stride + place) * DIM + (tl.arange(0, KEYS)[:, None] * DIM + dims)
         inside = (places[:, None] < end) & (dims < DIM)
         k, v = tl.load(keys + at, inside, 0.0), tl.load(values + at, inside, 0.0)
-        scores = tl.where(places[None, :] <= last, tl.dot(q, tl.trans(k)) * scale, float("-inf"))
+        seen = places[None, :] <= last
+        if WINDOW is not None:
+            seen &= places[None, :] > last - WINDOW
+        scores = tl.dot(q, tl.trans(k)) * scale
+        if cap is not None:
+            scores = soft_cap(scores, cap)
+        scores = tl.where(seen, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         mass = mass * fade + tl.sum(weights, 1)
@@ -185,6 +236,8 @@ def _attend_tokens(
     max_seq: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
+    cap: tl.tensor,
+    WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     DIM: tl.constexpr,
@@ -195,7 +248,9 @@ def _attend_tokens(
     OVERLAP: tl.constexpr,
 ) -> None:
     kv_head, kv_heads, token, own = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.program_id(2)
-    row, length = tl.load(rows + token), tl.load(positions + token).to(tl.int32) + 1
+    row, position = tl.load(rows + token), tl.load(positions + token).to(tl.int32)
+    base = _first_block(position, WINDOW, KEYS)
+    length = position + 1 - base
     span = tl.maximum(tl.cdiv(length, SPLITS * KEYS) * KEYS, LEAST_SPLIT)
     # Joining two splits costs more than it saves.
     span = tl.where(length <= 2 * LEAST_SPLIT, length, span)
@@ -211,7 +266,7 @@ def _attend_tokens(
     if OVERLAP and DIM % 8 == 0:
         # One thread asks for the first keys, and one for the first values.
         threads = tl.arange(0, 128)
-        index, place = locate(pages, width, row, own * span)
+        index, place = locate(pages, width, row, base + own * span)
         cache = tl.where(threads == 0, keys.to(tl.int64), values.to(tl.int64))
         prefetch(
             cache + 2 * (index * stride + place) * DIM,
@@ -224,9 +279,10 @@ def _attend_tokens(
     weights += heads * SPLITS
     arrived += token * kv_heads + kv_head
     for split in range(own, splits, tl.num_programs(2)):
-        start, end = split * span, tl.minimum(split * span + span, length)
+        start, end = base + split * span, base + tl.minimum(split * span + span, length)
+        last = end - 1 if WINDOW is None else position
         result, weight = _attend(
-            q, keys, values, pages, width, row, stride, start, end, end - 1, scale, DIM, KEYS
+            q, keys, values, pages, width, row, stride, start, end, last, scale, cap, WINDOW, DIM, KEYS
         )
         if splits == 1:
             tl.store(out + at, result, inside)
@@ -274,6 +330,8 @@ def _attend_tiles(
     max_seq: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
+    cap: tl.tensor,
+    WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
     DIM: tl.constexpr,
@@ -291,8 +349,9 @@ def _attend_tiles(
     at, inside = ((first + tokens) * heads + head) * DIM + dims, (tokens < length) & (dims < DIM)
     own, stride, end = (head // GROUP).to(tl.int64) * max_seq * DIM, heads // GROUP * max_seq, start + length
     q = tl.load(queries + at, inside, 0.0)
-    # Blocks of keys start at position 0 wherever the tile starts, so the cut of a prompt changes no bit.
+    # Blocks of keys start at the same positions wherever the tile does, so a prompt's cut changes no bit.
+    base, last = _first_block(start, WINDOW, KEYS), start + tokens
     result, _ = _attend(
-        q, keys + own, values + own, pages, width, row, stride, 0, end, start + tokens, scale, DIM, KEYS
+        q, keys + own, values + own, pages, width, row, stride, base, end, last, scale, cap, WINDOW, DIM, KEYS
     )
     tl.store(out + at, result, inside)

@@ -3,16 +3,21 @@
 import bisect
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from msr_framework.modeling import capture_graph
 
 
 class Graphs:
-    """Captures on the current stream. `run(size)` must allocate nothing, and do no harm when run now."""
+    """Captures on the current stream. `run(size)` must do no harm when run now.
 
-    def __init__(self, run: Callable[[int], object], sizes: Sequence[int]) -> None:
+    What it allocates comes from `pool`, and is gone once another graph of that pool has run.
+    """
+
+    def __init__(self, run: Callable[[int], object], sizes: Sequence[int], pool: Any = None) -> None:
         self._sizes = sizes
-        self._graphs = [capture_graph(partial(run, size)) for size in sizes]
+        # The largest first, in whose memory the others fit.
+        self._graphs = [capture_graph(partial(run, size), pool) for size in reversed(sizes)][::-1]
 
     def __call__(self, count: int) -> None:
         """Replays the smallest graph that holds `count`."""

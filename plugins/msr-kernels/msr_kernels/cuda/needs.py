@@ -22,7 +22,9 @@ def kernels_run_on(device: torch.device, dtype: torch.dtype) -> bool:
         "a C compiler for Triton": os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"),
     }
     if missing := [need for need, met in needs.items() if not met]:
-        _log.warning("without %s, msr-llm uses the slower portable path", " and ".join(missing))
+        _log.warning(
+            "without %s, the GPU's kernels cannot run, and torch's slower code does", " and ".join(missing)
+        )
     return not missing
 
 
@@ -32,5 +34,5 @@ def hopper_kernels_run_on(device: torch.device) -> bool:
         return False
     if importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"):
         return True
-    _log.warning("without the cuda-bindings package, msr-llm uses slower kernels on this card")
+    _log.warning("without the cuda-bindings package, slower kernels run on this card")
     return False

@@ -1,5 +1,7 @@
 # mypy: allow-untyped-decorators, disable-error-code="import-not-found, import-untyped"
-"""The residual stream: embedding tokens into it, adding to it, and its RMS norm."""
+"""The residual stream: embedding tokens into it, adding to it, its RMS norm, and its logits' cap."""
+
+from typing import Protocol
 
 import triton
 import triton.language as tl
@@ -13,19 +15,66 @@ SAMPLED = tl.constexpr(-2)
 """In place of a token: the one that its row sampled last."""
 
 
-def embed(table: Tensor, tokens: Tensor, rows: Tensor, sampled: Tensor, out: Tensor) -> None:
-    """Writes each token's embedding to `out`, and zeros where its row is negative."""
+class RmsNorm(Protocol):
+    """Its result is multiplied by `weight + offset`."""
+
+    @property
+    def weight(self) -> Tensor: ...
+
+    @property
+    def eps(self) -> float: ...
+
+    @property
+    def offset(self) -> float: ...
+
+
+def embed(table: Tensor, tokens: Tensor, rows: Tensor, sampled: Tensor, out: Tensor, gain: float) -> None:
+    """Writes each token's embedding, times `gain`, to `out`, and zeros where its row is negative."""
     width = table.shape[1]
-    _embed[(len(out),)](table, tokens, rows, sampled, out, width, triton.next_power_of_2(width))
+    _embed[(len(out),)](table, tokens, rows, sampled, out, width, triton.next_power_of_2(width), gain)
 
 
-def add_norm(stream: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
-    """Adds `update` to `stream` in place, and writes the sum's norm to `out`. All are `[tokens, width]`.
+def add_norm(
+    stream: Tensor,
+    norm: RmsNorm,
+    out: Tensor,
+    update: Tensor | None = None,
+    after: RmsNorm | None = None,
+    gain: float = 1.0,
+) -> None:
+    """Adds `after(update) * gain` to `stream` in place, and writes the sum's norm to `out`.
 
-    `update` may be `[parts, tokens, width]`: parts that are still to be summed.
+    All are `[tokens, width]`, but `update` may be `[parts, tokens, width]`: parts still to be summed.
     """
+    _launch(stream, norm.weight, norm.eps, norm.offset, out, update, after, gain)
+
+
+def normed(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+    """The RMS norm over the last dimension, as a new tensor."""
+    lines, out = x.reshape(-1, x.shape[-1]), x.new_empty(x.shape)
+    if len(lines):
+        _launch(lines if lines.stride(1) == 1 else lines.contiguous(), weight, eps, offset, out)
+    return out
+
+
+def cap_logits(logits: Tensor, gain: float, cap: float | None) -> None:
+    """Multiplies them in place, and then caps them softly."""
+    if gain != 1 or cap is not None:
+        count, vocab = logits.shape
+        _cap[(triton.cdiv(vocab, 2048), count)](logits, gain, cap, vocab, 2048, **overlap(logits.device))
+
+
+def _launch(
+    stream: Tensor,
+    weight: Tensor,
+    eps: float,
+    offset: float,
+    out: Tensor,
+    update: Tensor | None = None,
+    after: RmsNorm | None = None,
+    gain: float = 1.0,
+) -> None:
     count, width = stream.shape
-    parts = 0 if update is None else update.numel() // stream.numel()
     block = triton.next_power_of_2(width)
     _add_norm[(count,)](
         stream,
@@ -34,12 +83,30 @@ def add_norm(stream: Tensor, update: Tensor | None, weight: Tensor, eps: float, 
         out,
         stream.numel(),
         eps,
+        *((None, None, None) if after is None else (after.weight, after.eps, after.offset)),
+        offset,
+        gain,
         width,
-        parts,
+        stream.stride(0),
+        0 if update is None else update.numel() // stream.numel(),
         block,
         num_warps=min(max(block // 256, 1), 16),
         **overlap(stream.device),
     )
+
+
+@triton.jit
+def soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """`cap * tanh(x / cap)`. The card's own tanh has only eleven bits."""
+    return cap - 2 * cap / (tl.exp(x * (2 / cap)) + 1)
+
+
+@triton.jit
+def load_gains(at: tl.tensor, inside: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
+    gains = tl.load(at, inside, 0.0).to(tl.float32)
+    if OFFSET != 0:
+        gains += OFFSET
+    return gains
 
 
 @triton.jit
@@ -51,6 +118,7 @@ def _embed(
     out: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    GAIN: tl.constexpr,
 ) -> None:
     index, columns = tl.program_id(0), tl.arange(0, BLOCK)
     token, row = tl.load(tokens + index), tl.load(rows + index)
@@ -58,6 +126,8 @@ def _embed(
         token = tl.load(sampled + row)
     if (token != GIVEN) | (row < 0):
         values = tl.load(table + token.to(tl.int64) * WIDTH + columns, (columns < WIDTH) & (row >= 0), 0.0)
+        if GAIN != 1:
+            values = values.to(tl.float32) * GAIN
         tl.store(out + index * WIDTH + columns, values, columns < WIDTH)
 
 
@@ -69,7 +139,13 @@ def _add_norm(
     out: tl.tensor,
     part_size: tl.tensor,
     eps: tl.tensor,
+    after: tl.tensor,
+    after_eps: tl.tensor,
+    AFTER_OFFSET: tl.constexpr,
+    OFFSET: tl.constexpr,
+    GAIN: tl.constexpr,
     WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
     PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -77,11 +153,46 @@ def _add_norm(
     # Four to a thread in every dtype. Trading them would take shared memory, which a product has filled.
     columns = tl.max_contiguous(tl.arange(0, BLOCK), min(BLOCK, 4))
     inside, at = columns < WIDTH, tl.program_id(0) * WIDTH + columns
-    gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    stream += tl.program_id(0) * STRIDE + columns
+    gains = load_gains(weight + columns, inside, OFFSET)
+    if after is not None:
+        after_gains = load_gains(after + columns, inside, AFTER_OFFSET)
     take_turn(OVERLAP)
-    x = tl.load(stream + at, inside, 0.0).to(tl.float32)
+    x = tl.load(stream, inside, 0.0).to(tl.float32)
     if PARTS > 0:
-        for part in tl.static_range(PARTS):
-            x += tl.load(update + part * part_size + at, inside, 0.0).to(tl.float32)
-        tl.store(stream + at, x, inside)
-    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, inside)
+        if after is None and GAIN == 1:
+            x = add_parts(x, update, at, inside, part_size, PARTS)
+        else:
+            y = add_parts(tl.zeros_like(x), update, at, inside, part_size, PARTS)
+            if after is not None:
+                y *= tl.rsqrt(tl.sum(y * y) / WIDTH + after_eps) * after_gains
+            x += y * GAIN
+        tl.store(stream, x, inside)
+    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains, inside)
+
+
+@triton.jit
+def add_parts(
+    total: tl.tensor, parts: tl.tensor, at: tl.tensor, inside: tl.tensor, size: tl.tensor, PARTS: tl.constexpr
+) -> tl.tensor:
+    for part in tl.static_range(PARTS):
+        total += tl.load(parts + part * size + at, inside, 0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
+def _cap(
+    logits: tl.tensor,
+    GAIN: tl.constexpr,
+    CAP: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    logits += tl.program_id(1) * VOCAB + tokens
+    take_turn(OVERLAP)
+    values = tl.load(logits, tokens < VOCAB) * GAIN
+    if CAP is not None:
+        values = soft_cap(values, CAP)
+    tl.store(logits, values, tokens < VOCAB)

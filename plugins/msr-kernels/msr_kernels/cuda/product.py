@@ -10,42 +10,66 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from msr_kernels.cuda.needs import hopper_kernels_run_on
+from msr_kernels.cuda import needs
+from msr_kernels.cuda.gates import GATES
+from msr_kernels.cuda.norm import add_parts
 from msr_kernels.cuda.overlap import let_next_start, overlap, prefetch, take_turn
 from msr_kernels.cuda.sums import CHUNK, GROUP, SLICE, sum_grouped, sum_plain
-from msr_kernels.cuda.tiles import tile_for
+from msr_kernels.cuda.tiles import parts_for, size_of, tile_for
 from msr_kernels.grouped import GroupedLinear
 from msr_kernels.products import Linear, Product, SlicedLinear
 
-# 0fBFB8AA3B is -log2(e), and 0f3F800000 is 1.
-_GATE = tl.constexpr("""
-    mul.rn.f32 $0, $1, 0fBFB8AA3B;
-    ex2.approx.f32 $0, $0;
-    add.rn.f32 $0, $0, 0f3F800000;
-    div.full.f32 $0, 0f3F800000, $0;
-    mul.rn.f32 $0, $1, $0;
-    mul.rn.f32 $0, $0, $2;
-""")
+# The most values in one launch, whose kernels count them in 32 bits.
+_MOST_VALUES = 2**30
 
 
 def multiply(x: Tensor, product: Product, out: Tensor) -> None:
-    """`product(x)` in fp32, as `[tokens, outputs]`, or as `[parts, tokens, outputs]` to be summed."""
-    _launch(x, product, out, gated=False)
+    """`product(x)` as `[tokens, outputs]`, or as fp32 `[parts, tokens, outputs]` to be summed."""
+    _launch(x, product, out, None)
 
 
-def multiply_gated(x: Tensor, gate_up: Product, out: Tensor) -> None:
-    """`silu(x @ gate.T) * (x @ up.T)`, for `gate` stacked on `up`. It has no bias."""
-    _launch(x, gate_up, out, gated=True)
+def multiply_gated(x: Tensor, gate_up: Product, out: Tensor, activation: str = "silu") -> None:
+    """`activation(gate(x)) * up(x)` in bf16, for `gate` stacked on `up`."""
+    _launch(x, gate_up, out, GATES[activation])
 
 
-def _launch(x: Tensor, product: Product, out: Tensor, gated: bool) -> None:
-    (count, inputs), width, halves = x.shape, out.shape[-1], 1 + gated
+def multiplied(x: Tensor, product: Product) -> Tensor:
+    """`product(x)` as a new tensor of the same dtype, for any leading dimensions. It works in bf16."""
+    return _allocating(x, product, None)
+
+
+def multiplied_gated(x: Tensor, gate_up: Product, activation: str = "silu") -> Tensor:
+    return _allocating(x, gate_up, GATES[activation])
+
+
+def _allocating(x: Tensor, product: Product, gate: str | None) -> Tensor:
+    outputs, inputs = size_of(product)
+    if x.shape[-1] != inputs:
+        raise ValueError(f"this product takes {inputs} inputs, but the tensor's shape is {tuple(x.shape)}")
+    # Cut alike for any number of tokens, since the cut decides the rounding.
+    width, parts = (outputs, parts_for(product)) if gate is None else (outputs // 2, 1)
+    lines = x.reshape(-1, inputs).bfloat16().contiguous()
+    wide = gate is None and x.dtype != torch.bfloat16
+    out = lines.new_empty(len(lines), width, dtype=torch.float32 if wide else None)
+    most = _MOST_VALUES // max(inputs, parts * width)
+    for first in range(0, len(lines), most):
+        own = out[first : first + most]
+        sums = own if parts == 1 else own.new_empty(parts, *own.shape, dtype=torch.float32)
+        _launch(lines[first : first + most], product, sums, gate)
+        if parts > 1:
+            size = own.numel()
+            _sum_parts[(triton.cdiv(size, 512),)](sums, own, size, parts, 512, **overlap(x.device))
+    return out.view(*x.shape[:-1], width).to(x.dtype)
+
+
+def _launch(x: Tensor, product: Product, out: Tensor, gate: str | None) -> None:
+    (count, inputs), width, halves = x.shape, out.shape[-1], 1 if gate is None else 2
     parts, sliced = len(out) if out.dim() == 3 else 1, isinstance(product, SlicedLinear)
-    if isinstance(product, Linear | SlicedLinear) and hopper_kernels_run_on(x.device):
+    if isinstance(product, Linear | SlicedLinear) and needs.hopper_kernels_run_on(x.device):
         from msr_kernels.cuda.hopper import product as hopper
 
-        if hopper.takes(x, out):
-            hopper.launch(x, product, out, parts, gated)
+        if hopper.takes(x, product, out, gate):
+            hopper.launch(x, product, out, parts, gate)
             return
     tile, weight, factors, bits = tile_for(product, count, parts), product.weight, None, 16
     if isinstance(product, GroupedLinear):
@@ -53,7 +77,7 @@ def _launch(x: Tensor, product: Product, out: Tensor, gated: bool) -> None:
     unit = SLICE.value if factors is None else CHUNK.value
     span = triton.cdiv(inputs, parts * unit) * unit
     grid = triton.cdiv(count, tile.tokens) * triton.cdiv(width * halves, tile.outputs), parts
-    common = product.bias, out, count, width, inputs, span, gated, tile.tokens, tile.outputs
+    common = product.bias, out, count, width, inputs, span, gate, tile.tokens, tile.outputs
     options = {"num_warps": tile.warps, "num_stages": tile.stages, **overlap(x.device)}
     whole = inputs == span * parts
     # Asking ahead knows no edges.
@@ -74,7 +98,7 @@ def _multiply(
     width: tl.tensor,
     inputs: tl.tensor,
     span: tl.tensor,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -83,6 +107,7 @@ def _multiply(
     EVEN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    GATED: tl.constexpr = GATE is not None
     # Neighbouring programs share their weights, which then come from memory once.
     tiles, own, start = tl.cdiv(count, TOKENS), tl.program_id(0), tl.program_id(1) * span
     first, block, length = own % tiles * TOKENS, own // tiles, tl.minimum(span, inputs - start)
@@ -119,8 +144,29 @@ def _multiply(
         take_turn(OVERLAP)
         total = sum_plain(x, present, weight, SLICE, length, INPUTS, EVEN)
     if GATED:
-        total = _gate(tl.reshape(total, (TOKENS, OUTPUTS // 2, 2)))
-    _store(total, bias, out, first, block, count, width)
+        if bias is not None:
+            total += tl.trans(tl.load(bias + lines)).to(tl.float32)
+        gate, up = tl.split(tl.reshape(total, (TOKENS, OUTPUTS // 2, 2)))
+        total = tl.inline_asm_elementwise(GATE, "=&r,r,r", [gate, up], tl.float32, True, 1)
+        _store(total, None, out, first, block, count, width)
+    else:
+        _store(total, bias, out, first, block, count, width)
+
+
+@triton.jit
+def _sum_parts(
+    parts: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    take_turn(OVERLAP)
+    tl.store(
+        out + at, add_parts(tl.zeros((BLOCK,), tl.float32), parts, at, at < size, size, PARTS), at < size
+    )
 
 
 @triton.jit
@@ -128,13 +174,6 @@ def _ask(base: tl.tensor, runs: tl.tensor, stride: tl.tensor, count: tl.tensor, 
     """Prefetches both runs in each of the first `count` slices."""
     slices = tl.arange(0, 64)[:, None]
     prefetch(base + slices * stride + runs[None, :], length, slices < count)
-
-
-@triton.jit
-def _gate(pairs: tl.tensor) -> tl.tensor:
-    gate, up = tl.split(pairs)
-    # Spelt out, so that `_hopper/product.cu` can give the same bits.
-    return tl.inline_asm_elementwise(_GATE, "=&r,r,r", [gate, up], tl.float32, True, 1)
 
 
 @triton.jit

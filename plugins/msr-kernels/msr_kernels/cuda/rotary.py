@@ -5,56 +5,43 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from msr_kernels.cuda.attention import locate
+from msr_kernels.cuda.attention import Heads, locate
+from msr_kernels.cuda.norm import load_gains
 from msr_kernels.cuda.overlap import overlap, take_turn
 
 
 def rotate_and_store(
-    qkv: Tensor,
-    rows: Tensor,
-    positions: Tensor,
-    rope: tuple[Tensor, Tensor],
-    keys: Tensor,
-    values: Tensor,
-    queries: Tensor,
-    *,
-    q_norm: Tensor | None = None,
-    k_norm: Tensor | None = None,
-    eps: float = 0.0,
-    angles: Tensor | None = None,
-    _pages: Tensor | None = None,
+    heads: Heads, qkv: Tensor, rows: Tensor, positions: Tensor, angles: Tensor | None, queries: Tensor
 ) -> None:
-    """Writes `queries`, `[tokens, heads, head_dim]`, and each token's place in `keys` and `values`.
+    """Writes `queries`, `[tokens, heads, head_dim]`, and each token's place in the cache.
 
-    `qkv` is `[tokens, width]` or parts to be summed; the cache is `[rows, kv_heads, max_seq, head_dim]`.
-    A token with a negative row is padding. Its line of the half-width cosines and sines in `rope` is its
-    entry in `angles`, or else its position. `_pages` is private, as for attention.
+    `qkv` is `[tokens, width]` or parts to be summed. A token with a negative row is padding. Its line of the
+    rope is its entry in `angles`, or else its position.
     """
-    count, heads, head_dim = queries.shape
-    _, kv_heads, max_seq, _ = keys.shape
-    part_size = count * qkv.shape[-1]
-    _rotate_and_store[(count, triton.cdiv(heads + 2 * kv_heads, 8))](
+    count, half = len(queries), heads.head_dim // 2
+    part_size, at_once = count * qkv.shape[-1], 8 if half <= 64 else 2
+    _rotate_and_store[(count, triton.cdiv(heads.count + 2 * heads.kv_heads, at_once))](
         qkv,
         rows,
         positions,
         positions if angles is None else angles,
-        *rope,
-        q_norm,
-        k_norm,
-        keys,
-        values,
-        _pages,
+        *(heads.rope if heads.rope and heads.turned else (None, None)),
+        *([norm.weight for norm in heads.norms] if heads.norms else (None, None)),
+        heads.keys,
+        heads.values,
+        heads.pages,
         queries,
         part_size,
-        max_seq,
-        1 if _pages is None else _pages.shape[1],
-        eps,
+        heads.keys.shape[2],
+        heads.width,
+        *((heads.norms[0].eps, heads.norms[0].offset) if heads.norms else (0.0, 0.0)),
         qkv.numel() // part_size,
-        heads,
-        kv_heads,
-        head_dim // 2,
-        triton.next_power_of_2(head_dim // 2),
-        8,
+        heads.count,
+        heads.kv_heads,
+        half,
+        heads.turned,
+        triton.next_power_of_2(half),
+        at_once,
         **overlap(qkv.device),
     )
 
@@ -77,18 +64,28 @@ def _rotate_and_store(
     max_seq: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
+    OFFSET: tl.constexpr,
     PARTS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    TURNED: tl.constexpr,
     BLOCK: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
-    dims = tl.arange(0, BLOCK)[None, :]
-    inside = (dims < HALF) & (head < HEADS + 2 * KV_HEADS)
+    pairs = tl.arange(0, BLOCK)[None, :]
+    inside = (pairs < HALF) & (head < HEADS + 2 * KV_HEADS)
+    # The dimensions that stay as they are make pairs too, which turn by no angle.
+    if TURNED == HALF or TURNED == 0:
+        dims, apart = pairs, HALF
+    else:
+        dims, apart = (
+            tl.where(pairs < TURNED, pairs, pairs + TURNED),
+            tl.where(pairs < TURNED, TURNED, HALF - TURNED),
+        )
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
     take_turn(OVERLAP)
     row, position, angle = tl.load(rows + token), tl.load(positions + token), tl.load(angles + token)
@@ -98,36 +95,43 @@ def _rotate_and_store(
     low, high = tl.zeros((HEAD_BLOCK, BLOCK), tl.float32), tl.zeros((HEAD_BLOCK, BLOCK), tl.float32)
     for part in tl.static_range(PARTS):
         low += tl.load(qkv + part * part_size, inside, 0.0).to(tl.float32)
-        high += tl.load(qkv + part * part_size + HALF, inside, 0.0).to(tl.float32)
+        high += tl.load(qkv + part * part_size + apart, inside, 0.0).to(tl.float32)
     inside &= row >= 0
-    cos = tl.load(cosines + angle * HALF + dims, (dims < HALF) & (row >= 0), 0.0).to(tl.float32)
-    sin = tl.load(sines + angle * HALF + dims, (dims < HALF) & (row >= 0), 0.0).to(tl.float32)
+    if TURNED > 0:
+        turns = (pairs < TURNED) & (row >= 0)
+        cos = tl.load(cosines + angle * TURNED + pairs, turns, 1.0 if TURNED < HALF else 0.0).to(tl.float32)
+        sin = tl.load(sines + angle * TURNED + pairs, turns, 0.0).to(tl.float32)
 
     a, b = low, high
     if q_norm is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
-        a *= scale * _gains(q_norm, k_norm, is_query, dims, dims < HALF)
-        b *= scale * _gains(q_norm, k_norm, is_query, dims + HALF, dims < HALF)
-    a, b = a * cos - b * sin, b * cos + a * sin
+        a *= scale * _gains(q_norm, k_norm, is_query, dims, pairs < HALF, OFFSET)
+        b *= scale * _gains(q_norm, k_norm, is_query, dims + apart, pairs < HALF, OFFSET)
+    if TURNED > 0:
+        a, b = a * cos - b * sin, b * cos + a * sin
 
-    _store_halves(queries + (token * HEADS + head) * 2 * HALF + dims, a, b, inside & is_query, HALF)
+    _store_pairs(queries + (token * HEADS + head) * 2 * HALF + dims, apart, a, b, inside & is_query)
     kv_head = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS)
     at = ((index * KV_HEADS + kv_head) * max_seq + place) * 2 * HALF + dims
-    _store_halves(keys + at, a, b, inside & ~is_query & ~is_value, HALF)
-    _store_halves(values + at, low, high, inside & is_value, HALF)
+    _store_pairs(keys + at, apart, a, b, inside & ~is_query & ~is_value)
+    _store_pairs(values + at, apart, low, high, inside & is_value)
 
 
 @triton.jit
 def _gains(
-    q_norm: tl.tensor, k_norm: tl.tensor, is_query: tl.tensor, dims: tl.tensor, inside: tl.tensor
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    is_query: tl.tensor,
+    dims: tl.tensor,
+    inside: tl.tensor,
+    OFFSET: tl.constexpr,
 ) -> tl.tensor:
-    gains = tl.where(is_query, tl.load(q_norm + dims, inside, 0.0), tl.load(k_norm + dims, inside, 0.0))
-    return gains.to(tl.float32)
+    return tl.where(
+        is_query, load_gains(q_norm + dims, inside, OFFSET), load_gains(k_norm + dims, inside, OFFSET)
+    )
 
 
 @triton.jit
-def _store_halves(
-    at: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
-) -> None:
+def _store_pairs(at: tl.tensor, apart: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor) -> None:
     tl.store(at, low, mask)
-    tl.store(at + HALF, high, mask)
+    tl.store(at + apart, high, mask)

@@ -2,8 +2,8 @@
 // to the cache and the sum. A program serves one token's group of heads, which share their keys. Each of its
 // warps takes a quarter of every page, and they meet only at the end.
 //
-// `_attention.py` defines DIM, GROUP, PARTS, HEAD_NORMS, SLOTS, and how rows are cut: PAGE, SPLITS and
-// LEAST_SPLIT.
+// `attention.py` defines the layer (DIM, GROUP, HEAD_NORMS, OFFSET, TURNED, and WINDOW and CAP, or 0 for none),
+// its inputs (PROJECTED, PARTS, ANGLES), SLOTS, and how rows are cut: PAGE, SPLITS and LEAST_SPLIT.
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, KEYS = PAGE / WARPS, LINES = GROUP + 2;
 constexpr u32 LINE_BYTES = 2 * DIM, SLOT_BYTES = KEYS * LINE_BYTES, WARP_BYTES = SLOTS * SLOT_BYTES;
@@ -19,6 +19,11 @@ static_assert(KEYS == 16 && GROUP <= 8 && GROUP * sizeof(Partial) <= WARP_BYTES)
 __device__ float power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
+}
+
+__device__ float capped(float score) {
+    float cap = CAP;
+    return cap > 0 ? cap * tanhf(score * (1 / cap)) : score;
 }
 
 __device__ void add_product(float (&sums)[4], uint4 left, uint2 right) {
@@ -94,7 +99,7 @@ struct Feed {
 };
 
 // Keys and dimensions are the tall side of the products, and heads the narrow one: a thread has two of them.
-__device__ void attend(Feed feed, int first, int end, float scale, Partial *out) {
+__device__ void attend(Feed feed, int first, int oldest, int end, float scale, Partial *out) {
     int line = threadIdx.x % 32 / 4, pair = threadIdx.x % 4;
     float sums[DIM / 16][4] = {}, top[2] = {LOWEST, LOWEST}, mass[2] = {};
     const u32 *own_query = (const u32 *)lines[min(line, GROUP - 1)] + pair;
@@ -106,8 +111,11 @@ __device__ void attend(Feed feed, int first, int end, float scale, Partial *out)
         feed.read<false>(tiles, feed.end - first, lines[GROUP]);
         UNROLL for (int d = 0; d < DIM / 16; d++) add_product(halves[d % 2], tiles[d], query[d]);
         feed.refill(SLOTS % 2);
-        UNROLL for (int n = 0; n < 4; n++)
-            scores[n] = first + line + n / 2 * 8 < end ? (halves[0][n] + halves[1][n]) * scale : 2 * LOWEST;
+        UNROLL for (int n = 0; n < 4; n++) {
+            int key = first + line + n / 2 * 8;
+            bool seen = key < end && (!WINDOW || key >= oldest);
+            scores[n] = seen ? capped((halves[0][n] + halves[1][n]) * scale) : 2 * LOWEST;
+        }
         UNROLL for (int head = 0; head < 2; head++) {
             float best = fmaxf(top[head], fmaxf(scores[head], scores[head + 2]));
             UNROLL for (int apart = 4; apart < 32; apart *= 2)
@@ -149,21 +157,32 @@ __device__ Joined join(Read read) {
     return all;
 }
 
+// The dimension of a lane's value n. Values n and n + DIM / 64 turn with each other. The dimensions that stay as
+// they are make pairs too, which turn by no angle.
+__device__ int dimension(int n, int lane) {
+    if (TURNED == 0 || TURNED == DIM / 2) return 32 * n + lane;
+    int pair = 32 * (n % (DIM / 64)) + lane, second = n / (DIM / 64);
+    return pair < TURNED ? pair + second * TURNED : pair + (second ? DIM / 2 : TURNED);
+}
+
 // Fills `lines`. A warp takes one at a time.
-__device__ void rotate(const float *qkv, const float *cosines, const float *sines, const bf16 *q_norm,
+__device__ void rotate(const PROJECTED *qkv, const float *cosines, const float *sines, const bf16 *q_norm,
                        const bf16 *k_norm, float eps) {
     constexpr int ROUNDS = (LINES + WARPS - 1) / WARPS, EACH = DIM / 32;
     int lane = threadIdx.x % 32, warp = threadIdx.x / 32, width = gridDim.x * LINES * DIM;
     float x[ROUNDS][EACH] = {}, cos[EACH / 2], sin[EACH / 2];
-    UNROLL for (int n = 0; n < EACH / 2; n++) cos[n] = cosines[32 * n + lane], sin[n] = sines[32 * n + lane];
+    UNROLL for (int n = 0; n < EACH / 2; n++) {
+        bool turns = TURNED == DIM / 2 || 32 * n + lane < TURNED;
+        cos[n] = turns ? cosines[32 * n + lane] : 1, sin[n] = turns ? sines[32 * n + lane] : 0;
+    }
     take_turn();
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         int line = min(round * WARPS + warp, LINES - 1);
         int head = line < GROUP ? blockIdx.x * GROUP + line : line * gridDim.x + blockIdx.x;
-        const float *from = qkv + blockIdx.y * width + head * DIM + lane;
+        const PROJECTED *from = qkv + blockIdx.y * width + head * DIM;
         UNROLL for (int part = 0; part < PARTS; part++)
             UNROLL for (int n = 0; n < EACH; n++)
-                x[round][n] += __ldcg(from + part * gridDim.y * width + 32 * n);
+                x[round][n] += widened(__ldcg(from + part * gridDim.y * width + dimension(n, lane)));
     }
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         int line = round * WARPS + warp;
@@ -173,30 +192,35 @@ __device__ void rotate(const float *qkv, const float *cosines, const float *sine
             UNROLL for (int n = 0; n < EACH; n++) squares = fmaf(own[n], own[n], squares);
             UNROLL for (int apart = 1; apart < 32; apart *= 2)
                 squares += __shfl_xor_sync(~0u, squares, apart);
-            const bf16 *gains = (line < GROUP ? q_norm : k_norm) + lane;
-            UNROLL for (int n = 0; n < EACH; n++)
-                own[n] *= rsqrtf(squares / DIM + eps) * widened(gains[32 * n]);
+            const bf16 *gains = line < GROUP ? q_norm : k_norm;
+            UNROLL for (int n = 0; n < EACH; n++) {
+                float gain = widened(gains[dimension(n, lane)]);
+                own[n] *= rsqrtf(squares / DIM + eps) * (OFFSET ? gain + (float)OFFSET : gain);
+            }
         }
         UNROLL for (int n = 0; n < EACH / 2; n++) {
             float low = own[n], high = own[n + EACH / 2];
             u32 both = line > GROUP ? rounded(low, high)
                 : rounded(fmaf(low, cos[n], -high * sin[n]), fmaf(high, cos[n], low * sin[n]));
-            if (line < LINES)
-                lines[line][32 * n + lane] = both, lines[line][DIM / 2 + 32 * n + lane] = both >> 16;
+            if (line >= LINES) continue;
+            lines[line][dimension(n, lane)] = both, lines[line][dimension(n + EACH / 2, lane)] = both >> 16;
         }
     }
 }
 
 // Without `out`, it only writes to the cache. With `fresh`, the kernel before it may have written there.
-extern "C" __global__ __launch_bounds__(THREADS, 4)
-void attention(const float *qkv, const float *cosines, const float *sines, const bf16 *q_norm,
+extern "C" __global__ __launch_bounds__(THREADS, DIM > 128 ? 2 : 4)
+void attention(const PROJECTED *qkv, const float *cosines, const float *sines, const bf16 *q_norm,
                const bf16 *k_norm, const int *rows, const int *positions, const int *pages, bf16 *keys,
                bf16 *values, Partial *splits_done, u32 *arrived, bf16 *out, int width, int fresh,
-               float eps, float scale) {
+               float eps, float scale, const int *angles) {
     int row = rows[blockIdx.y], position = positions[blockIdx.y], group = blockIdx.y * gridDim.x + blockIdx.x;
-    int span = max((position / (SPLITS * PAGE) + 1) * PAGE, LEAST_SPLIT);
-    if (position < 2 * LEAST_SPLIT) span = position + 1;
-    int splits = row < 0 ? 0 : position / span + 1;
+    int angle = ANGLES ? angles[blockIdx.y] : position;
+    // The splits start with the page of the oldest key that the token sees.
+    int oldest = WINDOW ? max(position + 1 - WINDOW, 0) : 0, base = oldest / PAGE * PAGE, last = position - base;
+    int span = max((last / (SPLITS * PAGE) + 1) * PAGE, LEAST_SPLIT);
+    if (last < 2 * LEAST_SPLIT) span = last + 1;
+    int splits = row < 0 ? 0 : last / span + 1;
     if (blockIdx.z >= splits) return;
     Cache cache{keys + blockIdx.x * PAGE * DIM, values + blockIdx.x * PAGE * DIM, pages + row * width};
     auto of_warp = [](int warp) { return (Partial *)(ring + warp * WARP_BYTES); };
@@ -208,21 +232,23 @@ void attention(const float *qkv, const float *cosines, const float *sines, const
 
     if (fresh) take_turn();
     for (int split = blockIdx.z; split < splits; split += gridDim.z) {
-        int first = split * span + threadIdx.x / 32 * KEYS, end = min(split * span + span, position + 1);
+        int start = base + split * span;
+        int first = start + threadIdx.x / 32 * KEYS, end = min(start + span, position + 1);
         Feed feed{cache, first, out ? min(end, position) : 0};
         UNROLL for (int slot = 0; slot < SLOTS; slot++) feed.refill(slot % 2);
         if (split == blockIdx.z) {
             u64 place = cache.at(cache.page(position), position) + threadIdx.x;
-            rotate(qkv, cosines + position * DIM / 2, sines + position * DIM / 2, q_norm, k_norm, eps);
+            rotate(qkv, cosines + angle * TURNED, sines + angle * TURNED, q_norm, k_norm, eps);
             if (!out) let_next_start();
             __syncthreads();
-            if (split == 0 && threadIdx.x < DIM) {
-                cache.keys[place] = lines[GROUP][threadIdx.x];
-                cache.values[place] = lines[GROUP + 1][threadIdx.x];
-            }
+            if (split == 0 && threadIdx.x < DIM)
+                UNROLL for (int done = 0; done < DIM; done += THREADS) {
+                    cache.keys[place + done] = lines[GROUP][done + threadIdx.x];
+                    cache.values[place + done] = lines[GROUP + 1][done + threadIdx.x];
+                }
         }
         if (!out) return;
-        attend(feed, first, end, scale, of_warp(threadIdx.x / 32));
+        attend(feed, first, oldest, end, scale, of_warp(threadIdx.x / 32));
         // Started earlier, the next product's programs would crowd into the gaps between these.
         let_next_start();
         __syncthreads();

@@ -15,11 +15,12 @@ __device__ u64 evict_first() {
     return policy;
 }
 
-// As in `_overlap.py`.
+// As in `overlap.py`.
 __device__ void let_next_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 __device__ void take_turn() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 __device__ float widened(bf16 it) { return __uint_as_float((u32)it << 16); }
+__device__ float widened(float it) { return it; }
 
 // To two bf16.
 __device__ u32 rounded(float first, float second) {

@@ -1,7 +1,7 @@
 // A product of many tokens. One thread has the copy engine keep a ring of stages full, and the other warps
-// sum them, in the order of `_sums.py` and so to the same bits.
+// sum them, in the order of `sums.py` and so to the same bits.
 //
-// `_product.py` defines TOKENS and OUTPUTS (a tile), STAGES, GATED and ADD_PRODUCT.
+// `product.py` defines TOKENS and OUTPUTS (a tile), STAGES, GATED, GATE, NARROW and ADD_PRODUCT.
 
 constexpr int SLICE = 64, LINE_BYTES = 2 * SLICE, SUMMING_WARPS = TOKENS / 16;
 // A gated tile has its lines of the gate, and then those of the values that it gates.
@@ -102,17 +102,19 @@ __device__ u32 swapped(u32 it) { return __shfl_xor_sync(~0u, it, 1); }
 #if GATED
 typedef bf16 Out;
 
-// The instructions of `_GATE` in the Triton kernel.
 __device__ float gate(float gate, float up) {
-    float share;
-    asm("mul.rn.f32 %0, %1, 0fBFB8AA3B; ex2.approx.f32 %0, %0; add.rn.f32 %0, %0, 0f3F800000;"
-        "div.full.f32 %0, 0f3F800000, %0;" : "=f"(share) : "f"(gate));
-    return __fmul_rn(__fmul_rn(gate, share), up);
+    float result;
+    asm(GATE : "=&f"(result) : "f"(gate), "f"(up));
+    return result;
 }
 
 __device__ u32 two_results(const float *at) {
     return rounded(gate(at[0], at[COLUMNS / 2]), gate(at[1], at[COLUMNS / 2 + 1]));
 }
+#elif NARROW
+typedef bf16 Out;
+
+__device__ u32 two_results(const float *at) { return rounded(at[0], at[1]); }
 #else
 typedef float Out;
 

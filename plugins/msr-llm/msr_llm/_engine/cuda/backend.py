@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,9 +11,13 @@ from torch import Tensor
 
 from msr_llm._config import Sampling
 from msr_llm._engine.backend import Feed
-from msr_llm._engine.cuda.cache import PagedCache
-from msr_llm._engine.cuda.passes import MAX_SCORED, Passes
+from msr_llm._engine.cuda.cache import Held, PagedCache
+from msr_llm._engine.cuda.fit import check
+from msr_llm._engine.cuda.opaque import Design, OpaqueModel
+from msr_llm._engine.cuda.passes import MAX_SCORED, Extras, Passes
+from msr_llm._engine.cuda.stack import FusedModel, mlps_in_torch
 from msr_llm._engine.sampler import allows_only
+from msr_llm._model.architecture import Model
 from msr_llm._model.family import Transformer
 
 
@@ -45,17 +49,37 @@ class CudaBackend:
 
     def __init__(
         self,
-        model: Transformer,
+        model: Model,
         max_seq: int,
         max_batch: int,
         cache_tokens: int | None = None,
         has_draft: bool = False,
+        levels: int = 1,
+        tap: int | None = None,
+        design: Design | None = None,
     ) -> None:
-        shape, table = model.stack.shape, model.embedding
-        self._vocab, self._max_seq = shape.vocab, max_seq
-        self._cache = PagedCache(shape, max_batch, max_seq, cache_tokens, table.dtype, table.device)
-        max_read = min(self.prompt_tokens_per_step + self.max_feed_tokens, max_batch * max_seq)
-        self._passes = Passes(model, self._cache, max_seq, max_batch, max_read, has_draft)
+        """With a `design`, the model's own code runs. Without one, it must be made of the kernels' parts."""
+        fused, extras = None, Extras()
+        if design is None:
+            check(model)
+            fused = cast(Transformer, model)
+            design, extras = _design_of(fused), _extras_of(fused, levels, tap)
+        # Torch's rounding depends on a pass's size, so a prompt is read alone, always in the same pieces.
+        self._reads_alone = extras.mlps_in_torch
+        if self._reads_alone:
+            self.max_feed_tokens = self.reuse_multiple = self.prompt_tokens_per_step = 512
+        self._vocab, self._max_seq = design.vocab, max_seq
+        self._cache = PagedCache(
+            design.layers, max_batch, max_seq, cache_tokens, self.max_feed_tokens, design.device
+        )
+        others = 0 if self._reads_alone else self.prompt_tokens_per_step
+        max_read, lines = min(others + self.max_feed_tokens, max_batch * max_seq), max(max_batch, MAX_SCORED)
+        runner = (
+            OpaqueModel(model, design, self._cache.layers, max(max_read, lines), lines)
+            if fused is None
+            else FusedModel(fused, self._cache.layers, max_seq, max(max_read, lines), lines)
+        )
+        self._passes = Passes(runner, design.vocab, max_batch, max_read, has_draft, extras)
         self._pages, self._sampler = self._cache.pages, self._passes.sampler
         self._least_to_run_ahead = self.cheap_tokens // 2 + 1 if has_draft else 1
         self._requests: dict[int, _Request] = {}
@@ -103,7 +127,10 @@ class CudaBackend:
         """Each feed's positions must have been reserved."""
         self._cache.send()
         if pieces := [feed for feed in feeds if feed.start < self._prompt_ends[feed.row]]:
-            self._read(pieces)
+            for number, group in enumerate([[it] for it in pieces] if self._reads_alone else [pieces]):
+                if number:
+                    torch.cuda.current_stream().synchronize()
+                self._read(group)
         if behind := [it for it in feeds if it.guesses or self._held[it.row] < it.start + len(it.tokens)]:
             self._catch_up(behind)
         drawn = {feed.row: feed.start + len(feed.tokens) for feed in feeds if feed.sample}
@@ -195,3 +222,14 @@ class CudaBackend:
         self._copied.synchronize()
         tokens: list[int] = self._sampler.tokens.host.tolist()
         return tokens
+
+
+def _design_of(model: Transformer) -> Design:
+    shape, layers = model.stack.shape, model.stack.layers
+    held = [Held(it.shape.heads, it.shape.kv_heads, it.shape.head_dim, it.window) for it in layers]
+    return Design(shape.vocab, shape.hidden, held, model.embedding.device)
+
+
+def _extras_of(model: Transformer, levels: int, tap: int | None) -> Extras:
+    axes = model.stack.rotary.axes
+    return Extras(0 if axes is None else int(axes.max()) + 1, levels, tap, bool(mlps_in_torch(model.stack)))

@@ -1,57 +1,118 @@
-"""The paged cache in a GPU's memory."""
+"""The paged cache in a GPU's memory, with a pool of pages for each window."""
 
 import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from msr_kernels.cuda.attention import PAGE
+from msr_kernels.cuda.attention import PAGE, Heads
 from msr_kernels.cuda.mirror import Mirror
 from msr_llm._engine.pages import Pages, Pool, pages_for, pages_wanted
-from msr_llm._engine.portable.cache import KvCache
-from msr_llm._model.layers import Shape
 
 _log = logging.getLogger("msr_llm")
+_SIZE, _DTYPE = PAGE.value, torch.bfloat16
 # The rest is for the passes' buffers and for the stages that load later.
 _SHARE_OF_FREE_MEMORY = 0.85
 
+#: A number for each window, or for None, which stands for the layers that have none.
+_ByWindow = Mapping[int | None, int]
+
+
+class Held(NamedTuple):
+    """What sizes one layer's cache."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None = None
+
 
 class PagedCache:
-    """`store` has a row for each page. Without `positions`, it is as large as is useful and fits."""
+    """Without `positions`, it is as large as is useful and fits. `most_fed` is the longest feed."""
 
     def __init__(
         self,
-        shape: Shape,
+        layers: Sequence[Held],
         rows: int,
         max_seq: int,
         positions: int | None,
-        dtype: torch.dtype,
+        most_fed: int,
         device: torch.device,
     ) -> None:
-        size = PAGE.value
-        count, least = pages_wanted(rows, max_seq, positions, size), pages_for(max_seq, size)
-        page_bytes = 2 * shape.layers * shape.kv_heads * size * shape.head_dim * dtype.itemsize
-        free = _free_bytes(device)
-        if positions is None and count > (
-            room := max(int(_SHARE_OF_FREE_MEMORY * free) // page_bytes, least)
-        ):
-            _log.info("%s has room for %d positions, which all requests share", device, room * size)
-            count = room
-        if count * page_bytes > free:
-            raise ValueError(
-                f"a cache of {count * size} positions takes {count * page_bytes / 2**30:.1f} GiB, "
-                f"but {device} has {free / 2**30:.1f} GiB free; "
-                f"lower {'max_seq' if count == least else 'cache_tokens'}"
+        counts = _page_counts(layers, rows, max_seq, positions, most_fed, device)
+        # Layers of one kind lie together, so that one launch copies a page of them all.
+        stores = {
+            kind: torch.empty(
+                (alike, 2, counts[kind.window], kind.kv_heads, _SIZE, kind.head_dim),
+                dtype=_DTYPE,
+                device=device,
             )
-        store = self.store = KvCache(shape, count, size, dtype, device)
-        self.table = Mirror((rows, least), torch.int32, device)
-        self._pool = Pool(count, size, self.table.host, lambda old, new: store.copy_prefix(old, new, size))
-        self.pages = Pages([self._pool])
+            for kind, alike in Counter(layers).items()
+        }
+        self._tables: dict[Pool, Mirror] = {}
+        tables, unused = {}, {kind: iter(store) for kind, store in stores.items()}
+        for window, count in counts.items():
+            table = tables[window] = Mirror((rows, pages_for(max_seq, _SIZE)), torch.int32, device)
+            copy = partial(_copy_page, [store for kind, store in stores.items() if kind.window == window])
+            self._tables[Pool(count, _SIZE, table.host, copy, window, most_fed)] = table
+        self.pages = Pages(list(self._tables))
+        self.layers = []
+        for kind in layers:
+            keys, values = next(unused[kind])
+            self.layers.append(Heads(kind.heads, keys, values, tables[kind.window].device, kind.window))
 
     def send(self) -> None:
         """Before any pass that uses a page which was taken since."""
-        if self._pool.changed:
-            self._pool.changed = False
-            self.table.send()
+        for pool, table in self._tables.items():
+            if pool.changed:
+                pool.changed = False
+                table.send()
+
+
+def _copy_page(stores: Sequence[Tensor], old: int, new: int) -> None:
+    for store in stores:
+        store[:, :, new] = store[:, :, old]
+
+
+def _page_counts(
+    layers: Sequence[Held],
+    rows: int,
+    max_seq: int,
+    positions: int | None,
+    most_fed: int,
+    device: torch.device,
+) -> _ByWindow:
+    def wanted(rows: int, positions: int | None) -> _ByWindow:
+        return {
+            it.window: pages_wanted(rows, max_seq, positions, _SIZE, it.window, most_fed) for it in layers
+        }
+
+    def bytes_of(counts: _ByWindow) -> int:
+        return (
+            sum(2 * counts[it.window] * it.kv_heads * it.head_dim for it in layers) * _SIZE * _DTYPE.itemsize
+        )
+
+    counts, least, free = wanted(rows, positions), wanted(1, None), _free_bytes(device)
+    if positions is None and (share := _SHARE_OF_FREE_MEMORY * free / bytes_of(counts)) < 1:
+        counts = {window: max(int(share * count), least[window]) for window, count in counts.items()}
+        _log.info("%s has room for %s, which all requests share", device, _described(counts))
+    if bytes_of(counts) > free:
+        raise ValueError(
+            f"a cache of {_described(counts)} takes {bytes_of(counts) / 2**30:.1f} GiB, but {device} has "
+            f"{free / 2**30:.1f} GiB free; lower {'max_seq' if bytes_of(least) > free else 'cache_tokens'}"
+        )
+    return counts
+
+
+def _described(counts: _ByWindow) -> str:
+    return " and ".join(
+        f"{count * _SIZE} positions" + (f" for the layers with a window of {window}" if window else "")
+        for window, count in sorted(counts.items(), key=lambda it: it[0] or 0)
+    )
 
 
 def _free_bytes(device: torch.device) -> int:

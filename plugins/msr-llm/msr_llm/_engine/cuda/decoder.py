@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from msr_framework.modeling import capture_graph
-from msr_kernels.cuda.attention import cut_tiles
+from msr_kernels.cuda.attention import Heads, cut_tiles
+from msr_llm._engine.cuda.fit import check_stack
 from msr_llm._engine.cuda.sampling import DeviceSampler
-from msr_llm._engine.cuda.stack import FusedStack
-from msr_llm._engine.portable.cache import KvCache
+from msr_llm._engine.cuda.stack import FusedStack, graphs_hold_any_read
 from msr_llm._engine.portable.decoder import Decoder, tap_and_add
 from msr_llm._engine.sampler import Samplers
 
@@ -43,8 +43,7 @@ class FusedDecoder(Decoder):
     def repeatable(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._rows.fill_(-1)
         self._tiles.zero_()
-        # On other cards, torch's grouped product may wait for the device, which a graph cannot hold.
-        if torch.cuda.get_device_capability(self.device)[0] == 9:
+        if graphs_hold_any_read(self.device):
             self._reads = {size: capture_graph(partial(self._read, size)) for size in _SIZES}
         else:
             for size in _SIZES:
@@ -52,10 +51,15 @@ class FusedDecoder(Decoder):
         return capture_graph(run)
 
     def _allocate(self, max_seq: int) -> None:
+        check_stack(self._stack)
         most, axes = self.max_read, self._stack.rotary.axes
         integers = partial(torch.zeros, dtype=torch.int32, device=self.device)
-        cache = KvCache(self._stack.shape, self.rows, max_seq, self.dtype, self.device)
-        self._fused = FusedStack(self._stack, cache, max_seq, max(most, self.rows), self.rows)
+        caches = []
+        for layer in self._stack.layers:
+            size = (2, self.rows, layer.shape.kv_heads, max_seq, layer.shape.head_dim)
+            keys, values = torch.empty(size, dtype=self.dtype, device=self.device)
+            caches.append(Heads(layer.shape.heads, keys, values, window=layer.window))
+        self._fused = FusedStack(self._stack, caches, max_seq, max(most, self.rows), self.rows)
         self._x = torch.zeros(
             most, self.levels, self._stack.shape.hidden, dtype=self.dtype, device=self.device
         )

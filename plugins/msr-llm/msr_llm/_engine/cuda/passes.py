@@ -4,7 +4,9 @@ A pass's inputs are lines of int32, the first of which holds its tokens' rows. A
 are copied in stream order, so a pass may be used again only once the stream has passed that copy.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,81 +15,114 @@ from torch import Tensor
 from msr_kernels.cuda.attention import TILE, cut_tiles
 from msr_kernels.cuda.graphs import Graphs, sizes_up_to
 from msr_kernels.cuda.mirror import Mirror
-from msr_kernels.cuda.norm import GIVEN, SAMPLED, embed
-from msr_kernels.cuda.product import multiply
+from msr_kernels.cuda.norm import GIVEN, SAMPLED
 from msr_llm._engine.backend import Feed
-from msr_llm._engine.cuda.cache import PagedCache
+from msr_llm._engine.cuda.opaque import OpaqueModel
 from msr_llm._engine.cuda.sampling import DeviceSampler, likeliest
-from msr_llm._engine.cuda.stack import FusedStack
-from msr_llm._model.family import Transformer
+from msr_llm._engine.cuda.stack import FusedModel, graphs_hold_any_read
 
 MAX_SCORED = 32
 
 
+class Extras(NamedTuple):
+    """What a model may need beside tokens. `Feed` says what the first three mean."""
+
+    axes: int = 0
+    levels: int = 1
+    tap: int | None = None
+    mlps_in_torch: bool = False
+    """Their rounding depends on a pass's size, so every step of decoding has the same."""
+
+
 class Passes:
     def __init__(
-        self, model: Transformer, cache: PagedCache, max_seq: int, rows: int, max_read: int, has_draft: bool
+        self,
+        model: FusedModel | OpaqueModel,
+        vocab: int,
+        rows: int,
+        max_read: int,
+        has_draft: bool,
+        extras: Extras,
     ) -> None:
-        shape, device, lines = model.stack.shape, model.embedding.device, max(rows, MAX_SCORED)
-        self._model, self._rows = model, rows
-        self._stack = FusedStack(
-            model.stack, cache.store, max_seq, max(max_read, lines), lines, cache.table.device
-        )
-        self.sampler = DeviceSampler(lines, shape.vocab, device)
-        self.logits = torch.zeros(lines, shape.vocab, dtype=torch.float32, device=device)
-        self._picked = model.embedding.new_zeros(rows, shape.hidden)
+        device, lines, hidden = model.states.device, max(rows, MAX_SCORED), model.states.shape[1]
+        self._model, self._rows, self._extras = model, rows, extras
+        self.sampler = DeviceSampler(lines, vocab, device)
+        self.logits = torch.zeros(lines, vocab, dtype=torch.float32, device=device)
+        self._picked = model.states.new_zeros(rows, hidden)
+        self._shifts = np.zeros(rows, np.int32)
+        self._positions = Mirror((max_read, extras.axes), torch.int32, device) if extras.axes else None
+        self._levels = model.states.new_zeros(max_read, extras.levels - 1, hidden)
+        self._tapped = model.states.new_zeros(0 if extras.tap is None else max_read, hidden)
 
-        # Rows, positions and tokens.
+        # Rows, places, tokens and rotary positions.
         self._decoding, self._reading, self._scoring = (
-            _inputs(3, n, device) for n in (rows, max_read, MAX_SCORED)
+            _inputs(4, n, device) for n in (rows, max_read, MAX_SCORED)
         )
         self._decoding.host[2] = SAMPLED.value
         self._tiles = Mirror((max_read // TILE + rows, 4), torch.int32, device)
         self._answering, self._masking = _inputs(2, rows, device), _inputs(2, rows, device)
         self._drawing = _inputs(1, MAX_SCORED, device)
         self._best = Mirror((MAX_SCORED, 2), torch.float32, device)
-        self.masks = Mirror((rows, -(-shape.vocab // 32)), torch.int32, device)
+        self.masks = Mirror((rows, -(-vocab // 32)), torch.int32, device)
 
         batches, few = sizes_up_to(rows, 1, 32), sizes_up_to(MAX_SCORED, 2, 32)
-        self._graphs = {
-            "decode": Graphs(self._run_decode, batches),
-            "read": Graphs(self._run_read, sizes_up_to(max_read, 32, 256)),
-            "answer": Graphs(self._run_answer, batches),
-            "score": Graphs(self._run_score, few),
-            "draw": Graphs(lambda n: self.sampler(self.logits[:n], self._drawing.device[0, :n]), few),
-            "draw_kept": Graphs(self._run_draw_kept, batches),
+        graphs, reads = partial(Graphs, pool=torch.cuda.graph_pool_handle()), sizes_up_to(max_read, 32, 256)
+        eager = extras.mlps_in_torch and not graphs_hold_any_read(device)
+        self._graphs: dict[str, Callable[[int], object]] = {
+            "read": self._run_read if eager else graphs(self._run_read, reads),
+            "decode": graphs(self._run_decode, [rows] if extras.mlps_in_torch else batches),
+            "answer": graphs(self._run_answer, batches),
+            "score": graphs(self._run_score, few),
+            "draw": graphs(lambda n: self.sampler(self.logits[:n], self._drawing.device[0, :n]), few),
+            "draw_kept": graphs(self._run_draw_kept, batches),
         }
         if has_draft:
-            self._graphs["likeliest"] = Graphs(lambda n: likeliest(self.logits[:n], self._best.device), few)
+            self._graphs["likeliest"] = graphs(lambda n: likeliest(self.logits[:n], self._best.device), few)
+        if eager:
+            # So that no request waits for its kernels to be compiled.
+            for size in reads:
+                self._run_read(size)
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         """On the host, because a prompt's worth of device memory for each image would grow after load."""
-        pieces, line = [], self._reading.device[2, : len(self._stack.stream)]
+        pieces, line = [], self._reading.device[2, : len(self._model.stream)]
         for piece in torch.tensor(tokens, dtype=torch.int32).split(len(line)):
             ids = line[: len(piece)].copy_(piece)
             # No token is negative, so the tokens can stand in for their rows.
-            pieces.append(self._embed(ids, ids).to("cpu", copy=True))
+            self._embed(ids, ids)
+            pieces.append(self._model.stream[: len(ids)].to("cpu", torch.float32))
         return torch.cat(pieces)
 
     def read(self, feeds: Sequence[Feed]) -> None:
         """Pieces of prompts, end to end."""
-        rows, positions, tokens = self._reading.host
+        rows, places, tokens, _ = self._reading.host
         rows[:] = -1
-        tiles, first = [], 0
+        if self._extras.levels > 1:
+            self._levels.zero_()
+        tiles, spans, first = [], [], 0
         for feed in feeds:
             length = len(feed.tokens)
-            own = slice(first, first + length)
+            spans.append(own := slice(first, first + length))
             tokens[own] = feed.tokens if feed.embeds is None else GIVEN.value
-            rows[own], positions[own] = feed.row, np.arange(feed.start, feed.start + length)
+            rows[own], places[own] = feed.row, np.arange(feed.start, feed.start + length)
             if feed.embeds is not None:
-                self._stack.stream[own] = feed.embeds.float()
+                self._give(own, feed.embeds)
+            if self._positions is not None:
+                self._shifts[feed.row] = feed.shift
+                given = places[own] + feed.shift if feed.positions is None else feed.positions.numpy()
+                self._positions.host[own] = given.reshape(length, -1)
             tiles += cut_tiles(first, feed.row, feed.start, length)
             first += length
         self._tiles.host[:] = 0
         self._tiles.host[: len(tiles)] = tiles
         self._reading.send()
         self._tiles.send()
+        if self._positions is not None:
+            self._positions.send()
         self._graphs["read"](first)
+        for feed, own in zip(feeds, spans, strict=True):
+            if feed.states is not None:
+                feed.states.copy_(self._tapped[own])
 
     def answer(self, places: Mapping[int, int]) -> None:
         """After `read`, draws for each row the token that follows its place in that pass."""
@@ -95,7 +130,7 @@ class Passes:
         self._graphs["answer"](len(places))
 
     def plan_decode(self, positions: Mapping[int, int]) -> None:
-        _send(self._decoding, positions, positions.values())
+        self._plan(self._decoding, positions, positions.values())
 
     def decode(self, count: int) -> None:
         """Each planned row reads the token that it drew last, and draws the next."""
@@ -103,7 +138,7 @@ class Passes:
 
     def score(self, entries: Sequence[tuple[int, int, int]]) -> None:
         """A line of `logits` for each row, position and token, with the bits that `decode` would give."""
-        _send(self._scoring, *zip(*entries, strict=True))
+        self._plan(self._scoring, *zip(*entries, strict=True))
         self._graphs["score"](len(entries))
 
     def draw(self, rows: Sequence[int]) -> None:
@@ -129,35 +164,58 @@ class Passes:
         torch.cuda.current_stream().synchronize()
         self._graphs.clear()
 
-    def _embed(self, tokens: Tensor, rows: Tensor) -> Tensor:
-        out = self._stack.stream[: len(tokens)]
-        embed(self._model.embedding, tokens, rows, self.sampler.tokens.device, out)
-        return out
+    def _give(self, own: slice, embeds: Tensor) -> None:
+        if embeds.dim() == 3:
+            self._levels[own] = embeds[:, 1:]
+            embeds = embeds[:, 0]
+        self._model.stream[own] = embeds.to(self._model.stream.dtype)
+
+    def _plan(
+        self, inputs: Mirror, rows: Collection[int], places: Collection[int], *tokens: Collection[int]
+    ) -> None:
+        if self._extras.axes:
+            inputs.host[3, : len(rows)] = self._shifts[list(rows)] + list(places)
+        _send(inputs, rows, places, *tokens)
+
+    def _embed(self, tokens: Tensor, rows: Tensor) -> None:
+        self._model.embed(tokens, rows, self.sampler.tokens.device)
 
     def _logits(self, states: Tensor) -> Tensor:
-        multiply(states, self._model.head, logits := self.logits[: len(states)])
+        self._model.logits(states, logits := self.logits[: len(states)])
         return logits
 
-    def _logits_after(self, rows: Tensor, positions: Tensor, tokens: Tensor, rows_repeat: bool) -> Tensor:
+    def _logits_after(self, inputs: Tensor, rows_repeat: bool) -> Tensor:
+        rows, places, tokens, positions = inputs
         self._embed(tokens, rows)
-        return self._logits(self._stack.decode(rows, positions, rows_repeat=rows_repeat))
+        return self._logits(
+            self._model.decode(rows, places, positions if self._extras.axes else None, rows_repeat)
+        )
 
     def _run_decode(self, count: int) -> None:
-        rows, positions, tokens = self._decoding.device[:, :count]
-        self.sampler(self._logits_after(rows, positions, tokens, rows_repeat=False), rows)
+        inputs = self._decoding.device[:, :count]
+        self.sampler(self._logits_after(inputs, rows_repeat=False), inputs[0])
 
     def _run_score(self, count: int) -> None:
-        rows, positions, tokens = self._scoring.device[:, :count]
-        self._logits_after(rows, positions, tokens, rows_repeat=True)
+        self._logits_after(self._scoring.device[:, :count], rows_repeat=True)
 
     def _run_read(self, count: int) -> None:
-        rows, positions, tokens = self._reading.device[:, :count]
+        rows, places, tokens, _ = self._reading.device[:, :count]
+        tiles = self._tiles.device[: count // TILE + min(count, self._rows)]
+        positions = None if self._positions is None else self._positions.device[:count]
         self._embed(tokens, rows)
-        self._stack.read(rows, positions, self._tiles.device[: count // TILE + min(count, self._rows)])
+        self._visit(0, self._model.stream[:count])
+        visits = self._extras.levels > 1 or self._extras.tap
+        self._model.read(rows, places, tiles, positions, self._visit if visits else None)
+
+    def _visit(self, depth: int, states: Tensor) -> None:
+        if depth == self._extras.tap:
+            self._tapped[: len(states)] = states
+        if 0 < depth < self._extras.levels:
+            states += self._levels[: len(states), depth - 1]
 
     def _run_answer(self, count: int) -> None:
         rows, places = self._answering.device[:, :count]
-        states = torch.index_select(self._stack.states, 0, places, out=self._picked[:count])
+        states = torch.index_select(self._model.states, 0, places, out=self._picked[:count])
         self.sampler(self._logits(states), rows)
 
     def _run_draw_kept(self, count: int) -> None:

@@ -1,7 +1,5 @@
 """The GPU backend and the stage on it, with seeded random weights."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -16,7 +14,7 @@ from msr_llm._config import Sampling
 from msr_llm._engine.backend import Feed
 from msr_llm._engine.cuda import passes as _passes
 from msr_llm._engine.cuda.backend import CudaBackend
-from msr_llm._engine.portable.cache import KvCache, Span
+from msr_llm._engine.portable.cache import Span, TorchCache
 from msr_llm._loading.checkpoint import Checkpoint
 from msr_llm._loading.safetensors import Safetensors
 from msr_llm._model.weights import GpuWeights
@@ -105,7 +103,7 @@ def test_logits_are_as_near_to_transformers_in_fp32_as_its_own_bf16(load, make_c
 
 def test_replaying_graphs_equals_launching_the_kernels(load, wide, monkeypatch):
     replayed = reply(load(wide), tokens(700), neighbours=2)
-    monkeypatch.setattr(_passes, "Graphs", lambda run, sizes: run)
+    monkeypatch.setattr(_passes, "Graphs", lambda run, sizes, pool: run)
     assert same(reply(load(wide), tokens(700), neighbours=2), replayed)
 
 
@@ -246,7 +244,8 @@ def test_quantised_logits_are_those_of_the_widened_weights_in_any_company(make_c
     drawn, logits = alone = reply(backend, prompt)
     assert all(same(reply(backend, prompt, row=1, neighbours=count), alone) for count in (12, 30, 78))
     ids = torch.tensor(prompt + drawn[:-1], device=DEVICE)
-    attend = partial(KvCache(llama.shape, 1, 256, torch.bfloat16, DEVICE).attend, [Span(0, 0, len(ids))])
+    layers = {layer.index: (layer.shape, None) for layer in model.stack.layers}
+    attend = TorchCache(layers, 1, 256, torch.bfloat16, DEVICE).attend([Span(0, 0, len(ids))])
     widened = model.logits(model(model.embed(ids), torch.arange(len(ids), device=DEVICE), attend))[-7:]
     exact = transformers.AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)(ids[None]).logits[0, -7:]
     assert (logits - widened).norm() < 0.03 * logits.norm()

@@ -38,7 +38,8 @@ class OpaqueModel:
 
     def embed(self, tokens: Tensor, rows: Tensor, sampled: Tensor) -> None:
         stream = self.stream[: len(tokens)]
-        ids = torch.where(tokens == SAMPLED.value, sampled.index_select(0, rows.clamp_min(0)), tokens)
+        last = sampled.index_select(0, rows.clamp(0, len(sampled) - 1))
+        ids = torch.where(tokens == SAMPLED.value, last, tokens)
         given = (tokens == GIVEN.value) & (rows >= 0)
         stream.copy_(torch.where(given[:, None], stream, self._model.embed(ids.clamp_min(0).long())))
 

@@ -1,5 +1,6 @@
 import copy
 import functools
+import sys
 
 import pytest
 import torch
@@ -120,6 +121,26 @@ def untimed_drafts(monkeypatch):
     """Drafts go by their chances alone, and not by how long this machine's passes take."""
     monkeypatch.setattr(Costs, "worth_checking", lambda *_: True)
     monkeypatch.setattr(Costs, "worth_making", lambda _, chance, *rest: chance >= 0.15)
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Lays a package out as pip would, in a folder of the test's own."""
+    modules = []
+
+    def install(name, code, entries):
+        info = tmp_path / "site" / f"{name}-0.1.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0.1\n")
+        lines = [f"{key} = {value}" for key, value in entries.items()]
+        (info / "entry_points.txt").write_text("\n".join(["[msr_llm.architectures]", *lines]))
+        (info.parent / f"{name}.py").write_text(code)
+        monkeypatch.syspath_prepend(info.parent)
+        modules.append(name)
+
+    yield install
+    for name in modules:
+        sys.modules.pop(name, None)
 
 
 @pytest.fixture(scope="session")

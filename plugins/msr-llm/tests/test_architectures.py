@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -11,8 +12,10 @@ import pytest
 
 import msr_framework as msr
 from msr_framework import testing
+from msr_llm._loading.checkpoint import Checkpoint
 
 PAGE = Path(__file__).parents[3] / "docs" / "architectures.md"
+PLAIN_PHI3 = Path(__file__).with_name("plain_phi3.py").read_text()
 PROMPTS = ["Hi", "A prompt that is read in several pieces. " * 3, "Grüße, 世界"]
 # GPT-2 under another name, with none of msr-llm's layers.
 PLAIN = """
@@ -58,26 +61,6 @@ class Plain:
 """
 
 
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    """Lays a package out as pip would, in a folder of the test's own."""
-    modules = []
-
-    def install(name, code, entries):
-        info = tmp_path / "site" / f"{name}-0.1.dist-info"
-        info.mkdir(parents=True)
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0.1\n")
-        lines = [f"{key} = {value}" for key, value in entries.items()]
-        (info / "entry_points.txt").write_text("\n".join(["[msr_llm.architectures]", *lines]))
-        (info.parent / f"{name}.py").write_text(code)
-        monkeypatch.syspath_prepend(info.parent)
-        modules.append(name)
-
-    yield install
-    for name in modules:
-        sys.modules.pop(name, None)
-
-
 @pytest.fixture(scope="module")
 def gpt2(make_checkpoint):
     return make_checkpoint(
@@ -92,9 +75,15 @@ def gpt2(make_checkpoint):
 
 @pytest.fixture(scope="module")
 def plain(gpt2, tmp_path_factory):
-    folder = shutil.copytree(gpt2, tmp_path_factory.mktemp("plain") / "model")
-    settings = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(settings | {"model_type": "plain"}))
+    return renamed(gpt2, tmp_path_factory.mktemp("plain"), "plain")
+
+
+def renamed(folder, place, model_type, without=None):
+    folder = shutil.copytree(folder, place / "model")
+    settings = json.loads((folder / "config.json").read_text()) | {"model_type": model_type}
+    (folder / "config.json").write_text(
+        json.dumps({key: settings[key] for key in settings.keys() - {without}})
+    )
     return folder
 
 
@@ -102,20 +91,86 @@ def request(prompt, **sampling):
     return {"prompt": prompt, "sampling": {"max_tokens": 12, "stop_loops": False} | sampling}
 
 
-@pytest.mark.slow
-def test_the_manuals_example_gives_the_text_of_transformers(
-    backbone, make_checkpoint, reference, install, caplog
-):
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL))
-    entries = tomllib.loads(blocks["toml"])["project"]["entry-points"]["msr_llm.architectures"]
-    install("msr_phi3", blocks["python"], entries)
-    folder = make_checkpoint("phi3", legible=True, head_dim=..., pad_token_id=256, sliding_window=40)
+@pytest.fixture(scope="module")
+def phi3(make_checkpoint):
+    return make_checkpoint("phi3", legible=True, head_dim=..., sliding_window=40)
+
+
+@pytest.fixture(scope="module")
+def manual():
+    """The code and the entry points of the manual's package."""
+    text = PAGE.read_text("utf-8")
+    toml, code = (re.search(rf"```{kind}\n(.*?)```", text, re.DOTALL)[1] for kind in ("toml", "python"))
+    return code, tomllib.loads(toml)["project"]["entry-points"]["msr_llm.architectures"]
+
+
+def texts_of(backbone, folder):
     with testing.Harness(backbone, config={"precision": "fp32"}, artifact=folder, max_batch=3) as harness:
-        outs = harness.run_many([request(prompt) for prompt in PROMPTS])
-    assert [out.values["text"] for out in outs] == [reference(folder, prompt, 12)[0] for prompt in PROMPTS]
-    assert "msr_phi3" in sys.modules and "slower path" not in caplog.text
+        return [out.values["text"] for out in harness.run_many([request(prompt) for prompt in PROMPTS])]
+
+
+def test_the_manuals_package_runs_in_the_kernels(backbone, phi3, manual, install, device, caplog):
+    ours = testing.run(backbone, request(PROMPTS[1]), artifact=phi3, device=device)
+    install("msr_phi3", *manual)
+    with caplog.at_level("INFO", "msr_llm"):
+        out = testing.run(backbone, request(PROMPTS[1]), artifact=phi3, device=device)
+    assert "the architecture 'phi3' of msr_phi3" in caplog.text
+    assert (out.values, out.diagnostics["backend"]) == (
+        ours.values,
+        {"cpu": "native", "cuda": "cuda"}[device],
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("package", ["the manual's", "one that is no family"])
+def test_a_phi3_package_gives_the_text_of_transformers(backbone, phi3, manual, reference, install, package):
+    install("msr_phi3", manual[0] if package == "the manual's" else PLAIN_PHI3, manual[1])
+    assert texts_of(backbone, phi3) == [reference(phi3, prompt, 12)[0] for prompt in PROMPTS]
+    assert "msr_phi3" in sys.modules
     examples = [request("Hi", max_tokens=3, seed=1), request("Hello", max_tokens=3, temperature=0.8, seed=3)]
-    testing.check_conformance(backbone, examples, artifact=folder)
+    testing.check_conformance(backbone, examples, artifact=phi3)
+
+
+def test_a_package_that_is_no_family_gets_the_file_as_it_is_and_runs_in_torch(
+    backbone, phi3, install, tmp_path
+):
+    folder = renamed(phi3, tmp_path, "phi3", without="hidden_act")
+    spy = "\nGIVEN = []\ndef make(config):\n    GIVEN.append(config)\n    return Phi3(config)\n"
+    install("msr_phi3", PLAIN_PHI3 + spy, {"phi3": "msr_phi3:make"})
+    assert testing.run(backbone, request("Hi"), artifact=folder).diagnostics["backend"] == "torch"
+    assert sys.modules["msr_phi3"].GIVEN[0] == json.loads((folder / "config.json").read_text())
+
+
+def test_a_family_may_have_a_type_that_transformers_does_not_know(
+    backbone, phi3, manual, reference, install, tmp_path
+):
+    install("msr_phi3", manual[0], {"novel": "msr_phi3:Phi3"})
+    folder = renamed(phi3, tmp_path / "whole", "novel")
+    assert texts_of(backbone, folder) == [reference(phi3, prompt, 12)[0] for prompt in PROMPTS]
+    assert testing.run(backbone, request("Hi"), artifact=folder).diagnostics["backend"] == "native"
+    with pytest.raises(msr.LoadError, match="settings lack 'rms_norm_eps', which msr_phi3:Phi3 needs"):
+        testing.Harness(backbone, artifact=renamed(phi3, tmp_path / "cut", "novel", without="rms_norm_eps"))
+
+
+def test_an_edited_family_does_not_get_the_weights_that_it_packed_before(backbone, tiny, install, tmp_path):
+    code = "from msr_llm.parts import Family\nclass Own(Family):\n    def layer(self, weights, index):\n"
+    install("msr_own", code + "        return super().layer(weights, index)\n", {"llama": "msr_own:Own"})
+    before = testing.run(backbone, request("Hi"), artifact=tiny).values
+    edit = "        import attrs\n        return attrs.evolve(super().layer(weights, 0), index=index)\n"
+    Path(sys.modules.pop("msr_own").__file__).write_text(code + edit)
+    after = testing.run(backbone, request("Hi"), artifact=tiny)
+    assert after.diagnostics["backend"] == "native" and after.values != before
+
+
+@pytest.mark.slow
+def test_a_second_start_finds_a_family_without_transformers(phi3):
+    Checkpoint(phi3).architecture()
+    code = (
+        "from msr_llm._loading.checkpoint import *; import sys; Checkpoint(Path(sys.argv[1])).architecture()"
+    )
+    subprocess.run(
+        [sys.executable, "-c", f"{code}; assert 'transformers' not in sys.modules", phi3], check=True
+    )
 
 
 def test_a_new_model_type_gets_batches_the_prefix_cache_and_stops(backbone, gpt2, plain, reference, install):

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import struct
 import subprocess
 import sys
@@ -30,6 +31,7 @@ MODELS = {
     "tied": ("llama", {"tie_word_embeddings": True}),
     "biased": ("llama", {"attention_bias": True}),
     "mistral": ("mistral", {}),
+    "biased mlp": ("llama", {"mlp_bias": True}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
     "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e3, "factor": 4.0}}),
@@ -39,15 +41,30 @@ MODELS = {
         {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ROPE}},
     ),
 }
+# The keys that llama.cpp's converter adds for rows of conftest's FAMILIES.
+FAMILY_KEYS = {
+    "gemma2": {"attention.sliding_window": 24, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3": {
+        "attention.sliding_window": 24,
+        "attention.sliding_window_pattern": 2,
+        "rope.freq_base_swa": 100.0,
+    },
+    "phi3": {"attention.sliding_window": 24},
+    "phi4-mini": {"rope.dimension_count": 24, "rope.scaling.attn_factor": 1.5**0.5},
+    "granite": {"embedding_scale": 3.0, "attention.scale": 0.125, "residual_scale": 0.4, "logit_scale": 2.0},
+    "smollm3": {},
+}
 EPSILON = "llama.attention.layer_norm_rms_epsilon"
 REQUEST = {"prompt": "A prompt of some length. " * 3, "sampling": {"max_tokens": 12}}
 
 
+def width_of(config):
+    return getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+
+
 def keys_of(folder, config, family):
-    rope, vocab = (
-        config.rope_parameters,
-        json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"],
-    )
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    vocab = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
     own = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
@@ -55,13 +72,13 @@ def keys_of(folder, config, family):
         "feed_forward_length": config.intermediate_size,
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": config.head_dim,
+        "attention.key_length": width_of(config),
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "rope.freq_base": float(rope["rope_theta"]),
     }
     if rope["rope_type"] in ("linear", "yarn"):
         own |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
-        own["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+    own["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
     return {f"{family}.{key}": value for key, value in own.items()} | {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "gpt-2",
@@ -79,27 +96,32 @@ def keys_of(folder, config, family):
     }
 
 
-def write_gguf(folder, path, kind="F32", keys=None, tensors=None):
+def write_gguf(folder, path, kind="F32", keys=None, tensors=None, per_part=0):
     """Writes a checkpoint as llama.cpp's converter does, and gives transformers' model of what was stored."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     config = model.config
-    family = config.model_type.replace("mistral", "llama")
+    family = config.model_type.replace("mistral", "llama").removesuffix("_text")
     keys = keys_of(folder, config, family) | (keys or {})
-    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", family))
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", family), split_max_tensors=per_part)
     for key, value in keys.items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
     stored = {}
     for name, tensor in load_file(folder / "model.safetensors").items():
         own = TYPES[kind if tensor.dim() == 2 else "F32"]
         data = gguf.quantize(tensor.numpy(), own)
         model.get_parameter(name).data.copy_(torch.tensor(gguf.dequantize(data, own)))
-        if family == "llama" and re.search("[qk]_proj", name):
-            width = config.head_dim
+        if family.startswith("gemma") and "norm" in name:
+            data = data + 1
+        if family in ("llama", "granite", "smollm3") and re.search("[qk]_proj", name):
+            width = width_of(config)
             data = data[[n - n % width + n % width // 2 + n % 2 * width // 2 for n in range(len(data))]]
         stored[names.get_name(name, try_suffixes=[".weight", ".bias"])] = data, own
-    if config.rope_parameters["rope_type"] == "llama3":
+    for reach in ("short", "long"):
+        if factors := config.rope_parameters.get(f"{reach}_factor"):
+            stored[f"rope_factors_{reach}.weight"] = np.float32(factors), None
+    if config.rope_parameters.get("rope_type") == "llama3":
         plain = ROPE["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
         stored["rope_freqs.weight"] = (plain / model.model.rotary_emb.inv_freq).numpy(), None
     for name, (data, own) in (stored | (tensors or {})).items():
@@ -119,10 +141,12 @@ def file(tiny, tmp_path_factory):
     return path
 
 
-def assert_same_logits(path, model):
-    checkpoint, place, tokens = GgufCheckpoint(path), (torch.device("cpu"), torch.float32), list(range(40))
+def assert_same_logits(path, model, length=40):
+    checkpoint, place, tokens = GgufCheckpoint(path), (torch.device("cpu"), torch.float32), [*range(length)]
     llama = checkpoint.architecture()
-    backend = PortableBackend(llama.load(Weights(checkpoint.source(), *place)), llama.shape, 64, 1, *place)
+    backend = PortableBackend(
+        llama.load(Weights(checkpoint.source(), *place)), llama.shape, length + 1, 1, *place
+    )
     [ours], theirs = backend.forward([Feed(0, 0, tokens)]), model(torch.tensor([tokens])).logits[0, -1]
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 
@@ -132,6 +156,78 @@ def test_each_family_gives_the_logits_of_transformers(make_checkpoint, tmp_path,
     assert_same_logits(
         tmp_path / "m.gguf", write_gguf(make_checkpoint(family, **changes), tmp_path / "m.gguf")
     )
+
+
+@pytest.mark.parametrize("name", FAMILY_KEYS)
+def test_a_familys_own_tensors_and_keys_give_the_logits_of_transformers(family_checkpoint, tmp_path, name):
+    folder = shutil.copytree(family_checkpoint(name), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    if "query_pre_attn_scalar" in config:
+        # No key has it.
+        (folder / "config.json").write_text(json.dumps(config | {"query_pre_attn_scalar": 32}))
+    keys = {
+        f"{config['model_type'].removesuffix('_text')}.{key}": it for key, it in FAMILY_KEYS[name].items()
+    }
+    model = write_gguf(folder, tmp_path / "m.gguf", "Q8_0", keys)
+    for length in (40, 100):
+        assert_same_logits(tmp_path / "m.gguf", model, length)
+
+
+def test_an_outside_family_reads_the_files_that_it_describes(backbone, file, install, tmp_path):
+    expected = testing.run(backbone, REQUEST, artifact=file).values
+    code = "from msr_llm.parts import Family, Gguf\nclass Own(Family):\n    gguf = Gguf(paired=True)\n"
+    install("msr_own", code + "class Bare(Family): ...", {"novel": "msr_own:Own", "llama": "msr_own:Bare"})
+    (tmp_path / "novel.gguf").write_bytes(file.read_bytes().replace(b"llama", b"novel"))
+    # Ours still reads those that a package which takes its place does not describe.
+    for path in (tmp_path / "novel.gguf", shutil.copy(file, tmp_path)):
+        assert testing.run(backbone, REQUEST, artifact=path).values == expected
+
+
+def test_phi3s_control_tokens_take_up_the_space_after_them(family_checkpoint, tmp_path):
+    folder = family_checkpoint("phi3")
+    tokens = keys_of(folder, transformers.AutoConfig.from_pretrained(folder), "")["tokenizer.ggml.tokens"]
+    write_gguf(folder, tmp_path / "m.gguf", keys={"tokenizer.ggml.tokens": [*tokens[:257], "<|end|>", "<s>"]})
+    found = ChatTemplate(tmp_path / "m.gguf").tokenizer.encode("<|end|>\na<s>\n")
+    assert found.ids == [257, tokens.index("a"), 258, tokens.index("Ċ")]
+
+
+@pytest.fixture
+def parts(tiny, tmp_path):
+    (tmp_path / "parts").mkdir()
+    write_gguf(tiny, tmp_path / "parts" / "m[1].gguf", "Q8_0", per_part=8)
+    return sorted((tmp_path / "parts").iterdir())
+
+
+@pytest.mark.parametrize("inside", ["q8", "q8/m[1]-00001-of-00003.gguf"])
+def test_a_file_in_parts_is_named_by_its_folder_or_its_first_part(backbone, file, parts, tmp_path, inside):
+    expected = testing.run(backbone, REQUEST, artifact=file).values
+    local = parts[0].parent / inside[3:]
+    assert testing.run(backbone, REQUEST, artifact=local).values == expected
+    with mock_hub(tmp_path / "hub") as hub:
+        hub.publish("owner/repo", {f"q8/{it.name}": it.read_bytes() for it in parts} | {"m.gguf": b"other"})
+        assert testing.run(backbone, REQUEST, artifact=f"hf:owner/repo/{inside}").values == expected
+    assert sorted(hub.sent) == [f"q8/{it.name}" for it in parts]
+
+
+def test_a_later_part_that_changes_is_read_again(backbone, tiny, parts):
+    before = testing.run(backbone, REQUEST, artifact=parts[0]).values
+    reader = gguf.GGUFReader(parts[2], "r+")
+    next(it for it in reader.tensors if it.name == "output_norm.weight").data[:] *= -1
+    reader.data.flush()
+    assert testing.run(backbone, REQUEST, artifact=parts[0]).values != before
+
+
+@pytest.mark.parametrize("lost", range(3))
+def test_a_missing_part_is_named(backbone, parts, lost):
+    parts[lost].unlink()
+    with pytest.raises(msr.LoadError, match=f"one of 3 parts, and {re.escape(parts[lost].name)} is missing"):
+        testing.run(backbone, REQUEST, artifact=parts[0].parent)
+
+
+def test_a_part_under_anothers_name_is_refused(backbone, parts):
+    shutil.copy(parts[1], parts[2])
+    with pytest.raises(msr.LoadError, match=r"00003-of-00003.gguf: .* must end in -00002-of-00003"):
+        testing.run(backbone, REQUEST, artifact=parts[0])
 
 
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "Q5_1"])

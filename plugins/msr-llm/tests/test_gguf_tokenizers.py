@@ -42,6 +42,8 @@ def test_smollm2s_tokens_equal_those_of_its_own_tokenizer():
         ("smollm", "WE|'|LL|Ġ|1|2|3|4|5|ĠaB|./|Ċ"),
         ("llama-bpe", "WE|'LL|Ġ|123|45|ĠaB|./Ċ"),
         ("qwen2", "WE|'LL|Ġ|1|2|3|4|5|ĠaB|./Ċ"),
+        ("refact", "WE|'|LL|Ġ|1|2|3|4|5|ĠaB|./|Ċ"),
+        ("gpt-4o", "WE'LL|Ġ|123|45|Ġa|B|./Ċ"),
         ("tekken", "WE|'LL|Ġ|1|2|3|4|5|Ġa|B|./Ċ"),
     ],
 )
@@ -77,3 +79,13 @@ def test_sentencepiece_merges_by_score_and_spells_the_rest_in_bytes():
     encoded = tokenizer.encode("<s>abc ab cabé")
     assert encoded.tokens == ["<s>", "▁abc", "▁a", "b", "▁", "c", "ab", "<0xC3>", "<0xA9>"]
     assert (tokenizer.decode(encoded.ids), fields["opening"], ends) == ("abc ab cabé", "<s>", [2])
+
+
+def test_gemmas_added_tokens_keep_their_roles():
+    tokens = ["<eos>", "<end_of_turn>", "</s>", "  ", "▁", "a", "▁a"]
+    types = [3, 4, 4, 4, 1, 1, 1]
+    tokenizer, _, ends = read(
+        model="llama", tokens=tokens, token_type=types, scores=[0.0] * 7, add_space_prefix=False
+    )
+    assert (tokenizer.encode("a   a</s><end_of_turn>").ids, ends) == ([5, 3, 6, 2, 1], [0, 1])
+    assert tokenizer.decode([5, 3, 6, 2, 1]) == "a   a</s>"

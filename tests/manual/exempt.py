@@ -25,7 +25,7 @@ NOT_RUN = {
 #: These need what a plugin's own tests set up, so they are run there: a file and a test in it.
 RUN_ELSEWHERE = {
     ("docs/architectures.md", "msr_llm"): (
-        "plugins/msr-llm/tests/test_architectures.py::test_the_manuals_example_gives_the_text_of_transformers"
+        "plugins/msr-llm/tests/test_architectures.py::test_the_manuals_package_runs_in_the_kernels"
     ),
     (None, "Shout"): (
         "plugins/msr-server/tests/test_access.py"

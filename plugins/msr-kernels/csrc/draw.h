@@ -44,17 +44,44 @@ static TARGET void keep_heaviest(Candidates *c, float goal, bool by_weight) {
     drop_below(c, low.value);
 }
 
-static TARGET int draw(float *logits, int count, const Draw *rules, int32_t *scratch) {
-    float top = largest(logits, count);
-    if (!isfinite(top)) return -1;
-    if (rules->temperature == 0) {
-        int token = 0;
-        while (logits[token] != top) token++;
-        return token;
+/* No more than the k-th largest logit: the least of the maxima of k or more runs. Sets `top`, the largest. */
+static TARGET float floor_of_top(const float *logits, int count, int k, float *top) {
+    int run = k > 0 ? count / LANES / k * LANES : 0;
+    if (!run) return *top = largest(logits, count), -INFINITY;
+    float least = INFINITY;
+    *top = -INFINITY;
+    for (int first = 0; first < count; first += run) {
+        float best = largest(logits + first, count - first < run ? count - first : run);
+        if (first < k * run) least = fminf(least, best);
+        *top = fmaxf(*top, best);
     }
-    if (!isfinite(exponentiate(logits, count, top, 1 / rules->temperature))) return -1;
-    Candidates c = {logits, scratch, count};
-    for (int token = 0; token < count; token++) c.tokens[token] = token;
+    return least;
+}
+
+/* Moves the logits that are not below `least` to the front. Of a large vocabulary, most vectors have none. */
+static TARGET Candidates gather(float *logits, int count, float least, int32_t *tokens) {
+    int kept = 0;
+    for (int first = 0; first < count; first += PANEL) {
+        int below = 0;
+        for (int i = 0; i < PANEL; i++) below += logits[first + i] < least;
+        for (int token = first; below < PANEL && token < first + PANEL; token++) {
+            logits[kept] = logits[token];
+            tokens[kept] = token;
+            kept += !(logits[kept] < least);
+        }
+    }
+    for (int i = kept; i % LANES; i++) logits[i] = -INFINITY;
+    return (Candidates){logits, tokens, kept};
+}
+
+static TARGET int draw(float *logits, int count, const Draw *rules, int32_t *scratch) {
+    bool greedy = rules->temperature == 0;
+    float top, least = floor_of_top(logits, count, greedy ? 1 : rules->top_k, &top);
+    if (!isfinite(top)) return -1;
+    Candidates c = gather(logits, count, least, scratch);
+    if (!isfinite(exponentiate(logits, round_up(c.count, LANES), top, greedy ? 1 : 1 / rules->temperature)))
+        return -1;
+    if (greedy) return c.tokens[0];
     if (rules->top_k > 0) keep_heaviest(&c, rules->top_k, false);
     if (rules->top_p < 1) keep_heaviest(&c, rules->top_p * measure(&c, 0, true), true);
     double left = rules->uniform * measure(&c, 0, true);

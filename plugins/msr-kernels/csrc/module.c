@@ -4,6 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include "decoder.h"
 
@@ -240,6 +243,10 @@ static PyObject *open_session(PyObject *module, PyObject *args) {
     if (!session) return PyErr_NoMemory();
     PyObject *capsule = set_up(session, args) ? PyCapsule_New(session, SESSION, drop_capsule) : NULL;
     if (!capsule) free_session(session);
+#ifdef __GLIBC__
+    /* Before the first step brings the weights in: glibc keeps the 200 MB that a large tokenizer freed. */
+    malloc_trim(0);
+#endif
     return capsule;
 }
 

@@ -3,6 +3,9 @@
 
 #include "decoder.h"
 
+/* Few tokens have marks, so they are looked for this many at a time. */
+enum { RUN = 128 };
+
 typedef struct {
     Decoder *decoder;
     const Choice *choices;
@@ -35,25 +38,32 @@ static bool apply_mask(const Sampler *sampler, float *logits, int vocab) {
     return goes_on;
 }
 
+/* For a token with a mark, which each one that was drawn has. `rules` are the marks that count. */
+static float penalised(const Sampler *sampler, int token, int rules, float logit) {
+    int marks = sampler->marks[token] & rules;
+    if (marks & ENDS) return -INFINITY;
+    if (marks) logit = logit < 0 ? logit * sampler->penalty : logit / sampler->penalty;
+    if (counts_draws(sampler) && sampler->drawn[token])
+        logit -= sampler->presence + sampler->frequency * sampler->drawn[token];
+    return logit;
+}
+
 static void sample_row(const void *argument, int index, int thread) {
     const Job *job = argument;
     Decoder *d = job->decoder;
     Sampler *sampler = &d->samplers[job->choices[index].row];
-    float *logits = d->logits + (size_t)job->choices[index].line * d->logits_stride,
-          penalty = sampler->penalty;
+    float *logits = d->logits + (size_t)job->choices[index].line * d->logits_stride;
     int vocab = d->sizes.vocab;
     bool may_go_on = !sampler->masked || apply_mask(sampler, logits, vocab);
-    int rules = (penalty != 1 ? SEEN : 0) | (may_go_on && sampler->count < sampler->min_tokens ? ENDS : 0);
-    for (int token = 0; rules && token < vocab; token++) {
-        int marks = sampler->marks[token] & rules;
-        if (!marks) continue;
-        logits[token] = marks & ENDS        ? -INFINITY
-                        : logits[token] < 0 ? logits[token] * penalty
-                                            : logits[token] / penalty;
+    int rules =
+        (sampler->penalty != 1 ? SEEN : 0) | (may_go_on && sampler->count < sampler->min_tokens ? ENDS : 0);
+    for (int first = 0; (rules || counts_draws(sampler)) && first < vocab; first += RUN) {
+        int end = vocab - first < RUN ? vocab : first + RUN;
+        uint8_t any = 0;
+        for (int token = first; token < end; token++) any |= sampler->marks[token];
+        for (int token = first; any && token < end; token++)
+            if (sampler->marks[token]) logits[token] = penalised(sampler, token, rules, logits[token]);
     }
-    for (int token = 0, counted = counts_draws(sampler) ? vocab : 0; token < counted; token++)
-        if (sampler->drawn[token])
-            logits[token] -= sampler->presence + sampler->frequency * sampler->drawn[token];
     for (int token = vocab; token < d->logits_stride; token++) logits[token] = -INFINITY;
     Draw draw = {sampler->temperature, sampler->top_p, sampler->top_k, uniform(sampler)};
     int token = job->tokens[index] = d->kernels->draw(logits, d->logits_stride, &draw, scratch_of(d, thread));

@@ -31,6 +31,11 @@ def native(open_backend):
     return lambda folder, instructions, threads=2: open_backend(folder, instructions, 128, 12, threads)
 
 
+@pytest.fixture(scope="module")
+def large_vocabulary(make_checkpoint):
+    return make_checkpoint(vocab_size=5003, num_hidden_layers=1)
+
+
 def read(backend, row, tokens, piece, start=0):
     for first in range(start, len(tokens), piece):
         logits = backend.forward([Feed(row, first, tokens[first : first + piece])])
@@ -81,6 +86,21 @@ def test_a_sum_of_the_largest_values_does_not_overflow(make_checkpoint, native, 
     backend = native(folder, instructions)
     [logits] = backend.forward([Feed(0, 0, [0], embeds=torch.full((1, 1024), 1e6))])
     assert logits.tolist() == pytest.approx([1024] * 259, rel=1e-3)
+
+
+@every_instruction_set
+@pytest.mark.parametrize("top_k", [1, 3, 40])
+def test_a_large_vocabulary_gives_each_of_its_top_k_and_no_other(
+    large_vocabulary, open_backend, instructions, top_k
+):
+    backend = open_backend(large_vocabulary, instructions, 4, 50)
+    ranked = backend.forward([Feed(0, 0, [7])])[0].argsort(descending=True).tolist()
+    for row in range(50):
+        backend.begin(
+            row, [7], Sampling(seed=row, temperature=100, top_k=top_k, min_tokens=99), frozenset(ranked[:2])
+        )
+    drawn = {token for _ in range(8) for token in backend.step([Feed(row, 0, [7]) for row in range(50)])}
+    assert drawn == set(ranked[2 : 2 + top_k])
 
 
 def test_logits_that_are_not_finite_are_an_error(native, tiny):

@@ -45,16 +45,23 @@ def question(rng):
     return prompt, sampling | {"min_tokens": count, "max_tokens": count}
 
 
+@pytest.fixture
+def lost(monkeypatch):
+    """How many tokens each reply had when it lost its pages."""
+    lost, empty = [], Rows._empty
+    monkeypatch.setattr(
+        Rows, "_empty", lambda rows, it: lost.append(len(it.keys) - it.prompt_end) or empty(rows, it)
+    )
+    return lost
+
+
 @pytest.mark.parametrize(
     ("seed", "cache_tokens", "draft"), [(0, 192, False), (1, 320, False), (2, 256, True)]
 )
 def test_replies_are_the_same_under_random_arrivals_and_cancels(
-    legible, device, alone, monkeypatch, untimed_drafts, seed, cache_tokens, draft
+    legible, device, alone, lost, untimed_drafts, seed, cache_tokens, draft
 ):
-    rng, running, lost, empty = random.Random(seed), [], [], Rows._empty
-    monkeypatch.setattr(
-        Rows, "_empty", lambda rows, it: lost.append(len(it.keys) - it.prompt_end) or empty(rows, it)
-    )
+    rng, running = random.Random(seed), []
     config = {"max_seq": 192, "cache_tokens": cache_tokens} | ({"draft": str(legible)} if draft else {})
     with load(legible, device, **config) as engine:
         for _ in range(50):
@@ -69,6 +76,46 @@ def test_replies_are_the_same_under_random_arrivals_and_cancels(
         ]
     assert len(whole) == len(running) > 30 and any(lost)
     assert [text for _, text in whole] == [alone(*asked) for asked, _ in whole]
+
+
+@pytest.fixture(scope="module")
+def sliding(make_checkpoint):
+    kinds = ["sliding_attention", "full_attention"]
+    return make_checkpoint(
+        "qwen2", legible=True, use_sliding_window=True, sliding_window=24, layer_types=kinds
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "draft"), [("auto", False), ("auto", True), ("fp32", False)])
+def test_far_past_a_window_too_small_a_cache_changes_no_reply(
+    sliding, device, lost, untimed_drafts, precision, draft
+):
+    rng, config = random.Random(0), {"max_seq": 512, "precision": precision}
+    asked = [
+        (rng.choice(["", OPENINGS[1] * 3]) + text, how) for text, how in (question(rng) for _ in range(10))
+    ]
+    with load(sliding, device, **config) as engine:
+        expected = [engine.generate(prompt=text, sampling=how).text for text, how in asked]
+    with load(sliding, device, **config, cache_tokens=512, draft=str(sliding) if draft else None) as engine:
+        assert ["".join(channel) for _, channel in [submit(engine, *it) for it in asked]] == expected
+    assert any(lost)
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp32"])
+def test_far_past_a_window_the_next_turn_reads_about_its_new_tokens(backbone, sliding, device, precision):
+    config = {"precision": precision, "min_tokens": 130, "max_tokens": 130, "seed": 0}
+    talk = [{"role": "user", "content": OPENINGS[1] * 4}]
+    with testing.Harness(backbone, config=config, artifact=sliding, device=device) as harness:
+        first = harness.run({"messages": talk})
+        talk += [{"role": "assistant", "content": "Cut"}, {"role": "user", "content": "Go on"}]
+        later = {"messages": talk, "sampling": {"min_tokens": 9, "max_tokens": 9}}
+        second = harness.run(later)
+    step = {"native": 1, "cuda": 16, "torch": 64 if device == "cpu" else 512}[second.diagnostics["backend"]]
+    assert second.diagnostics["cached_tokens"] >= first.diagnostics["prompt_tokens"] // step * step
+    assert (
+        second.values == testing.run(backbone, later, config=config, artifact=sliding, device=device).values
+    )
 
 
 def test_a_reply_that_nobody_reads_makes_way_and_goes_on_later(legible, device, alone):

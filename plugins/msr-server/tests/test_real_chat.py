@@ -75,6 +75,12 @@ def test_a_streamed_call_and_its_result_go_round_in_responses(server):
     assert (response.status, response.usage.output_tokens) == ("incomplete", 2)
 
 
+def test_usage_counts_the_tokens_that_came_from_the_cache(server):
+    create = server.client.chat.completions.create
+    _, again = (create(model="chat", messages=COLOUR, max_tokens=1).usage for _ in range(2))
+    assert again.prompt_tokens_details.cached_tokens == again.prompt_tokens - 1
+
+
 def test_an_unusable_schema_is_400_with_the_reason(say):
     schema = {"name": "a", "schema": {"$ref": "#/$defs/missing"}}
     with pytest.raises(openai.BadRequestError, match="missing"):

@@ -75,7 +75,12 @@ def test_layers_keep_their_own_heads_and_hold_only_their_windows(model):
     for start, end in itertools.pairwise(cuts):
         (logits,) = backend.forward([Feed(0, start, tokens[start:end].tolist())])
         torch.testing.assert_close(logits, expected[end - 1], rtol=0, atol=1e-4)
-    assert [store.shape[2] for _, (_, store) in sorted(backend._cache._stores.items())] == [10, 128, 13]
+    held = {
+        index: it[0, 0, ..., 0].numel()
+        for store in backend._cache._stores.values()
+        for index, it in store.layers.items()
+    }
+    assert held == {0: 640, 1: 8192, 2: 832}
 
 
 def test_a_decoder_runs_such_layers_too(model):

@@ -27,10 +27,9 @@ class Mixture:
     chosen: int
     normalise: bool
     shared: SharedExpert | None
-    in_kernels: bool = False
 
     def __call__(self, x: Tensor) -> Tensor:
-        shares, experts = self._logits(x).softmax(-1, dtype=torch.float32).topk(self.chosen)
+        shares, experts = F.linear(x, self.router).softmax(-1, dtype=torch.float32).topk(self.chosen)
         if self.normalise:
             shares = shares / shares.sum(-1, keepdim=True)
         y = (self._each(x, experts) * shares.to(x.dtype)[..., None]).sum(1)
@@ -46,13 +45,6 @@ class Mixture:
         if self.shared is not None:
             parts[-1] = self.shared(x)
         return parts
-
-    def _logits(self, x: Tensor) -> Tensor:
-        if not self.in_kernels:
-            return F.linear(x, self.router)
-        from msr_qwen_omni._kernels import score
-
-        return score(x, self.router)
 
     def _each(self, x: Tensor, experts: Tensor) -> Tensor:
         """`[tokens, chosen, hidden]`, by one product for each expert over all its tokens."""

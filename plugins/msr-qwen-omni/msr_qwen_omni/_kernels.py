@@ -5,23 +5,17 @@ The choice of experts stays on the device, and each pair of a token and an exper
 """
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-
-
-def score(x: Tensor, router: Tensor) -> Tensor:
-    """The router's logits. A library's product would round a token's by how many others are in the pass."""
-    (count, hidden), logits = router.shape, x.new_empty(len(x), len(router))
-    _score[(len(x), triton.cdiv(count, 8))](x.contiguous(), router, logits, hidden, count, 8, 512)
-    return logits
 
 
 def route(x: Tensor, rows: Tensor, router: Tensor, chosen: int, normalise: bool) -> tuple[Tensor, Tensor]:
     """Each token's experts and their shares, `[chosen, tokens]`. A token whose row is negative has none."""
     experts = x.new_empty(chosen, len(x), dtype=torch.int32)
     shares = x.new_empty(chosen, len(x), dtype=torch.float32)
-    logits, block = score(x, router), triton.next_power_of_2(len(router))
+    logits, block = F.linear(x, router), triton.next_power_of_2(len(router))
     _route[(len(x),)](logits, rows, experts, shares, len(router), block, chosen, normalise, num_warps=1)
     return experts, shares
 
@@ -71,21 +65,6 @@ def _product(
         weights = tl.load(weight + lines[:, None] * INPUTS + columns, columns < INPUTS, 0.0)
         total += weights.to(tl.float32) * tl.load(x + columns, columns < INPUTS, 0.0).to(tl.float32)
     return tl.sum(total, 1)
-
-
-@triton.jit
-def _score(
-    x: tl.tensor,
-    router: tl.tensor,
-    out: tl.tensor,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    LINES: tl.constexpr,
-    STRIDE: tl.constexpr,
-) -> None:
-    token, lines = tl.program_id(0), tl.program_id(1) * LINES + tl.arange(0, LINES)
-    logits = _product(x + token * INPUTS, router, lines % OUTPUTS, INPUTS, STRIDE)
-    tl.store(out + token * OUTPUTS + lines, logits, lines < OUTPUTS)
 
 
 @triton.jit

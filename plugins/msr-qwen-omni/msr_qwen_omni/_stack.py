@@ -5,7 +5,6 @@ from typing import Any
 import attrs
 import torch
 
-from msr_kernels.cuda.needs import kernels_run_on
 from msr_llm.parts import Layer, Norm, Rotary, Shape, Stack, read_layer, read_mlp
 from msr_qwen_omni._checkpoint import Weights
 from msr_qwen_omni._experts import Mixture, SharedExpert
@@ -37,12 +36,9 @@ def read_stack(weights: Weights, config: Any, prefix: str) -> Stack:
         eps=config.rms_norm_eps,
     )
 
-    in_kernels = kernels_run_on(weights.device, weights.dtype)
-
     def layer(index: int) -> Layer:
         own = f"{prefix}layers.{index}."
-        is_dense = f"{own}mlp.down_proj.weight" in weights
-        mixture = None if is_dense else _mixture(weights, config, f"{own}mlp.", in_kernels)
+        mixture = None if f"{own}mlp.down_proj.weight" in weights else _mixture(weights, config, f"{own}mlp.")
         return read_layer(weights, own, shape, index, head_norms=True, mlp=mixture)
 
     return Stack(
@@ -61,7 +57,7 @@ def _rotary(rope: dict[str, Any], head_dim: int) -> Rotary:
     return attrs.evolve(Rotary.plain(head_dim, rope["rope_theta"]), axes=axes)
 
 
-def _mixture(weights: Weights, config: Any, prefix: str, in_kernels: bool) -> Mixture:
+def _mixture(weights: Weights, config: Any, prefix: str) -> Mixture:
     count, inner, hidden = config.num_experts, config.moe_intermediate_size, config.hidden_size
     shared = None
     if (gate := f"{prefix}shared_expert_gate.weight") in weights:
@@ -74,5 +70,4 @@ def _mixture(weights: Weights, config: Any, prefix: str, in_kernels: bool) -> Mi
         chosen=config.num_experts_per_tok,
         normalise=config.norm_topk_prob,
         shared=shared,
-        in_kernels=in_kernels,
     )

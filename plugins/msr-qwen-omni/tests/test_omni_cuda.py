@@ -88,21 +88,26 @@ def test_in_fp32_greedy_text_and_codes_equal_generate(seeded, folder, load, toge
 
 def test_the_thinker_in_the_kernels_follows_torch_also_from_a_reused_start(seeded, folder):
     config, found = seeded.make_config().thinker_config.text_config, []
-    x = torch.randn(90, 3, config.hidden_size, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(530, 3, config.hidden_size, generator=torch.Generator().manual_seed(0))
     for device, dtype in ((DEVICE, torch.bfloat16), (torch.device("cpu"), torch.float32)):
         weights = Weights(Tensors(folder), device, dtype)
         table = weights.read("thinker.model.embed_tokens.weight", config.vocab_size, config.hidden_size)
         head = weights.linear({"thinker.lm_head": config.vocab_size}, config.hidden_size)
         model = Transformer(table, read_stack(weights, config, "thinker.model."), head)
-        engine, runs = open_engine(model, 2, 128, (), levels=3, tap=2), []
+        engine, runs = open_engine(model, 2, 640, (), levels=3, tap=2), []
         for _ in range(2):
-            prompt, tokens = Prompt([0] * 90, x.to(device, dtype), positions=positions_of(90, 5, (7, 10))), []
+            prompt, tokens = (
+                Prompt([0] * 530, x.to(device, dtype), positions=positions_of(530, 5, (7, 10))),
+                [],
+            )
             generation = engine.start(prompt, Sampling(max_tokens=4), lambda it, to=tokens: not to.append(it))
             while not generation.ended:
                 engine.step([generation])
             engine.release(generation)
             runs.append((tokens, generation.states.cpu()))
-        assert generation.cached_tokens >= 64 and runs[0][0] == tokens and torch.equal(runs[0][1], runs[1][1])
+        assert (
+            generation.cached_tokens == 512 and runs[0][0] == tokens and torch.equal(runs[0][1], runs[1][1])
+        )
         found.append((engine.backend, runs[1][1]))
         engine.close()
     (backend, fused), (_, portable) = found

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import attrs
 import torch
@@ -67,10 +67,15 @@ def choose_architecture(ctx: msr.StageContext, folder: Path, design: Architectur
 
     def in_cuda() -> Backend:
         from msr_llm._engine.cuda.backend import CudaBackend
+        from msr_llm._engine.cuda.fit import check
 
-        model = _shared(ctx, folder, f"{precision} sliced", partial(load, sliced=True))
-        has_draft = ctx.config.draft is not None
-        return CudaBackend(cast(Transformer, model), *sizes, ctx.config.cache_tokens, has_draft)
+        def read(source: Any) -> Model:
+            # Before it is shared, or it would stay in memory beside the form that torch needs.
+            check(model := load(source, sliced=True))
+            return model
+
+        model = _shared(ctx, folder, f"{precision} sliced", read)
+        return CudaBackend(model, *sizes, ctx.config.cache_tokens, ctx.config.draft is not None)
 
     def in_kernels(family: Family) -> Backend:
         try:

@@ -15,6 +15,10 @@ CHUNK = 4 * GROUP
 """The inputs that a kernel unpacks at once. Matrices are filled up to whole chunks with zeros."""
 # The lines that are converted at once, which bounds the memory that a conversion takes.
 _LINES = 8192
+# The kinds whose values fit ours as they are.
+_BLOCK_BYTES = {"Q4_0": 18, "Q4_1": 20, "Q4_K": 144, "Q5_0": 22, "Q8_0": 34, "IQ4_NL": 18, "IQ4_XS": 136}
+# What the nibbles of IQ4_NL and IQ4_XS stand for.
+_IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 class Groups(NamedTuple):
@@ -69,34 +73,51 @@ def grouped(matrix: Tensor | Blocks, bits: int, device: torch.device) -> list[Gr
 
 
 def _rounded(matrix: Tensor, bits: int) -> Groups:
-    groups = F.pad(matrix.float(), (0, -matrix.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    matrix = F.pad(matrix, (0, -matrix.shape[1] % GROUP))
+    if bits == 4:
+        return _kept(Blocks.quantize(matrix, "Q4_1"), matrix.device)
+    groups = matrix.float().unflatten(1, (-1, GROUP))
     low, high = groups.aminmax(dim=2, keepdim=True)
-    half = 2 ** (bits - 1)
     # The factors are rounded first, so that the values make up for it.
-    scales = ((high - low) / (2 * half - 1)).bfloat16().float()
-    centres = (low + half * scales).bfloat16().float()
-    values = ((groups - centres) / scales.clamp_min(1e-30)).round_().clamp_(-half, half - 1)
-    return Groups(values.to(torch.int8), scales[..., 0], centres[..., 0], bits)
+    scales = ((high - low) / 255).bfloat16().float()
+    centres = (low + 128 * scales).bfloat16().float()
+    values = ((groups - centres) / scales.clamp_min(1e-30)).round_().clamp_(-128, 127)
+    return Groups(values.to(torch.int8), scales[..., 0], centres[..., 0], 8)
 
 
 def _kept(blocks: Blocks, device: torch.device) -> Groups:
-    sizes = {"Q4_0": 18, "Q4_1": 20, "Q8_0": 34, "Q4_K": 144}
-    if blocks.kind not in sizes:
+    if (kind := blocks.kind) not in _BLOCK_BYTES:
         return _rounded(blocks.widened().to(device), 8)
-    data = torch.tensor(blocks.data, device=device).unflatten(1, (-1, sizes[blocks.kind]))
+    data = torch.tensor(blocks.data, device=device).unflatten(1, (-1, _BLOCK_BYTES[kind]))
     scales, lowest = data[..., :4].contiguous().view(torch.float16).float().unbind(2)
-    if blocks.kind == "Q8_0":
-        return Groups(data[..., 2:].view(torch.int8), scales, torch.zeros_like(scales), 8)
-    if blocks.kind == "Q4_K":
+
+    def split(fields: Tensor, bits: int) -> Tensor:
+        """Each byte's fields, the lowest first."""
+        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=device)
+        return (fields[..., None] >> shifts & 2**bits - 1).flatten(-2).to(torch.int8)
+
+    def halves(nibbles: Tensor) -> Tensor:
+        return torch.cat([nibbles & 15, nibbles >> 4], -1).view(len(data), -1, GROUP).to(torch.int8)
+
+    if kind == "Q4_K":
         # Six bits for each of eight groups. The last four's are a nibble, and the others' two spare bits.
         a, b, c = data[..., 4:16].chunk(3, dim=2)
         scales = (scales[..., None] * torch.cat([a & 63, c & 15 | a >> 6 << 4], 2)).flatten(1)
         lowest = (-lowest[..., None] * torch.cat([b & 63, c >> 4 | b >> 6 << 4], 2)).flatten(1)
-        nibbles = data[..., 16:].unflatten(2, (4, GROUP))
+        return Groups(halves(data[..., 16:].unflatten(2, (4, GROUP))) - 8, scales, lowest + 8 * scales, 4)
+    if kind in ("Q4_0", "Q4_1"):
+        centres = lowest + 8 * scales if kind == "Q4_1" else torch.zeros_like(scales)
+        return Groups(halves(data[..., -16:]) - 8, scales, centres, 4)
+    if kind == "Q8_0":
+        values = data[..., 2:].view(torch.int8)
+    elif kind == "Q5_0":
+        values = halves(data[..., 6:]) + 16 * split(data[..., 2:6], 1) - 16
     else:
-        lowest, nibbles = -8 * scales if blocks.kind == "Q4_0" else lowest, data[..., -16:]
-    values = torch.cat([nibbles & 15, nibbles >> 4], -1).view(len(data), -1, GROUP).to(torch.int8)
-    return Groups(values - 8, scales, lowest + 8 * scales, 4)
+        if kind == "IQ4_XS":
+            steps = split(data[..., 4:8], 4) + 16 * split(data[..., 2:4], 2) - 32
+            scales, data = (scales[..., None] * steps).flatten(1), data[..., 8:].unflatten(2, (8, 16))
+        values = torch.tensor(_IQ4_VALUES, dtype=torch.int8, device=device)[halves(data[..., -16:]).int()]
+    return Groups(values, scales, torch.zeros_like(scales), 8)
 
 
 def _packed(part: Groups, bits: int) -> tuple[Tensor, Tensor]:

@@ -158,10 +158,11 @@ def test_for_a_gpu_blocks_keep_their_values_in_four_bits_or_eight(wide, kinds):
     assert (product.widened() - expected).norm() < 6e-3 * expected.norm()
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_for_a_gpu_floats_of_any_width_are_rounded_to_the_nearest_step(bits):
+@pytest.mark.parametrize(("bits", "steps"), [(4, 1), (8, 0.5)])
+def test_for_a_gpu_floats_of_any_width_are_rounded_to_a_near_step(bits, steps):
+    """Four bits may cut off a group's extremes, for the sake of the rest."""
     matrix = torch.rand(20, 200, generator=torch.Generator().manual_seed(0)) - 0.5
     matrix[3] = 0
     product = GroupedLinear.of(grouped(matrix, bits, torch.device("cpu")), 200)
-    assert (product.widened() - matrix).abs().max() < 0.5 / (2**bits - 1) + 3e-3
+    assert (product.widened() - matrix).abs().max() < steps / (2**bits - 1) + 3e-3
     assert not product.widened()[3].any()

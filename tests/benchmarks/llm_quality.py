@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import time
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from msr_llm._engine.backend import Feed
 from msr_llm._engine.native.backend import NativeBackend
 from msr_llm._engine.native.weights import PackedWeights, pack
 from msr_llm._loading.checkpoint import Checkpoint
+from msr_llm._loading.four_bits import InFourBits
 from msr_llm._loading.safetensors import Safetensors
 
 # Written for this benchmark by a language model, so no checkpoint has been trained on it.
@@ -35,6 +37,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, default=PROSE)
+    parser.add_argument("--precisions", nargs="+", choices=["int8", "int4"], default=["int8", "int4"])
     args = parser.parse_args()
     folder = checkpoint_folder(args.model)
     tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(args.text.read_text("utf-8-sig"))
@@ -45,9 +48,13 @@ def main():
     following = torch.cat([window[1:, None] for window in windows])
     fp32 = torch.cat([reference(window[None, :-1]).logits[0] for window in windows]).log_softmax(1)
     fp32_loss = -fp32.gather(1, following).mean().item()
-    llama, source, rows = Checkpoint(folder).architecture(), Safetensors(folder), []
-    for precision in ("int8", "int4"):
+    del reference
+    llama, floats, rows = Checkpoint(folder).architecture(), Safetensors(folder), []
+    for precision in args.precisions:
+        source = InFourBits(floats, llama, torch.device("cpu")) if precision == "int4" else floats
+        start = time.perf_counter()
         weights = PackedWeights(llama, pack(llama, source, precision), cpu.instruction_sets()[0])
+        rounding = time.perf_counter() - start
         backend = NativeBackend(weights, WINDOW, NativeBackend.max_feed_tokens, THREADS)
         ours = torch.cat([native_logits(backend, window[:-1].tolist()) for window in windows]).log_softmax(1)
         loss = -ours.gather(1, following).mean().item()
@@ -60,6 +67,7 @@ def main():
                 "change, %": 100 * math.expm1(loss - fp32_loss),
                 "KL divergence": (fp32.exp() * (fp32 - ours)).sum(1).mean().item(),
                 "same likeliest token, %": 100 * (fp32.argmax(1) == ours.argmax(1)).float().mean().item(),
+                "conversion, s": rounding,
             }
         )
     report("llm_quality", rows)

@@ -135,6 +135,6 @@ def test_a_loaded_checkpoint_may_be_overwritten(backbone, tiny, tmp_path):
 
 
 def test_a_model_that_runs_through_transformers_is_refused(backbone, make_checkpoint, tmp_path):
-    small, _ = write_pair(make_checkpoint(hidden_act="gelu"), tmp_path, AWQ)
+    small, _ = write_pair(make_checkpoint(hidden_act="relu"), tmp_path, AWQ)
     with pytest.raises(msr.LoadError, match=r"through transformers.*AWQ is not supported"):
         testing.run(backbone, REQUEST, artifact=small)

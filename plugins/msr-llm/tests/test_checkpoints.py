@@ -121,14 +121,3 @@ def test_engines_with_the_same_resources_share_weights(tiny, monkeypatch):
         monkeypatch.setattr(Family, "layer", lambda *_: pytest.fail("the weights were read again"))
         with msr.Engine.load("chat", shared, overrides=overrides) as second:
             assert second.generate(**request).text == first.generate(**request).text
-
-
-@pytest.mark.parametrize(
-    ("changes", "cause"),
-    [({"intermediate_size": 100}, "needs the native step"), ({"hidden_act": "relu"}, "through transformers")],
-)
-def test_int4_is_refused_where_the_native_step_cannot_run(backbone, make_checkpoint, changes, cause):
-    with pytest.raises(msr.LoadError, match=f"'int4' {cause}|{cause}.*'int4'"):
-        testing.run(
-            backbone, {"prompt": "Hi"}, config={"precision": "int4"}, artifact=make_checkpoint(**changes)
-        )

@@ -1,34 +1,56 @@
 """Models that msr-llm has not ported, on small seeded checkpoints."""
 
+import functools
 import json
+import pkgutil
 import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import msr_framework as msr
 from msr_framework import testing
+from msr_framework.modeling import Tensors
+from msr_llm._engine.backend import Feed
+from msr_llm._engine.portable.cache import TorchCache
 from msr_llm._engine.through_transformers import backends as _backends
+from msr_llm._engine.through_transformers.open import open_model
 
 pytestmark = pytest.mark.slow
 
 PROMPTS = ["Hi", "A prompt that is read in several pieces. " * 3, "Grüße, 世界"]
+TOKENS = torch.randint(259, (28,), generator=torch.Generator().manual_seed(0)).tolist()
+EXACT = {"precision": "fp32"}
 OWN_HEADS = {"head_dim": ..., "num_key_value_heads": ...}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+WINDOWS = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"], "pad_token_id": 256}
+#: Each with the reason in the log, if it does not get our attention.
 BATCHED = {
-    "phi3": ("phi3", {"head_dim": ..., "pad_token_id": 256}),
-    "gemma2, past its window": ("gemma2", {"sliding_window": 16, "pad_token_id": 256}),
-    "gpt_neox": ("gpt_neox", OWN_HEADS),
-    "gpt2": ("gpt2", OWN_HEADS),
-    "bloom": ("bloom", OWN_HEADS | {"initializer_range": 0.5}),
-    "mixtral": ("mixtral", {"num_local_experts": 4}),
-    "llama with gelu": ("llama", {"hidden_act": "gelu", "mlp_bias": True}),
-    "mistral, past its window": ("mistral", {"sliding_window": 16}),
+    "olmo2": ("olmo2", {}, None),
+    "gpt_neox": ("gpt_neox", OWN_HEADS, None),
+    "gpt2": ("gpt2", OWN_HEADS, None),
+    "scaled logits, pairs that turn, and a window": ("cohere2", WINDOWS | {"head_dim": ...}, None),
+    "norms with an offset, soft caps and a window": (
+        "vaultgemma",
+        WINDOWS | {"attn_logit_softcapping": 2.0},
+        None,
+    ),
+    "bloom": ("bloom", OWN_HEADS | {"initializer_range": 0.5}, "does not take our attention"),
+    "mixtral": ("mixtral", {"num_local_experts": 4}, "the shape of a step may depend on its values"),
+    "sinks": ("gpt_oss", WINDOWS | {"num_local_experts": 4}, "its attention takes s_aux"),
+    "dynamic rope": ("llama", {"rope_parameters": DYNAMIC}, "it reads a tensor's value"),
 }
 UNBATCHED = {
-    "mamba": ("mamba", OWN_HEADS | {"initializer_range": 1.0}),
-    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "head_dim": ...}),
+    "mamba": ("mamba", OWN_HEADS | {"initializer_range": 1.0}, "more state than keys and values"),
+    "lfm2": (
+        "lfm2",
+        {"layer_types": ["conv", "full_attention"], "head_dim": ...},
+        "more state than keys and values",
+    ),
 }
 
 
@@ -37,16 +59,30 @@ def neox(make_checkpoint):
     return make_checkpoint("gpt_neox", legible=True, **OWN_HEADS)
 
 
+@pytest.fixture(scope="module")
+def checkpoint(make_checkpoint):
+    @functools.cache
+    def made(name):
+        family, changes, _ = (BATCHED | UNBATCHED)[name]
+        return make_checkpoint(family, legible=True, tie_word_embeddings=False, **changes)
+
+    return made
+
+
 @pytest.fixture
 def passes(monkeypatch):
-    """The number of tokens of each row, for each call of a model."""
-    passes, call = [], _backends._ModelBackend._call
+    """The number of tokens of each row, for each pass on a CPU."""
+    passes = []
 
-    def record(self, feeds, state, **inputs):
-        passes.append([len(feed.tokens) for feed in feeds])
-        return call(self, feeds, state, **inputs)
+    def recording(call):
+        def record(self, rows, *rest, **inputs):
+            passes.append([len(it.tokens) if isinstance(it, Feed) else it.length for it in rows])
+            return call(self, rows, *rest, **inputs)
 
-    monkeypatch.setattr(_backends._ModelBackend, "_call", record)
+        return record
+
+    for kind, name in ((_backends._ModelBackend, "_call"), (TorchCache, "attend")):
+        monkeypatch.setattr(kind, name, recording(getattr(kind, name)))
     return passes
 
 
@@ -54,23 +90,130 @@ def request(prompt, **sampling):
     return {"prompt": prompt, "sampling": {"max_tokens": 12, "stop_loops": False} | sampling}
 
 
+def opened(folder, precision, device="cpu"):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return open_model(config, Tensors(folder, mapped=True), torch.device(device), precision, 512)
+
+
+def error_of(backend, expected):
+    """In the logits of `TOKENS`, relative. The median, as a token may tip to another expert."""
+    found = backend.forward([Feed(0, 0, TOKENS[:20])])
+    for position in range(20, len(TOKENS)):
+        found += backend.forward([Feed(0, position, [TOKENS[position]])])
+    return ((torch.stack(found) - expected[19:]).norm(dim=1) / expected[19:].norm(dim=1)).median()
+
+
 @pytest.mark.parametrize("name", BATCHED | UNBATCHED)
-def test_greedy_text_equals_transformers_alone_and_in_a_batch(
-    backbone, make_checkpoint, reference, passes, caplog, name
-):
-    family, changes = (BATCHED | UNBATCHED)[name]
-    folder = make_checkpoint(family, legible=True, tie_word_embeddings=False, **changes)
-    with testing.Harness(backbone, config={"max_seq": 200}, artifact=folder, max_batch=3) as harness:
+def test_greedy_text_equals_transformers_alone_and_in_a_batch(backbone, checkpoint, passes, caplog, name):
+    folder, config = checkpoint(name), {"max_seq": 200, "precision": "fp32"}
+    with testing.Harness(backbone, config=config, artifact=folder, max_batch=3) as harness:
         passes.clear()
         together = harness.run_many([request(prompt) for prompt in PROMPTS])
         alone = [harness.run(request(prompt)) for prompt in PROMPTS]
-    for prompt, out in zip(PROMPTS * 2, [*together, *alone], strict=True):
-        text, tokens = reference(folder, prompt, 12)
-        assert (out.values["text"], out.diagnostics["completion_tokens"]) == (text, len(tokens))
+    assert [out.values for out in together] == [out.values for out in alone]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    for prompt, out in zip(PROMPTS, alone, strict=True):
+        messages = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        tokens = model.generate(**inputs, max_new_tokens=12, do_sample=False)[
+            0, inputs["input_ids"].shape[1] :
+        ]
+        assert out.values["text"] == tokenizer.decode(tokens, skip_special_tokens=True)
+        assert (out.diagnostics["completion_tokens"], out.diagnostics["backend"]) == (
+            len(tokens),
+            "transformers",
+        )
     # A model that took no notice of its prompt would prove nothing.
     assert len({out.values["text"] for out in alone}) > 1
-    assert "the slower path" in caplog.text
+    reason = (BATCHED | UNBATCHED)[name][2]
+    assert reason in caplog.text if reason else "its own attention" not in caplog.text
     assert any(len(rows) > 1 for rows in passes) == (name in BATCHED) == ("take turns" not in caplog.text)
+
+
+@pytest.mark.parametrize(("precision", "least", "most"), [("auto", 1e-3, 0.08), ("int4", 0.03, 0.5)])
+@pytest.mark.parametrize("name", ["olmo2", "gpt2", "mixtral", "sinks", "lfm2"])
+@torch.inference_mode()
+def test_rounded_weights_give_logits_near_the_exact_ones(
+    checkpoint, reference_logits, caplog, name, precision, least, most
+):
+    model = opened(checkpoint(name), precision)
+    assert least < error_of(model.backend(64, 1, None), reference_logits(checkpoint(name), TOKENS)) < most
+    assert ("its own attention" in caplog.text) == (name not in ("olmo2", "gpt2"))
+
+
+@pytest.mark.parametrize("family", ["olmo2", "mixtral"])
+@torch.inference_mode()
+def test_no_matrix_is_widened_on_the_way_to_int8(checkpoint, tmp_path, family):
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(family), dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path)
+    shapes, wide = {it.shape for it in model.parameters() if it.numel() > 1000}, []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if type(result) is torch.Tensor and result.dtype == torch.float32 and not result.is_meta:
+                wide.append(result.shape)
+            return result
+
+    with Watch():
+        opened(tmp_path, "int8")
+    assert wide and not shapes & set(wide)
+
+
+@torch.inference_mode()
+def test_a_model_that_changes_its_weights_runs_in_fp32_unless_int8_is_asked_for(
+    make_checkpoint, reference_logits, caplog
+):
+    folder = make_checkpoint("rwkv", attention_hidden_size=64, **OWN_HEADS)
+    assert error_of(opened(folder, "auto").backend(64, 1, None), reference_logits(folder, TOKENS)) < 1e-3
+    assert "so it runs in fp32" in caplog.text
+    with pytest.raises(ValueError, match="'rwkv' model fails in int8"):
+        opened(folder, "int8")
+
+
+def stretched_by_the_cache(forward):
+    def changed(self, hidden_states, *rest, **options):
+        cache = options.get("cache", options.get("past_key_values"))
+        far = cache is not None and cache.get_seq_length(self.layer_idx) > 100
+        return forward(self, hidden_states * (1 + far), *rest, **options)
+
+    return changed
+
+
+def in_chunks(_):
+    return lambda batch, head, query, key: (key <= query) & (key // 100 == query // 100)
+
+
+def shifted_on_the_host(forward):
+    return lambda self, x: forward(self, x) + float(x.sum() * 0)
+
+
+@pytest.mark.parametrize(
+    ("target", "change", "reason"),
+    [
+        ("models.olmo2.modeling_olmo2.Olmo2Attention.forward", stretched_by_the_cache, "from its own cache"),
+        ("masking_utils.causal_mask_function", in_chunks, "neither causal nor a sliding window"),
+        ("models.olmo2.modeling_olmo2.Olmo2MLP.forward", shifted_on_the_host, "reads a tensor's value"),
+    ],
+)
+@torch.inference_mode()
+def test_what_a_short_text_would_not_show_is_found_at_load(
+    checkpoint, reference_logits, monkeypatch, caplog, device, target, change, reason
+):
+    expected = reference_logits(checkpoint("olmo2"), TOKENS)
+    monkeypatch.setattr(f"transformers.{target}", change(pkgutil.resolve_name(f"transformers.{target}")))
+    backend = opened(checkpoint("olmo2"), "auto", device).backend(64, 1, None)
+    assert reason in caplog.text
+    assert error_of(backend, expected.to(device)) < 0.08
+
+
+@torch.inference_mode()
+def test_in_int8_the_check_still_notices_attention_that_is_a_little_wrong(checkpoint, monkeypatch, caplog):
+    attend = TorchCache._attend
+    monkeypatch.setattr(TorchCache, "_attend", lambda *given, **_: attend(*given, scale=1.25 * 32**-0.5))
+    opened(checkpoint("olmo2"), "int8")
+    assert "its own attention, which is slower: its logits then differ" in caplog.text
 
 
 def test_a_prefix_is_read_once(backbone, neox, passes):
@@ -107,7 +250,6 @@ def changed(folder, tmp_path, **changes):
         ({"intermediate_size": 128}, {}, r"dense_4h_to_h.weight has the shape \(64, 96\)"),
         ({"is_encoder_decoder": True}, {}, "has an encoder"),
         ({}, {"max_seq": 513}, "limit is 512"),
-        ({}, {"precision": "int8"}, "not 'int8'"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(backbone, neox, tmp_path, changes, config, cause):
@@ -116,11 +258,10 @@ def test_what_cannot_run_is_refused_by_name(backbone, neox, tmp_path, changes, c
 
 
 def test_longrope_runs_only_to_the_length_at_which_it_changes(backbone, make_checkpoint, reference):
-    changes = {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64}
-    folder = make_checkpoint("phi3", legible=True, **BATCHED["phi3"][1], **changes)
-    assert (
-        testing.run(backbone, request("Hi"), artifact=folder).values["text"] == reference(folder, "Hi", 12)[0]
-    )
+    rope = LONGROPE | {"original_max_position_embeddings": 64}
+    folder = make_checkpoint("olmo2", legible=True, head_dim=16, rope_parameters=rope)
+    out = testing.run(backbone, request("Hi"), config=EXACT, artifact=folder)
+    assert out.values["text"] == reference(folder, "Hi", 12)[0]
     with pytest.raises(msr.LoadError, match="limit is 64"):
         testing.Harness(backbone, config={"max_seq": 65}, artifact=folder)
 
@@ -155,8 +296,6 @@ def test_code_that_a_checkpoint_brings_or_names_is_not_run(backbone, neox, refer
         with pytest.raises(msr.LoadError, match="own code is never run"):
             testing.Harness(backbone, artifact=folder)
     else:
-        assert (
-            testing.run(backbone, request("Hi"), artifact=folder).values["text"]
-            == reference(neox, "Hi", 12)[0]
-        )
+        out = testing.run(backbone, request("Hi"), config=EXACT, artifact=folder)
+        assert out.values["text"] == reference(neox, "Hi", 12)[0]
     assert not (tmp_path / "ran").exists()

@@ -17,14 +17,17 @@ from msr_llm._engine.engine import TokenEngine
 from msr_llm._engine.portable.backend import PortableBackend
 from msr_llm._engine.portable.decoder import Decoder
 from msr_llm._loading.checkpoint import WEIGHT_FILES, checkpoint_at
+from msr_llm._loading.four_bits import InFourBits
+from msr_llm._loading.settings import max_positions
 from msr_llm._model.architecture import Architecture, Model
 from msr_llm._model.family import Family, Transformer
 from msr_llm._model.stack import Stack
-from msr_llm._model.weights import GpuWeights, Int8Weights, Weights
+from msr_llm._model.weights import CalledGpuWeights, GpuWeights, Int4Weights, Int8Weights, Weights
 
 _log = logging.getLogger("msr_llm")
 _T = TypeVar("_T")
 _GPU_BITS = {"auto": None, "bf16": 16, "int8": 8, "int4": 4}
+_WEIGHTS = {"int8": Int8Weights, "int4": Int4Weights}
 
 
 @attrs.frozen
@@ -44,23 +47,21 @@ def choose_architecture(ctx: msr.StageContext, folder: Path, design: Architectur
         precision = "bf16"
     small_on_cpu = precision in ("auto", "int8", "int4") and device.type == "cpu"
     dtype = torch.float32 if small_on_cpu or precision == "fp32" else torch.bfloat16
+    form = "int8" if small_on_cpu and precision == "auto" else precision
 
     def load(source: Any, sliced: bool) -> Model:
+        if precision == "int4":
+            source = InFourBits(source, design, device)
         if device.type == "cuda" and precision in _GPU_BITS:
-            return design.load(GpuWeights(source, device, _GPU_BITS[precision], sliced=sliced))
-        kind = Int8Weights if small_on_cpu or precision == "int8" else Weights
-        return design.load(kind(source, device, dtype))
+            kind = GpuWeights if sliced else CalledGpuWeights
+            return design.load(kind(source, device, _GPU_BITS[precision], sliced=sliced))
+        return design.load(_WEIGHTS.get(form, Weights)(source, device, dtype))
 
     def in_torch() -> Backend:
-        model = _shared(ctx, folder, "int8" if small_on_cpu else precision, partial(load, sliced=False))
+        model = _shared(ctx, folder, form, partial(load, sliced=False))
         return PortableBackend(model, design.shape, *sizes, device, dtype, ctx.config.cache_tokens)
 
     def without_kernels(reason: Unfit | None = None) -> Choice:
-        if precision == "int4" and device.type != "cuda":
-            raise ValueError(
-                f"precision 'int4' needs the native step, which cannot run this model on {device}"
-                f"{f' ({reason})' if reason else ''}; the choices are auto, int8, bf16, fp32"
-            )
         if reason is not None:
             _warn(reason)
         return Choice(in_torch)
@@ -94,16 +95,16 @@ def choose_architecture(ctx: msr.StageContext, folder: Path, design: Architectur
 
 
 def choose_transformers(ctx: msr.StageContext, folder: Path, config: Any, max_seq: int) -> Choice:
-    from msr_llm._engine.through_transformers.open import open_backend, read_model
+    from msr_llm._engine.through_transformers.open import open_model
 
-    wide = ctx.config.precision == "fp32" or (ctx.config.precision == "auto" and ctx.device.type == "cpu")
-    dtype = torch.float32 if wide else torch.bfloat16
+    precision, limit = ctx.config.precision, max_positions(config.get_text_config(decoder=True))
+    read = partial(open_model, config, device=ctx.device, precision=precision, limit=limit)
 
-    def read(tensors: Any) -> Any:
-        return read_model(config, tensors, ctx.device, dtype)
+    def open_backend() -> Backend:
+        opened = _shared(ctx, folder, f"transformers {precision}", read, mapped=True)
+        return opened.backend(max_seq, ctx.max_batch, ctx.config.cache_tokens)
 
-    form = f"transformers {dtype}"
-    return Choice(lambda: open_backend(_shared(ctx, folder, form, read), max_seq, ctx.max_batch))
+    return Choice(open_backend)
 
 
 def open_engine(
@@ -182,6 +183,8 @@ def _native(ctx: msr.StageContext, folder: Path, family: Family, max_seq: int) -
     precision = "int4" if ctx.config.precision == "int4" else "int8"
 
     def read(source: Any) -> PackedWeights:
+        if precision == "int4":
+            source = InFourBits(source, family, ctx.device)
         return PackedWeights(family, packed_once(folder, family, source, precision), best)
 
     weights = _shared(ctx, folder, f"{precision} {best}", read)
@@ -190,7 +193,9 @@ def _native(ctx: msr.StageContext, folder: Path, family: Family, max_seq: int) -
     return NativeBackend(weights, max_seq, ctx.max_batch, threads, ctx.config.cache_tokens)
 
 
-def _shared(ctx: msr.StageContext, folder: Path, form: str, read: Callable[[Any], _T]) -> _T:
+def _shared(
+    ctx: msr.StageContext, folder: Path, form: str, read: Callable[[Any], _T], mapped: bool = False
+) -> _T:
     """The weights in one form, read once for all the stages and runtimes that share resources."""
 
     def first_use() -> _T:
@@ -198,7 +203,7 @@ def _shared(ctx: msr.StageContext, folder: Path, form: str, read: Callable[[Any]
         # Asking the hub again would cost a round trip.
         if not checkpoint.has_weights():
             ctx.fetch(*WEIGHT_FILES)
-        weights = read(checkpoint.source(mapped=ctx.device.type == "cuda"))
+        weights = read(checkpoint.source(mapped=mapped or ctx.device.type == "cuda"))
         if ctx.device.type == "cuda":
             # Whoever shares these reads them on another stream.
             torch.cuda.current_stream().synchronize()

@@ -125,10 +125,6 @@ def _through_transformers(ctx: msr.StageContext, checkpoint: Checkpoint, reason:
     config = checkpoint.transformers_config()
     if config.is_encoder_decoder:
         raise ValueError(f"this {family!r} checkpoint has an encoder, so it is not a causal language model")
-    if (precision := ctx.config.precision) in ("int8", "int4"):
-        raise ValueError(
-            f"this {family!r} model runs through transformers, in bf16 or fp32 but not {precision!r}"
-        )
     text = config.get_text_config(decoder=True)
     max_seq = fit(max_positions(text), False)
     eos = checkpoint.end_tokens(text.to_dict())

@@ -1,14 +1,21 @@
 """From a checkpoint's tensors to what a model is built from. The weights' format is decided here."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+import msr_kernels
 from msr_framework.modeling import Tensors
 from msr_kernels.blocks import Blocks, Source
+from msr_kernels.cuda.needs import kernels_run_on
 from msr_kernels.grouped import GroupedLinear, grouped
-from msr_kernels.products import Int8Linear, Linear, Product, SlicedLinear
+from msr_kernels.products import Linear, Product, SlicedLinear
+
+_LINES, _SAMPLE_TOKENS = 8192, 128
 
 
 class Weights:
@@ -29,13 +36,15 @@ class Weights:
 
     def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Product:
         """One product for the named projections, side by side: `NAME.weight` is `[outputs[NAME], inputs]`."""
-        matrices = [self.tensors.read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        matrix = matrices[0] if len(matrices) == 1 else torch.cat(matrices)
-        return self.product(matrix, self._biases(outputs) if bias else None)
+        return self.product(self._matrix(outputs, inputs), self._biases(outputs) if bias else None)
 
     def product(self, matrix: Tensor, bias: Tensor | None = None) -> Product:
         """The product with an `[outputs, inputs]` matrix that was read earlier, such as a tied embedding."""
         return Linear(self._place(matrix), bias)
+
+    def _matrix(self, outputs: Mapping[str, int], inputs: int) -> Tensor:
+        matrices = [self.tensors.read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        return matrices[0] if len(matrices) == 1 else torch.cat(matrices)
 
     def _biases(self, outputs: Mapping[str, int]) -> Tensor:
         return torch.cat([self.read(f"{name}.bias", size) for name, size in outputs.items()])
@@ -48,8 +57,28 @@ class Int8Weights(Weights):
     def embedding(self, name: str, vocab: int, hidden: int) -> Tensor:
         return self.tensors.read(f"{name}.weight", vocab, hidden).to(self.device)
 
-    def product(self, matrix: Tensor, bias: Tensor | None = None) -> Product:
-        return Int8Linear.quantize(matrix.to(self.device), bias)
+    def product(self, matrix: Tensor, bias: Tensor | None = None) -> Any:
+        return msr_kernels.linear(matrix.to(self.device), bias, precision="int8")
+
+
+class Int4Weights(Int8Weights):
+    """Quantised matrices stay as they are."""
+
+    def __init__(self, source: Source, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(source, device, dtype)
+        self._source = source
+
+    def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Any:
+        if _is_head(outputs):
+            return super().linear(outputs, inputs, bias)
+        parts: list[Any] = [self._source.matrix(f"{it}.weight", size, inputs) for it, size in outputs.items()]
+        matrix: Tensor | Blocks
+        if all(isinstance(part, Blocks) and part.kind == parts[0].kind for part in parts):
+            matrix = Blocks(parts[0].kind, np.concatenate([part.data for part in parts]), inputs)
+        else:
+            matrix = self._matrix(outputs, inputs)
+        biases = self._biases(outputs) if bias else None
+        return msr_kernels.linear(matrix, biases, precision="int4", device=self.device)
 
 
 class GpuWeights(Weights):
@@ -62,11 +91,20 @@ class GpuWeights(Weights):
         super().__init__(source, device, torch.bfloat16)
         self._source, self._bits, self._sliced = source, bits, sliced
 
+    def embedding(self, name: str, vocab: int, hidden: int) -> Tensor:
+        read = self._source.read if self._bits == 16 else self._source.matrix
+        if isinstance(stored := read(f"{name}.weight", vocab, hidden), Tensor):
+            return self._place(stored)
+        # In runs, since a large vocabulary would take gigabytes of the host's memory in fp32.
+        table = torch.empty(vocab, hidden, dtype=self.dtype, device=self.device)
+        for first in range(0, vocab, _LINES):
+            table[first : first + _LINES] = self._place(stored[first : first + _LINES].widened())
+        return table
+
     def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Product:
         read = self._source.read if self._bits == 16 else self._source.matrix
         matrices = [read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        # Four bits cost the most quality in the output matrix, and save the least.
-        bits = 8 if self._bits == 4 and "lm_head" in outputs else self._bits
+        bits = 8 if self._bits == 4 and _is_head(outputs) else self._bits
         return self._joined(matrices, inputs, bits, self._biases(outputs) if bias else None)
 
     def product(self, matrix: Tensor, bias: Tensor | None = None) -> Product:
@@ -86,3 +124,32 @@ class GpuWeights(Weights):
             return make(torch.cat(list(map(self._place, floats))), bias)
         parts = [part for matrix in matrices for part in grouped(matrix, bits or 8, self.device)]
         return GroupedLinear.of(parts, inputs, bias)
+
+
+class CalledGpuWeights(GpuWeights):
+    """For a model that runs in torch. Its quantised products are our kernels all the same."""
+
+    def _joined(
+        self, matrices: list[Tensor | Blocks], inputs: int, bits: int | None, bias: Tensor | None
+    ) -> Any:
+        product = super()._joined(matrices, inputs, bits, bias)
+        quantised = isinstance(product, GroupedLinear)
+        return in_kernels(product) if quantised and kernels_run_on(self.device, self.dtype) else product
+
+
+def in_kernels(product: Product) -> Callable[[Tensor], Tensor]:
+    from msr_kernels.cuda.product import multiplied
+
+    return partial(multiplied, product=product)
+
+
+def _is_head(outputs: Mapping[str, int]) -> bool:
+    """Four bits cost the most quality in the output matrix, and save the least."""
+    return any(name.endswith("lm_head") for name in outputs)
+
+
+def sample_tokens(vocab: int, limit: int | None) -> Tensor:
+    """To see how large a model's states are. Most are low, as most vocabularies' common tokens are."""
+    count = min(limit or _SAMPLE_TOKENS, _SAMPLE_TOKENS)
+    powers = 0.4 + 0.6 * torch.rand(count, generator=torch.Generator().manual_seed(0))
+    return torch.pow(vocab - 1, powers).long()

@@ -1,7 +1,7 @@
 """Backends whose passes and draws are stock torch operators."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import attrs
@@ -97,10 +97,12 @@ class PortableBackend(TorchBackend):
         dtype: torch.dtype,
         cache_tokens: int | None = None,
         tap: int = 0,
+        layers: Mapping[int, tuple[Shape, int | None]] | None = None,
     ) -> None:
+        """`layers` gives each layer's heads and window, for a model that is not made of parts."""
         super().__init__(shape.vocab, max_batch, device)
         # Any other model names its windows only as it attends, and so must be given all that they could see.
-        layers: dict[int, tuple[Shape, int | None]] = dict.fromkeys(range(shape.layers), (shape, None))
+        layers = layers or dict.fromkeys(range(shape.layers), (shape, None))
         if isinstance(model, Transformer):
             model = attrs.evolve(model, stack=model.stack.reaching(max_seq, device))
             layers = {

@@ -1,6 +1,5 @@
-"""Two ways to run one of transformers' models: in batches, or a request at a time."""
+"""Two ways to run a model with its own attention: in batches, or a request at a time."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +9,10 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from msr_llm._engine.backend import Feed
 from msr_llm._engine.portable.backend import TorchBackend
-from msr_llm._engine.through_transformers.cache import RowCache
+from msr_llm._engine.through_transformers.cache import RowCache, arguments, state_name
 
 # They take no positions, but their attention's bias allows for padding.
 _ALIBI = ("bloom", "mpt")
-# What models and versions of transformers call the state that one pass hands to the next.
-_STATES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class _ModelBackend(TorchBackend):
@@ -23,10 +20,7 @@ class _ModelBackend(TorchBackend):
 
     def __init__(self, model: Any, max_batch: int) -> None:
         super().__init__(model.config.get_text_config(decoder=True).vocab_size, max_batch, model.device)
-        self._model, self._takes = model, _arguments(model)
-        self._state_name = next((name for name in _STATES if name in self._takes), "")
-        if not self._state_name:
-            raise ValueError("it keeps no cache from one token to the next")
+        self._model, self._takes, self._state_name = model, arguments(model), state_name(model)
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         embeds: Tensor = self._model.get_input_embeddings()(torch.tensor(tokens, device=self._device))
@@ -51,7 +45,7 @@ class BatchedBackend(_ModelBackend):
 
     @staticmethod
     def fits(model: Any) -> bool:
-        if "position_ids" not in _arguments(model) and model.config.model_type not in _ALIBI:
+        if "position_ids" not in arguments(model) and model.config.model_type not in _ALIBI:
             return False
         layers = DynamicCache(config=model.config).layers
         return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
@@ -102,7 +96,3 @@ class UnbatchedBackend(_ModelBackend):
 
     def _decode(self, feeds: Sequence[Feed]) -> Sequence[Tensor]:
         return [self._read(feed) for feed in feeds]
-
-
-def _arguments(model: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(model.forward).parameters)

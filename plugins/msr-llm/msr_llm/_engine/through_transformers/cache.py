@@ -1,12 +1,33 @@
 """Rows of keys and values, which transformers sees as a batch that is padded on the left."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+
+# What models and versions of transformers call the state that one pass hands to the next.
+_STATES = ("cache", "past_key_values", "cache_params", "state")
+
+
+def arguments(model: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(model.forward).parameters)
+
+
+def state_name(model: Any) -> str:
+    for name in _STATES:
+        if name in arguments(model):
+            return name
+    raise ValueError("it keeps no cache from one token to the next")
+
+
+def empty_cache_at(model: Any, length: int) -> Cache:
+    """For one pass: it says that it holds `length` positions, and gives back only what it is given."""
+    layers: list[Any] = [_Layer(lambda _, new: new, length) for _ in DynamicCache(config=model.config).layers]
+    return Cache(layers=layers)
 
 
 class RowCache:

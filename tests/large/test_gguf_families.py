@@ -146,7 +146,7 @@ def test_phi3s_roles_and_ends_are_those_of_llama_cpp(convert):
 
 
 def test_gemmas_roles_spaces_and_ends_are_those_of_llama_cpp(convert):
-    """With Gemma 4's vocabulary as SentencePiece, and runs of spaces and tags added as they are in Gemma 3."""
+    """With Gemma 4's vocabulary as SentencePiece, and runs of spaces and tags added as in Gemma 3."""
     tokens = read_header(peer_llama.source() / "models/ggml-vocab-gemma-4.gguf")[0]["tokenizer.ggml.tokens"]
     added = {n: {"content": tokens[n], "special": False} for n in range(107, 238)}
     turns = {"<|turn>": "<start_of_turn>", "<turn|>": "<end_of_turn>"}

@@ -131,7 +131,7 @@ def changed(folder, target, **changes):
     return target
 
 
-def test_gemma3_as_published_gets_the_settings_that_it_leaves_out(family_checkpoint, tmp_path):
+def test_gemma3_as_published_gets_the_settings_that_it_leaves_out(tmp_path):
     text = {"hidden_size": 2560, "num_hidden_layers": 34, "model_type": "gemma3_text", "sliding_window": 1024}
     text["rope_scaling"] = {"factor": 8.0, "rope_type": "linear"}
     (tmp_path / "config.json").write_text(
@@ -179,6 +179,20 @@ def test_a_window_that_the_model_does_not_use_is_left_alone(
 def test_what_a_family_cannot_run_falls_to_transformers(backbone, tiny, tmp_path, changes):
     out = testing.run(backbone, REQUEST, artifact=changed(tiny, tmp_path / "m", **changes))
     assert out.diagnostics["backend"] == "transformers"
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("mistral", "sliding_window", -4),
+        ("gemma2", "attn_logit_softcapping", 0.0),
+        ("gemma3", "query_pre_attn_scalar", -1),
+        ("granite", "logits_scaling", 0.0),
+    ],
+)
+def test_a_setting_that_cannot_work_is_named(backbone, family_checkpoint, tmp_path, name, key, value):
+    with pytest.raises(msr.LoadError, match=f"damaged: its {key} is {value}"):
+        testing.Harness(backbone, artifact=changed(family_checkpoint(name), tmp_path / "m", **{key: value}))
 
 
 def test_a_vision_model_is_refused_where_transformers_would_drop_its_images(

@@ -53,14 +53,17 @@ class Gemma2(Family):
         if self.settings.get("use_bidirectional_attention"):
             raise Unsupported("use_bidirectional_attention is not supported")
         self.embedding_gain = self.shape.hidden**0.5
-        self.logit_cap = self.settings["final_logit_softcapping"]
-        self.cap: float | None = self.settings.get("attn_logit_softcapping")
+        self.scale = self.positive("query_pre_attn_scalar") ** -0.5
+        self.cap, self.logit_cap = (
+            None if self.settings.get(key) is None else self.positive(key)
+            for key in ("attn_logit_softcapping", "final_logit_softcapping")
+        )
 
     def layer(self, weights: Weights, index: int) -> Layer:
         usual, prefix = super().layer(weights, index), self.prefix(weights, index)
         return attrs.evolve(
             usual,
-            scale=self.settings["query_pre_attn_scalar"] ** -0.5,
+            scale=self.scale,
             cap=self.cap,
             # Here `post_attention_layernorm` is what its name says.
             after_attention=usual.mlp_norm,

@@ -24,11 +24,12 @@ class Granite(Family):
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
-        self.embedding_gain, self.logit_gain = (
-            settings["embedding_multiplier"],
-            1 / settings["logits_scaling"],
-        )
+        self.embedding_gain = self.positive("embedding_multiplier")
+        self.logit_gain = 1 / self.positive("logits_scaling")
+        self._scale, self._gain = self.positive("attention_multiplier"), self.positive("residual_multiplier")
+
+    def window(self, index: int) -> None:
+        """It uses none, whatever its config says."""
 
     def layer(self, weights: Weights, index: int) -> Layer:
-        scale, gain = self.settings["attention_multiplier"], self.settings["residual_multiplier"]
-        return attrs.evolve(super().layer(weights, index), window=None, scale=scale, gain=gain)
+        return attrs.evolve(super().layer(weights, index), scale=self._scale, gain=self._gain)

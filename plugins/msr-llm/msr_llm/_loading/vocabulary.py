@@ -34,7 +34,8 @@ def read_vocabulary(path: Path) -> Vocabulary:
         tokenizer.add_special_tokens([AddedToken(it, rstrip=True, normalized=False) for it in stripping])
         return Vocabulary(tokenizer, **file.vocabulary)
     files = [file for pattern in _FILES for file in path.glob(pattern)]
-    fields, text = cached(path, files, "tokenizer", (_VERSION, library_versions()), lambda: _read_folder(path))
+    version = _VERSION, library_versions()
+    fields, text = cached(path, files, "tokenizer", version, lambda: _read_folder(path))
     return Vocabulary(Tokenizer.from_buffer(bytes(text)), **fields)
 
 

@@ -1,5 +1,6 @@
 """A family of models, described in parts that every back end runs."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -128,8 +129,9 @@ class Family:
         if self._kinds and self._kinds[index] not in ("full_attention", "sliding_attention"):
             raise ValueError(f"the layer type {self._kinds[index]!r} is not supported")
         slides = not self._kinds or self._kinds[index] == "sliding_attention"
-        window: int | None = self.settings.get("sliding_window")
-        return window if slides and window and window < self.max_positions else None
+        if not slides or not self.settings.get("sliding_window"):
+            return None
+        return window if (window := int(self.positive("sliding_window"))) < self.max_positions else None
 
     def final_norm(self, weights: Weights) -> Norm:
         if f"{self.prefix(weights, self.shape.layers)}input_layernorm.weight" in weights:
@@ -149,6 +151,12 @@ class Family:
     def rotary(self) -> Rotary:
         """That of the layers which have none of their own."""
         return next(iter(self._rotaries.values()))
+
+    def positive(self, key: str) -> float:
+        """A setting that can only work as a positive number."""
+        if not isinstance(value := self.settings[key], int | float) or not 0 < value < math.inf:
+            raise ValueError(f"the model's settings are damaged: its {key} is {value!r}")
+        return value
 
     def norm(self, weights: Weights, name: str) -> Norm:
         return Norm(weights.read(f"{name}.weight", self.shape.hidden), self.shape.eps, self.norm_offset)

@@ -64,9 +64,9 @@ class GgufFile:
         stored = self._stored(self._names[name])
         if self.described.paired and (".q_proj." in name or ".k_proj." in name):
             order = torch.arange(shape[0]).view(-1, self.family.shape.head_dim // 2, 2).mT.flatten()
-            return stored[order.numpy()]
-        if self.described.norm_offset and name.endswith("norm.weight"):
-            return _wide(stored).float() - self.described.norm_offset
+            stored = stored[order.numpy()]
+        elif self.described.norm_offset and name.endswith("norm.weight"):
+            stored = _wide(stored).float() - self.described.norm_offset
         return stored
 
     def _stored(self, name: str) -> Tensor | Blocks:

@@ -85,7 +85,7 @@ def read_settings(
         if min(divisors[_DIVISORS[tensor]]) <= 0:
             raise ValueError(f"it is damaged: its {tensor} are not all positive")
     rope = _rope(own, "long_factor" in divisors) | {"gain": own.number("rope.scaling.attn_factor", 1.0)}
-    usual = {
+    usual: dict[str, Any] = {
         "model_type": name,
         "vocab_size": shapes["token_embd.weight"][0],
         "hidden_size": hidden,

@@ -55,7 +55,8 @@ def read_tokenizer(all_keys: Keys) -> tuple[Tokenizer, dict[str, Any], list[int]
     used = max((n + 1 for n, kind in enumerate(types) if kind != TokenType.UNUSED), default=0)
     vocab = {token: number for number, token in enumerate(tokens[:used])}
     tokenizer = _byte_level(keys, vocab) if model == "gpt2" else _sentencepiece(keys, vocab, tokens, types)
-    controls, added = [], []
+    controls: list[str] = []
+    added: list[str] = []
     for token, kind in zip(tokens, types, strict=True):
         if kind in (TokenType.CONTROL, TokenType.UNKNOWN):
             controls.append(token)

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import msr_framework as msr
-from msr_framework.modeling import Tensors, read_config
+from msr_framework.modeling import read_config
 
 # The English checkpoints have one token less.
 _MULTILINGUAL_TOKENS = 51865
@@ -104,17 +103,3 @@ def read_alignment_heads(folder: Path, shape: Shape) -> list[tuple[int, int]]:
     if named and all(layer < layers and head < heads for layer, head in named):
         return [(layer, head) for layer, head in named]
     return [(layer, head) for layer in range(layers // 2, layers) for head in range(heads)]
-
-
-class Weights:
-    """The checkpoint's tensors on a device, by their names without the `model.` that some have in front."""
-
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-        self._tensors, self._device, self._dtype = Tensors(folder), device, dtype
-        self._names = {name.removeprefix("model."): name for name in self._tensors.names()}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._names
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return self._tensors.stored(self._names.get(name, name)).to(self._device, self._dtype)

@@ -6,8 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from msr_whisper._checkpoint import Shape, Weights
-from msr_whisper._layers import Block, MakeLinear, half_linear, linear, norm
+from msr_whisper._checkpoint import Shape
+from msr_whisper._layers import Block, norm
+from msr_whisper._parts import Layer, Parts
 from msr_whisper._vocabulary import Vocabulary
 
 
@@ -21,11 +22,11 @@ class Choice(enum.IntEnum):
 
 
 class _Layer(Block):
-    def __init__(self, make: MakeLinear, weights: Weights, name: str) -> None:
-        super().__init__(make, weights, name)
-        self.cross_norm = norm(weights, f"{name}.encoder_attn_layer_norm")
-        self.cross_query = linear(make, weights, f"{name}.encoder_attn.q_proj")
-        self.cross_out = linear(make, weights, f"{name}.encoder_attn.out_proj")
+    def __init__(self, parts: Parts, name: str) -> None:
+        super().__init__(parts, name)
+        self.cross_norm = norm(parts, f"{name}.encoder_attn_layer_norm")
+        self.cross_query: Layer = parts[f"{name}.encoder_attn.q"]
+        self.cross_out: Layer = parts[f"{name}.encoder_attn.out"]
 
 
 #: From a layer's number and its projections, to what attention gives. The caller owns the caches.
@@ -33,21 +34,19 @@ Attend = Callable[[int, Tensor], Tensor]
 
 
 class Decoder:
-    def __init__(self, shape: Shape, weights: Weights, make: MakeLinear, vocabulary: Vocabulary) -> None:
-        self._tokens = weights["decoder.embed_tokens.weight"]
-        self._positions = weights["decoder.embed_positions.weight"]
-        self._layers = [_Layer(make, weights, f"decoder.layers.{i}") for i in range(shape.decoder_layers)]
-        self._norm = norm(weights, "decoder.layer_norm")
-        untied = "proj_out.weight" in weights
-        head = weights["proj_out.weight"] if untied else self._tokens
-        self._head = make(head, None)
-        self._languages = head[list(vocabulary.languages.values())]
-        if make is half_linear:
-            self._tokens = self._tokens.half()
-        self._masks = _masks(vocabulary, shape.vocab_size).to(self._tokens.device)
+    def __init__(self, shape: Shape, parts: Parts, vocabulary: Vocabulary) -> None:
+        self._tokens = parts["decoder.embed_tokens"]
+        self._positions: Tensor = parts["decoder.embed_positions"]
+        self._layers = [_Layer(parts, f"decoder.layers.{i}") for i in range(shape.decoder_layers)]
+        self._norm = norm(parts, "decoder.layer_norm")
+        self._head: Layer = parts["head"]
+        self._languages = torch.tensor(list(vocabulary.languages.values()), device=self._positions.device)
+        self._masks = _masks(vocabulary, shape.vocab_size).to(self._positions.device)
 
     def advance(self, tokens: Tensor, positions: Tensor, own: Attend, cross: Attend) -> Tensor:
-        x = self._tokens[tokens] + self._positions[positions]
+        table = self._tokens
+        embedded = table[tokens] if isinstance(table, Tensor) else torch.from_numpy(table[tokens.numpy()])
+        x = embedded + self._positions[positions]
         for i, layer in enumerate(self._layers):
             x += layer.out(own(i, layer.qkv(layer.attention_norm(x))))
             x += layer.cross_out(cross(i, layer.cross_query(layer.cross_norm(x))))
@@ -60,7 +59,7 @@ class Decoder:
 
     def language_scores(self, x: Tensor) -> Tensor:
         """For each row, every language's probability."""
-        return (self._norm(x) @ self._languages.T).softmax(-1, dtype=torch.float32)
+        return self._head(self._norm(x))[:, self._languages].softmax(-1, dtype=torch.float32)
 
     def choose(self, scores: Tensor, choices: Tensor) -> Tensor:
         """For each row: the likeliest allowed token, and its log probability."""

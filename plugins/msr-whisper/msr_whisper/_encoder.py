@@ -1,15 +1,17 @@
 """Whisper's encoder, a layer at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from msr_whisper._checkpoint import Shape, Weights
-from msr_whisper._layers import Block, MakeLinear, attend, linear, norm
+from msr_kernels.attention import Context
+from msr_whisper._checkpoint import Shape
+from msr_whisper._layers import Block, attend, norm
+from msr_whisper._parts import Layer, Parts
 
 # In positions, of which a second has 50.
 _MARGIN = 30
@@ -40,44 +42,51 @@ def thin_padding(heard: int, total: int) -> Thinned | None:
     starts = (dense + spacing * (torch.arange(_RUNS) + 0.5) - _RUN / 2).long()
     runs = (starts[:, None] + torch.arange(_RUN)).flatten()
     positions = torch.cat([torch.arange(dense), runs, torch.arange(tail, total)])
-    bias = torch.zeros(1, 1, 1, len(positions))
-    bias[..., dense:-_TAIL] = math.log(spacing / _RUN)
+    bias = torch.zeros(len(positions))
+    bias[dense:-_TAIL] = math.log(spacing / _RUN)
     return Thinned(positions, dense, bias)
 
 
 class Encoder:
-    def __init__(self, shape: Shape, weights: Weights, make: MakeLinear) -> None:
-        self._heads = shape.encoder_attention_heads
-        self._convolutions = [
-            make(weights[f"encoder.conv{i}.weight"].mT.flatten(1), weights[f"encoder.conv{i}.bias"])
-            for i in (1, 2)
-        ]
-        self._positions = weights["encoder.embed_positions.weight"]
-        self._blocks = [Block(make, weights, f"encoder.layers.{i}") for i in range(shape.encoder_layers)]
-        self._norm = norm(weights, "encoder.layer_norm")
-        self._projections = [
-            linear(make, weights, *(f"decoder.layers.{i}.encoder_attn.{part}_proj" for part in "kv"))
-            for i in range(shape.decoder_layers)
+    def __init__(self, shape: Shape, parts: Parts, rounds: bool) -> None:
+        self._shape, self._rounds = shape, rounds
+        self._convolutions: list[Layer] = [parts[f"encoder.conv{i}"] for i in (1, 2)]
+        self._positions: Tensor = parts["encoder.embed_positions"]
+        self._blocks = [Block(parts, f"encoder.layers.{i}") for i in range(shape.encoder_layers)]
+        self._norm = norm(parts, "encoder.layer_norm")
+        self._projections: list[Layer] = [
+            parts[f"decoder.layers.{i}.encoder_attn.kv"] for i in range(shape.decoder_layers)
         ]
 
     def encode(self, mel: Tensor, out: Tensor, thinned: Thinned | None = None) -> Iterator[int]:
-        """Fills `out`, `[decoder layers, 2, heads, positions, width]`, with the keys and values to attend to.
+        """Fills `out`, `[decoder layers, 2, heads, positions, width]`, for the decoder to attend to."""
+        states = yield from self.states(mel, thinned)
+        for index, layer in enumerate(out):
+            layer.copy_(self.project(index, states).transpose(1, 2))
+            yield len(states) // 8
 
-        It pauses after each layer's worth of work, and gives the number of positions that it took.
-        """
+    def states(self, mel: Tensor, thinned: Thinned | None) -> Generator[int, None, Tensor]:
+        """It pauses after each layer, and gives the number of positions that it took."""
         x = self._embed(mel, thinned)
         count, bias = len(x), thinned.bias if thinned else None
         for block in self._blocks:
-            q, k, v = (
-                block.qkv(block.attention_norm(x)).view(1, count, 3, self._heads, -1).permute(2, 0, 3, 1, 4)
-            )
-            x += block.out(attend(q, k, v, bias).transpose(1, 2).reshape(count, -1))
+            qkv = block.qkv(block.attention_norm(x)).view(count, 3, self._shape.encoder_attention_heads, -1)
+            x += block.out(self._attend(qkv, bias).reshape(count, -1))
             x += block.feed_forward(x)
             yield count
-        x = self._norm(x)
-        for project, layer in zip(self._projections, out, strict=True):
-            layer[:, :, :count] = project(x).view(count, 2, layer.shape[1], -1).permute(1, 2, 0, 3)
-            yield count // 8
+        return self._norm(x)
+
+    def project(self, layer: int, states: Tensor) -> Tensor:
+        """`[2, positions, heads, width]`: the keys and the values that a layer of the decoder attends to."""
+        heads = self._shape.decoder_attention_heads
+        return self._projections[layer](states).view(len(states), 2, heads, -1).transpose(0, 1)
+
+    def _attend(self, qkv: Tensor, bias: Tensor | None) -> Tensor:
+        if self._rounds:
+            queries, keys, values = qkv.unbind(1)
+            return Context(keys, values).attend(queries, bias)
+        queries, keys, values = qkv[None].permute(2, 0, 3, 1, 4)
+        return attend(queries, keys, values, None if bias is None else bias[None]).transpose(1, 2)
 
     def _embed(self, mel: Tensor, thinned: Thinned | None) -> Tensor:
         if thinned is None:

@@ -13,6 +13,7 @@ from msr_framework.modeling import capture_graph
 from msr_whisper._decoder import Choice
 from msr_whisper._encoder import Thinned
 from msr_whisper._features import WINDOW_FRAMES, log_mel
+from msr_whisper._heard import Heard, HeardFloats, HeardRounded
 from msr_whisper._layers import attend, causal_bias
 from msr_whisper._model import Model
 
@@ -36,13 +37,6 @@ class Answer(NamedTuple):
     token: int
     log_probability: float
     scores: Scores
-
-
-class Heard(NamedTuple):
-    """An encoded window: `[layers, keys and values, heads, positions, width]`, and a bias if thinned."""
-
-    layers: Tensor
-    bias: Tensor | None
 
 
 class Rows(Protocol):
@@ -77,19 +71,19 @@ class EagerRows:
     def __init__(self, model: Model, count: int) -> None:
         self._model = model
         self._own = _cache(model, count, model.shape.max_target_positions)
-        self._cross = _cache(model, count, model.shape.max_source_positions)
         # Views are made once, since making one costs as much as a small product.
         self._own_views = [list(self._own[:, :, row]) for row in range(count)]
-        self._cross_views: dict[int, list[tuple[Tensor, Tensor, Tensor | None]]] = {}
         self._heard: dict[int, Heard] = {}
 
     def encode(self, row: int, power: Tensor, thinned: Thinned | None = None) -> Iterator[int]:
-        model, total = self._model, self._model.shape.max_source_positions
-        count, bias = (len(thinned.positions), thinned.bias) if thinned else (total, None)
-        out = self._cross[:, :, row, :, :count]
-        self._heard[row] = Heard(out, bias)
-        self._cross_views[row] = [(keys[None], values[None], bias) for keys, values in out]
-        return model.encoder.encode(log_mel(power).to(model.device, model.dtype), out, thinned)
+        model, shape = self._model, self._model.shape
+        mel = log_mel(power).to(model.device, model.dtype)
+        if model.rounds:
+            heard = self._heard[row] = HeardRounded(model.encoder, shape.decoder_attention_heads, thinned)
+            return heard.encode(mel, shape.decoder_layers)
+        out = _cache(model, 1, len(thinned.positions) if thinned else shape.max_source_positions)[:, :, 0]
+        self._heard[row] = HeardFloats(out, thinned.bias if thinned else None)
+        return model.encoder.encode(mel, out, thinned)
 
     def heard(self, row: int) -> Heard:
         return self._heard[row]
@@ -100,27 +94,25 @@ class EagerRows:
         total = sum(sizes)
         masks = [causal_bias(n, f.position + n) if n > 1 else None for f, n in zip(feeds, sizes, strict=True)]
 
-        def by_feed(x: Tensor, parts: int) -> Sequence[Tensor]:
-            """`[parts, heads, tokens, width]` for each."""
-            x = x.view(total, parts, heads, -1).permute(1, 2, 0, 3)
-            return x.split_with_sizes(sizes, 2) if len(sizes) > 1 else [x]
+        heard = [self._heard[feed.row] for feed in feeds]
 
-        def joined(results: list[Tensor]) -> Tensor:
-            return (
-                (torch.cat(results, 2) if len(results) > 1 else results[0]).transpose(1, 2).reshape(total, -1)
-            )
+        def joined(results: list[Tensor], dimension: int) -> Tensor:
+            return torch.cat(results, dimension) if len(results) > 1 else results[0]
 
         def own(layer: int, qkv: Tensor) -> Tensor:
-            results = []
-            for feed, new, size, mask in zip(feeds, by_feed(qkv, 3), sizes, masks, strict=True):
+            results, by_feed = (
+                [],
+                qkv.view(total, 3, heads, -1).permute(1, 2, 0, 3).split_with_sizes(sizes, 2),
+            )
+            for feed, new, size, mask in zip(feeds, by_feed, sizes, masks, strict=True):
                 cache = self._own_views[feed.row][layer].narrow(2, 0, feed.position + size)
                 cache.narrow(2, feed.position, size).copy_(new[1:])
                 results.append(attend(new[:1], cache[:1], cache[1:], mask))
-            return joined(results)
+            return joined(results, 2).transpose(1, 2).reshape(total, -1)
 
         def cross(layer: int, queries: Tensor) -> Tensor:
-            pairs = zip(feeds, by_feed(queries, 1), strict=True)
-            return joined([attend(query, *self._cross_views[feed.row][layer]) for feed, query in pairs])
+            pairs = zip(heard, queries.split_with_sizes(sizes), strict=True)
+            return joined([window.attend(layer, its, window.bias) for window, its in pairs], 0)
 
         inputs = [(token, at) for feed in feeds for at, token in enumerate(feed.tokens, feed.position)]
         tokens, positions = torch.tensor(inputs).T
@@ -167,7 +159,7 @@ class StaticRows:
         yield self._model.shape.max_source_positions
 
     def heard(self, row: int) -> Heard:
-        return Heard(self._cross[:, :, row], None)
+        return HeardFloats(self._cross[:, :, row], None)
 
     def decode(self, feeds: Sequence[Feed]) -> list[Answer]:
         # The graph takes one token a row. Counting back puts the last of every feed in the last run.

@@ -1,6 +1,8 @@
 """Recordings of several windows, and decoders that get stuck."""
 
 import itertools
+import json
+import shutil
 
 import numpy as np
 import pytest
@@ -115,9 +117,15 @@ def test_a_speaker_who_really_repeats_a_phrase_is_quoted_every_time(hear, words)
     assert words(hear(np.tile(clips.speak("Stop the music."), 8))) == ["stop", "the", "music"] * 8
 
 
-def test_stretches_where_the_decoder_stays_stuck_are_reported(runner, make_checkpoint, babble, caplog):
-    # Random weights never end a text.
-    outcome = testing.run(runner, {"audio": babble(7)}, artifact=make_checkpoint(), config=NO_VAD)
+def test_stretches_where_the_decoder_stays_stuck_are_reported(
+    runner, make_checkpoint, babble, caplog, tmp_path
+):
+    # A model that may never end a text.
+    file = shutil.copytree(make_checkpoint(), tmp_path / "endless") / "generation_config.json"
+    settings = json.loads(file.read_text())
+    settings["suppress_tokens"].append(settings["eos_token_id"])
+    file.write_text(json.dumps(settings))
+    outcome = testing.run(runner, {"audio": babble(7)}, artifact=file.parent, config=NO_VAD)
     spans = outcome.diagnostics["unreliable"]
     assert (spans[0][0], spans[-1][1]) == (0, 7)
     assert all(before[1] == after[0] for before, after in itertools.pairwise(spans))

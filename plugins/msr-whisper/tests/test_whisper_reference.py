@@ -87,8 +87,9 @@ def test_the_rows_for_a_gpu_answer_as_those_for_a_cpu_do_even_when_one_sits_step
     torch.testing.assert_close(*answers, atol=1e-3, rtol=0)
 
 
-def test_a_processor_without_packed_weights_hears_the_same(runner, tiny_settings, hear, monkeypatch):
-    monkeypatch.setattr(_model, "can_pack", lambda: False)
+def test_an_installation_without_the_c_code_hears_the_same(runner, tiny_settings, hear, monkeypatch):
+    for module in ("_linear", "attention"):
+        monkeypatch.setattr(f"msr_kernels.{module}.is_built", lambda: False)
     samples = clips.speak(clips.QUESTION)
     outcome = testing.run(runner, {"audio": msr.Audio(samples, 16000)}, artifact=tiny_settings["artifact"])
     assert outcome.values["text"] == hear(samples) == clips.QUESTION

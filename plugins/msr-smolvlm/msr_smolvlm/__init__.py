@@ -18,7 +18,7 @@ class _Config:
         metadata={"help": "Tiles along the longer side, 1 to 6. Unset: the model's own. Fewer are quicker."},
     )
     precision: Literal["auto", "bf16", "fp32"] = attrs.field(
-        default="auto", metadata={"help": "The weights' format; auto is fp32 on a CPU and bf16 on a GPU."}
+        default="auto", metadata={"help": "The weights' format; auto is int8 on a CPU and bf16 on a GPU."}
     )
 
 

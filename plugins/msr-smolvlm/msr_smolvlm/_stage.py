@@ -13,7 +13,7 @@ from torch import Tensor
 
 import msr_framework as msr
 from msr_smolvlm._tiler import Tiler, Tiling, check_size
-from msr_smolvlm._tower import Tower, vision_settings
+from msr_smolvlm._tower import Tower, read_shape
 
 GPU_TILES_PER_STEP = 6
 MAX_IMAGES = 256
@@ -37,16 +37,15 @@ class Encoder(msr.IStage):
         super().__init__(ctx)
         self._on_cpu = ctx.device.type == "cpu"
         folder = ctx.fetch("*config.json")
-        config = vision_settings(folder)
-        vision = config.vision_config
-        self._tile_size: int = vision.image_size
-        tokens_per_tile = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
-        self._tiler = Tiler(folder, tokens_per_tile, ctx.config.tiles_per_side)
-        dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16}
-        dtype = dtypes.get(ctx.config.precision, torch.float32 if self._on_cpu else torch.bfloat16)
+        shape = read_shape(folder)
+        self._tile_size = shape.image_size
+        tokens_per_tile = (shape.patches // shape.scale_factor) ** 2
+        self._tiler = Tiler(folder, shape.image_size, tokens_per_tile, ctx.config.tiles_per_side)
+        if (precision := ctx.config.precision) == "auto":
+            precision = "int8" if self._on_cpu else "bf16"
         ctx.fetch("model*.safetensors")
-        key = ("msr-smolvlm", str(folder.resolve()), str(dtype), str(ctx.device))
-        self._tower = ctx.shared.get(key, lambda: Tower(config, folder, ctx.device, dtype))
+        key = ("msr-smolvlm", str(folder.resolve()), precision, str(ctx.device))
+        self._tower = ctx.shared.get(key, lambda: Tower(shape, folder, ctx.device, precision))
         self._arrivals = itertools.count()
         # Each turn of a chat brings its earlier images again. The least recently used comes first.
         self._recent: dict[bytes, Tensor] = {}

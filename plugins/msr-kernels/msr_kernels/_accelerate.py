@@ -121,7 +121,7 @@ class Accelerated(nn.Module):
             return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         probe, product = fn(torch.empty(0, dtype=weight.dtype, device=weight.device)), weight.product
         if probe.device != product.device:
-            product = projection(product.widened(), None, product.precision, probe.device)
+            product = projection(product.widened(), None, product.precision, probe.device, stock=True)
         self._parameters["weight"] = None
         try:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
@@ -201,7 +201,7 @@ def _round(layers: list[nn.Module], transposed: bool, precision: str) -> None:
         # Its product would be torch's, which it has.
         return
     rounded: Any = Rounded.of(
-        projection(weight.T if transposed else weight, None, precision), weight.dtype, transposed
+        projection(weight.T if transposed else weight, None, precision, stock=True), weight.dtype, transposed
     )
     for layer in layers:
         if not isinstance(layer, Accelerated):

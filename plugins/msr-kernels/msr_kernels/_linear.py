@@ -14,7 +14,7 @@ from torch import Tensor
 from msr_kernels.blocks import Blocks
 from msr_kernels.cuda.needs import kernels_run_on
 from msr_kernels.grouped import GroupedLinear, grouped
-from msr_kernels.products import Int8Linear
+from msr_kernels.products import Int8Linear, Linear, SlicedLinear
 
 _log = logging.getLogger("msr_kernels")
 PRECISIONS = ("auto", "int8", "int4", "bf16", "fp32")
@@ -104,8 +104,13 @@ def resolved(precision: str, device: torch.device) -> str:
 
 
 def projection(
-    weight: Tensor | Blocks, bias: Tensor | None, precision: str, target: torch.device | str | None = None
+    weight: Tensor | Blocks,
+    bias: Tensor | None,
+    precision: str,
+    target: torch.device | str | None = None,
+    stock: bool = False,
 ) -> Projection:
+    """`stock` keeps floats in torch's product, which is quicker to launch than ours outside a CUDA graph."""
     if isinstance(weight, Blocks):
         device = torch.device("cpu") if bias is None else bias.device
         outputs, inputs = len(weight), weight.inputs
@@ -118,7 +123,7 @@ def projection(
         device = torch.empty(0, device=target).device
         bias = None if bias is None else bias.to(device)
     precision = resolved(precision, device)
-    made = Projection(_multiplier(weight, device, precision), outputs, inputs, device, precision)
+    made = Projection(_multiplier(weight, device, precision, stock), outputs, inputs, device, precision)
     if bias is None:
         return made
     made.check_bias(bias)
@@ -141,16 +146,21 @@ def _sum_dtype(device: torch.device, precision: str) -> torch.dtype:
     return _DTYPES.get(precision, torch.float32 if device.type == "cpu" else torch.bfloat16)
 
 
-def _multiplier(weight: Tensor | Blocks, device: torch.device, precision: str) -> Multiply:
-    if precision in _DTYPES or (isinstance(weight, Tensor) and not weight.numel()):
-        return Floats(_floats(weight).to(device, _sum_dtype(device, precision)))
+def _multiplier(weight: Tensor | Blocks, device: torch.device, precision: str, stock: bool) -> Multiply:
+    empty = isinstance(weight, Tensor) and not weight.numel()
+    if precision in _DTYPES or empty:
+        floats = _floats(weight).to(device, _sum_dtype(device, precision))
+        if stock or empty or not kernels_run_on(device, floats.dtype):
+            return Floats(floats)
+        fits = floats.shape[1] % SlicedLinear.SLICE == 0
+        return _OnGpu(SlicedLinear.of(floats, None) if fits else Linear(floats.contiguous()), True)
     if isinstance(weight, Tensor) and not torch.stack(weight.aminmax()).isfinite().all():
         raise ValueError(f"the weight has values that are not finite, which {precision} cannot hold")
     bits = 4 if precision == "int4" else 8
     if device.type != "cpu":
         inputs = weight.inputs if isinstance(weight, Blocks) else weight.shape[1]
         product = GroupedLinear.of(grouped(weight, bits, device), inputs)
-        return _InGroups(product, kernels_run_on(device, torch.bfloat16))
+        return _OnGpu(product, kernels_run_on(device, torch.bfloat16))
     if is_built():
         from msr_kernels._packed import Packed
 
@@ -194,24 +204,18 @@ class Portable:
 
 
 @attrs.frozen
-class _InGroups:
-    product: GroupedLinear
+class _OnGpu:
+    product: Linear | SlicedLinear | GroupedLinear
     in_kernels: bool
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        rows, product = x.reshape(-1, x.shape[-1]).bfloat16().contiguous(), self.product
+        product = self.product
         if bias is not None:
             product = attrs.evolve(product, bias=bias.bfloat16().contiguous())
-        y = _in_kernels(rows, product) if self.in_kernels and len(rows) else product(rows)
-        return y.to(x.dtype).view(*x.shape[:-1], product.outputs)
+        if not (self.in_kernels and x.numel()):
+            return product(x.bfloat16()).to(x.dtype)
+        from msr_kernels.cuda.product import multiplied
 
-
-def _in_kernels(rows: Tensor, product: GroupedLinear) -> Tensor:
-    from msr_kernels.cuda.product import multiply
-    from msr_kernels.cuda.tiles import parts_for
-
-    with torch.cuda.device(rows.device):
-        parts = parts_for(product) if len(rows) <= 64 else 1
-        sums = rows.new_empty((parts, len(rows), product.outputs), dtype=torch.float32)
-        multiply(rows, product, sums)
-    return sums.sum(0) if parts > 1 else sums[0]
+        # Triton launches on the current card, whichever holds the tensors.
+        with torch.cuda.device(x.device):
+            return multiplied(x, product)

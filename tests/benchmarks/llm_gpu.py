@@ -1,26 +1,31 @@
 """The language model's GPU table: bf16 through `Engine`, on random weights of real models' shapes.
 
-    python tests/benchmarks/llm_gpu.py [SHAPE ...] [--checkpoints DIR]
+    python tests/benchmarks/llm_gpu.py [SHAPE ...] [--checkpoints DIR] [--requests 1 32]
 
 A rate is all tokens written over the time from the first submit to the last response, so it includes
-reading the prompts, sampling and detokenising. No two prompts share a prefix.
+reading the prompts, sampling and detokenising. No two prompts share a prefix. The Phi-3 shape runs with the
+package in docs/architectures.md, and has the sizes of the Llama shape before it.
 """
 
 import argparse
+import functools
 import gc
 import itertools
 import json
 import random
+import re
 import statistics
 import string
+import sys
 import tempfile
 import time
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import measure
 import torch
 import transformers
-from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import msr_framework as msr
@@ -31,7 +36,12 @@ SHAPES = {
     "llama3-8b": ("llama", 128256, False, (4096, 14336, 32, 32, 8)),
     "qwen3-1.7b": ("qwen3", 151936, True, (2048, 6144, 28, 16, 8)),
     "smollm2-1.7b": ("llama", 49152, True, (2048, 8192, 24, 32, 32)),
+    "phi3-1.7b": ("phi3", 49152, True, (2048, 8192, 24, 32, 32)),
+    "gemma3-4b": ("gemma3_text", 262208, True, (2560, 10240, 34, 8, 4)),
+    "olmo2-7b": ("olmo2", 100352, False, (4096, 11008, 32, 32, 32)),
 }
+MORE_SETTINGS = {"gemma3-4b": {"head_dim": 256, "sliding_window": 1024}}
+MANUAL = Path(__file__).resolve().parents[2] / "docs" / "architectures.md"
 BATCH, PROMPT, LONG_PROMPT, REPLY = 32, 128, 2000, 256
 PEER_REPLY = 64
 SAMPLED = {"temperature": 0.8, "top_k": 50, "top_p": 0.95, "repetition_penalty": 1.1, "seed": 1}
@@ -47,30 +57,63 @@ RANDOM = random.Random(0)
 
 def config_of(shape):
     family, vocab, tied, sizes = SHAPES[shape]
-    settings = dict(zip(KEYS, sizes, strict=True), max_position_embeddings=8192, eos_token_id=vocab - 1)
+    settings = dict(
+        zip(KEYS, sizes, strict=True), max_position_embeddings=8192, **MORE_SETTINGS.get(shape, {})
+    )
+    settings |= {"eos_token_id": vocab - 1, "pad_token_id": None}
     return transformers.AutoConfig.for_model(family, vocab_size=vocab, tie_word_embeddings=tied, **settings)
 
 
-def parameters_of(config):
+@functools.cache
+def parameters_of(shape):
     with torch.device("meta"):
-        return dict(transformers.AutoModelForCausalLM.from_config(config).named_parameters())
+        return dict(transformers.AutoModelForCausalLM.from_config(config_of(shape)).named_parameters())
 
 
 def write_checkpoint(shape, folder):
-    """Seeded weights in the published layout, unless they are there already."""
+    """Seeded weights in the published layout, unless they are there already.
+
+    Each tensor is its own stretch of one run of noise, so that threads can write them all at once.
+    """
     index = folder / "model.safetensors.index.json"
     if index.is_file():
         return
-    config, files = config_of(shape), {}
+    config, parameters, chance = config_of(shape), parameters_of(shape), random.Random(0)
     config.save_pretrained(folder)
-    write_tokenizer(config.vocab_size, folder)
-    generator = torch.Generator("cuda").manual_seed(0)
-    for number, (name, parameter) in enumerate(parameters_of(config).items()):
-        tensor = torch.empty(parameter.shape, dtype=torch.bfloat16, device="cuda")
-        tensor.normal_(1.0 if tensor.dim() == 1 else 0.0, 0.02, generator=generator)
-        files[name] = f"model-{number:05}.safetensors"
-        save_file({name: tensor}, folder / files[name], metadata={"format": "pt"})
+    length = max(it.numel() for it in parameters.values()) + 2**24
+    noise = torch.empty(length, dtype=torch.bfloat16, device="cuda")
+    noise = noise.normal_(0, 0.02, generator=torch.Generator("cuda").manual_seed(0)).cpu()
+    files = {name: f"model-{number:05}.safetensors" for number, name in enumerate(parameters)}
+
+    def write(name, start):
+        size = parameters[name].shape
+        values = noise[start : start + size.numel()]
+        entry = {"dtype": "BF16", "shape": size, "data_offsets": [0, values.nbytes]}
+        header = json.dumps({"__metadata__": {"format": "pt"}, name: entry}).encode().ljust(504)
+        with (folder / files[name]).open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            file.write((values + 1 if len(size) == 1 else values).view(torch.uint8).numpy())
+
+    with ThreadPoolExecutor() as threads:
+        writing = threads.map(
+            write, parameters, [chance.randrange(length - it.numel()) for it in parameters.values()]
+        )
+        write_tokenizer(config.vocab_size, folder)
+        list(writing)
     index.write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def install_manuals_package(folder):
+    """As pip would leave it. Its claim of a model type takes the place of msr-llm's own."""
+    toml, code = (
+        re.search(rf"```{kind}\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1] for kind in ("toml", "python")
+    )
+    entries = tomllib.loads(toml)["project"]["entry-points"]["msr_llm.architectures"]
+    (about := folder / "msr_phi3-0.1.0.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: msr-phi3\nVersion: 0.1.0\n")
+    (about / "entry_points.txt").write_text(f"[msr_llm.architectures]\nphi3 = {entries['phi3']}\n")
+    (folder / "msr_phi3.py").write_text(code)
+    sys.path.append(str(folder))
 
 
 def write_tokenizer(vocab, folder):
@@ -108,12 +151,17 @@ def bandwidth():
     return max(measure.in_turns(rates, rounds=3).values())
 
 
-def step_bytes(config, requests, prompt):
+def step_bytes(shape, requests, prompt):
     """What an average step must read: every weight but an input embedding, and each request's cache."""
-    weights = sum(parameter.numel() for parameter in parameters_of(config).values())
+    config, length = config_of(shape), prompt + REPLY / 2
+    weights = sum(parameter.numel() for parameter in parameters_of(shape).values())
     weights -= 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
-    position = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    return 2 * (weights + requests * (prompt + REPLY / 2) * position)
+    settings = config.to_dict()
+    sliding = (settings.get("layer_types") or []).count("sliding_attention")
+    seen = sliding * min(length, settings.get("sliding_window") or length)
+    seen += (config.num_hidden_layers - sliding) * length
+    head_dim = settings.get("head_dim") or config.hidden_size // config.num_attention_heads
+    return 2 * (weights + requests * seen * 2 * config.num_key_value_heads * head_dim)
 
 
 def submit(runtime, prompt=PROMPT, reply=REPLY, channel=None, **sampling):
@@ -145,8 +193,9 @@ def together(engine, requests, first=None, **options):
     }
 
 
-def rates(engine, config, speed, rounds):
-    cases = {
+def all_cases(rounds):
+    """Each has its requests, their prompts' length, their options and its number of runs."""
+    return {
         "1 request": (1, PROMPT, {}, rounds),
         f"{BATCH} requests": (BATCH, PROMPT, {}, rounds),
         "1 request, sampled": (1, PROMPT, SAMPLED, 1),
@@ -157,11 +206,14 @@ def rates(engine, config, speed, rounds):
         f"1 request, {LONG_PROMPT}-token prompt": (1, LONG_PROMPT, {}, 1),
         f"{BATCH} requests, {LONG_PROMPT}-token prompts": (BATCH, LONG_PROMPT, {}, 1),
     }
-    rows = []
+
+
+def rates(engine, shape, speed, cases):
+    backend, rows = submit(engine, reply=2).result().stage_diagnostics["llm"]["backend"], []
     for name, (requests, prompt, sampling, runs) in cases.items():
         run = {name: lambda n=requests, p=prompt, s=sampling: together(engine, n, prompt=p, **s)}
-        row = {"work": name, "runs": runs, **measure.in_turns(run, runs, warmups=0)[name]}
-        limit = requests * speed / step_bytes(config, requests, prompt)
+        row = {"work": name, "backend": backend, "runs": runs, **measure.in_turns(run, runs, warmups=0)[name]}
+        limit = requests * speed / step_bytes(shape, requests, prompt)
         alone = (rows[0] if rows else row)["tokens_s"]
         rows.append(
             row | {"limit": limit, "of_limit": row["tokens_s"] / limit, "x_one": row["tokens_s"] / alone}
@@ -229,16 +281,25 @@ def waits(name, serve, runtime, arrivals):
     return row
 
 
-def benchmark(shape, folder, speed, rounds):
+def benchmark(shape, folder, speed, options):
     """Rows for each table."""
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     overrides = {"stages.llm.artifact": str(folder), "stages.llm.max_batch": BATCH}
+    if options.cache_tokens:
+        overrides["stages.llm.config.cache_tokens"] = options.cache_tokens
+    rounds = options.rounds
     shared, start, tables = msr.SharedResources(), time.perf_counter(), {}
     with msr.Engine.load("chat", shared, overrides=overrides) as engine:
         load, reserved = time.perf_counter() - start, torch.cuda.memory_reserved()
-        tables["rates"] = rates(engine, config_of(shape), speed, rounds)
+        if options.requests is not None:
+            cases = {f"{count} at once": (count, PROMPT, {}, rounds) for count in options.requests}
+            if options.sampled:
+                cases |= {f"{n} at once, sampled": (n, PROMPT, SAMPLED, 1) for n in options.requests}
+            print(f"{shape} loaded in {load:.1f} s", flush=True)
+            return {"rates": rates(engine, shape, speed, cases)}
+        tables["rates"] = rates(engine, shape, speed, all_cases(rounds))
         arrivals = schedule(tables["rates"][1]["tokens_s"] / 2)
         tables["arrivals"] = [waits("Engine", serve_continuously, engine, arrivals)]
         peak = torch.cuda.max_memory_reserved()
@@ -254,8 +315,15 @@ def benchmark(shape, folder, speed, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=", ".join(SHAPES))
-    parser.add_argument("--checkpoints", type=Path, help="where to keep the weights (23 GB) between runs")
+    parser.add_argument(
+        "--checkpoints", type=Path, help="where to keep the weights (49 GB for all) between runs"
+    )
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--requests", type=int, nargs="*", metavar="N", help="only the rates of so many requests at once"
+    )
+    parser.add_argument("--sampled", action="store_true", help="with --requests: also with top-k and top-p")
+    parser.add_argument("--cache-tokens", type=int, help="a smaller cache, for a card that others use too")
     options = parser.parse_args()
     if unknown := set(options.shapes) - set(SHAPES):
         parser.error(f"unknown shape {unknown.pop()}; the choices are {', '.join(SHAPES)}")
@@ -269,7 +337,9 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             folder = (options.checkpoints or Path(scratch)).resolve() / shape
             write_checkpoint(shape, folder)
-            tables = benchmark(shape, folder, speed, options.rounds)
+            if SHAPES[shape][0] == "phi3":
+                install_manuals_package(Path(scratch))
+            tables = benchmark(shape, folder, speed, options)
         for name, rows in tables.items():
             measure.report(f"llm_gpu_{shape}_{name}", rows)
 

@@ -41,7 +41,7 @@ def rates(engine, requests):
 def rate_row(engine, precision, requests, speed, rounds):
     row = measure.in_turns({"": partial(rates, engine, requests)}, rounds, warmups=0)[""]
     if precision == "bf16":
-        limit = requests * speed / llm_gpu.step_bytes(llm_gpu.config_of(SHAPE), requests, PROMPT)
+        limit = requests * speed / llm_gpu.step_bytes(SHAPE, requests, PROMPT)
         row |= {"limit": limit, "decoding / limit": row["decoding"] / limit}
     return {"weights": precision, "requests": requests, **row}
 

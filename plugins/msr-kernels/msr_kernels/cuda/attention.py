@@ -144,7 +144,7 @@ def attend_tiles(heads: Heads, queries: Tensor, tiles: Tensor, out: Tensor) -> N
         _padded(head_dim),
         _keys_at_once(head_dim),
         num_warps=4 if head_dim <= 256 else 8,
-        num_stages=2,
+        num_stages=2 if head_dim <= 256 else 1,
         **overlap(queries.device),
     )
 

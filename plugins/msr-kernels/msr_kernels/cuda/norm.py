@@ -153,12 +153,12 @@ def _add_norm(
     # Four to a thread in every dtype. Trading them would take shared memory, which a product has filled.
     columns = tl.max_contiguous(tl.arange(0, BLOCK), min(BLOCK, 4))
     inside, at = columns < WIDTH, tl.program_id(0) * WIDTH + columns
-    stream += tl.program_id(0) * STRIDE + columns
+    own = tl.program_id(0) * STRIDE + columns
     gains = load_gains(weight + columns, inside, OFFSET)
     if after is not None:
         after_gains = load_gains(after + columns, inside, AFTER_OFFSET)
     take_turn(OVERLAP)
-    x = tl.load(stream, inside, 0.0).to(tl.float32)
+    x = tl.load(stream + own, inside, 0.0).to(tl.float32)
     if PARTS > 0:
         if after is None and GAIN == 1:
             x = add_parts(x, update, at, inside, part_size, PARTS)
@@ -167,7 +167,7 @@ def _add_norm(
             if after is not None:
                 y *= tl.rsqrt(tl.sum(y * y) / WIDTH + after_eps) * after_gains
             x += y * GAIN
-        tl.store(stream, x, inside)
+        tl.store(stream + own, x, inside)
     tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains, inside)
 
 

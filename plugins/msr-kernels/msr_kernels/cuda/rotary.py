@@ -19,8 +19,8 @@ def rotate_and_store(
     rope is its entry in `angles`, or else its position.
     """
     count, half = len(queries), heads.head_dim // 2
-    part_size, at_once = count * qkv.shape[-1], 8 if half <= 64 else 2
-    _rotate_and_store[(count, triton.cdiv(heads.count + 2 * heads.kv_heads, at_once))](
+    part_size = count * qkv.shape[-1]
+    _rotate_and_store[(count, triton.cdiv(heads.count + 2 * heads.kv_heads, 8))](
         qkv,
         rows,
         positions,
@@ -41,7 +41,7 @@ def rotate_and_store(
         half,
         heads.turned,
         triton.next_power_of_2(half),
-        at_once,
+        8,
         **overlap(qkv.device),
     )
 

@@ -157,12 +157,12 @@ __device__ Joined join(Read read) {
     return all;
 }
 
-// The dimension of a lane's value n. Values n and n + DIM / 64 turn with each other. The dimensions that stay as
-// they are make pairs too, which turn by no angle.
-__device__ int dimension(int n, int lane) {
-    if (TURNED == 0 || TURNED == DIM / 2) return 32 * n + lane;
-    int pair = 32 * (n % (DIM / 64)) + lane, second = n / (DIM / 64);
-    return pair < TURNED ? pair + second * TURNED : pair + (second ? DIM / 2 : TURNED);
+// How far from its own number a lane's dimension n lies, which turns with its dimension n + DIM / 64. Those that
+// stay as they are make pairs too, which turn by no angle.
+__device__ int offset(int n, int lane) {
+    if (TURNED == 0 || TURNED == DIM / 2) return 32 * n;
+    int first = 32 * (n % (DIM / 64)), second = n / (DIM / 64);
+    return first + (first + lane < TURNED ? second * TURNED : second ? DIM / 2 : TURNED);
 }
 
 // Fills `lines`. A warp takes one at a time.
@@ -179,10 +179,10 @@ __device__ void rotate(const PROJECTED *qkv, const float *cosines, const float *
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         int line = min(round * WARPS + warp, LINES - 1);
         int head = line < GROUP ? blockIdx.x * GROUP + line : line * gridDim.x + blockIdx.x;
-        const PROJECTED *from = qkv + blockIdx.y * width + head * DIM;
+        const PROJECTED *from = qkv + blockIdx.y * width + head * DIM + lane;
         UNROLL for (int part = 0; part < PARTS; part++)
             UNROLL for (int n = 0; n < EACH; n++)
-                x[round][n] += widened(__ldcg(from + part * gridDim.y * width + dimension(n, lane)));
+                x[round][n] += widened(__ldcg(from + part * gridDim.y * width + offset(n, lane)));
     }
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         int line = round * WARPS + warp;
@@ -192,9 +192,9 @@ __device__ void rotate(const PROJECTED *qkv, const float *cosines, const float *
             UNROLL for (int n = 0; n < EACH; n++) squares = fmaf(own[n], own[n], squares);
             UNROLL for (int apart = 1; apart < 32; apart *= 2)
                 squares += __shfl_xor_sync(~0u, squares, apart);
-            const bf16 *gains = line < GROUP ? q_norm : k_norm;
+            const bf16 *gains = (line < GROUP ? q_norm : k_norm) + lane;
             UNROLL for (int n = 0; n < EACH; n++) {
-                float gain = widened(gains[dimension(n, lane)]);
+                float gain = widened(gains[offset(n, lane)]);
                 own[n] *= rsqrtf(squares / DIM + eps) * (OFFSET ? gain + (float)OFFSET : gain);
             }
         }
@@ -202,8 +202,10 @@ __device__ void rotate(const PROJECTED *qkv, const float *cosines, const float *
             float low = own[n], high = own[n + EACH / 2];
             u32 both = line > GROUP ? rounded(low, high)
                 : rounded(fmaf(low, cos[n], -high * sin[n]), fmaf(high, cos[n], low * sin[n]));
-            if (line >= LINES) continue;
-            lines[line][dimension(n, lane)] = both, lines[line][dimension(n + EACH / 2, lane)] = both >> 16;
+            if (line < LINES) {
+                lines[line][offset(n, lane) + lane] = both;
+                lines[line][offset(n + EACH / 2, lane) + lane] = both >> 16;
+            }
         }
     }
 }

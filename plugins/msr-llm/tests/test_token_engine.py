@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
+import torch
 
 from msr_llm._engine.draft import Draft
 from msr_llm._engine.engine import TokenEngine
@@ -214,8 +215,16 @@ def test_an_error_in_one_generations_callback_ends_only_that_one():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "cause"), [([], "not 0"), ([1] * 64, "not 64"), ([VOCAB], "from 0 to 49")]
+    ("given", "cause"),
+    [
+        ({"tokens": []}, "not 0"),
+        ({"tokens": [1] * 64}, "not 64"),
+        ({"tokens": [VOCAB]}, "from 0 to 49"),
+        ({"tokens": [1], "embeds": torch.zeros(2, 8)}, "1 tokens, but 2 embeds"),
+        ({"tokens": [1], "embeds": torch.zeros(1, 2, 8)}, "but levels is 1"),
+        ({"tokens": [1], "positions": torch.tensor([[0, 1]])}, "must be from 0 to 0"),
+    ],
 )
-def test_a_prompt_that_the_model_cannot_read_is_refused(tokens, cause):
+def test_a_prompt_that_the_model_cannot_read_is_refused(given, cause):
     with pytest.raises(ValueError, match=cause):
-        start(TokenEngine(Toy([None], 1, 64), 1, 64, VOCAB, ()), tokens, 1)
+        TokenEngine(Toy([None], 1, 64), 1, 64, VOCAB, ()).start(Prompt(**given), Sampling(), bool)

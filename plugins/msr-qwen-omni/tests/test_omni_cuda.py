@@ -26,6 +26,13 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
+@pytest.fixture
+def own_stream():
+    """As a lane has. No graph can be captured on the default one."""
+    with torch.cuda.stream(torch.cuda.Stream()), torch.inference_mode():
+        yield
+
+
 def seeded_requests(requests):
     return [request | {"sampling": {"seed": seed}} for seed, request in enumerate(requests.values())]
 
@@ -86,6 +93,7 @@ def test_in_fp32_greedy_text_and_codes_equal_generate(seeded, folder, load, toge
         assert error(reply.samples, waveform) < 0.01
 
 
+@pytest.mark.usefixtures("own_stream")
 def test_the_thinker_in_the_kernels_follows_torch_also_from_a_reused_start(seeded, folder):
     config, found = seeded.make_config().thinker_config.text_config, []
     x = torch.randn(530, 3, config.hidden_size, generator=torch.Generator().manual_seed(0))

@@ -29,12 +29,13 @@ class TokenEngine:
         vocab: int,
         eos: Collection[int],
         draft: Draft | None = None,
+        levels: int = 1,
         state: Tensor | None = None,
     ) -> None:
         """`state` is given if the backend has a tap, and is like one token's state in all but its values."""
         self.backend = backend.name
         """`native`, `cuda`, `torch` or `transformers`."""
-        self._backend, self._draft, self._state = backend, draft, state
+        self._backend, self._draft, self._levels, self._state = backend, draft, levels, state
         self._max_seq, self._vocab, self._eos = max_seq, vocab, frozenset(eos)
         self._rows = Rows(backend, rows, self._eos)
         self._arrivals = itertools.count()
@@ -56,6 +57,10 @@ class TokenEngine:
             raise ValueError(f"a prompt must have from 1 to {self._max_seq - 1} tokens, not {count}")
         if min(prompt.tokens) < 0 or max(prompt.tokens) >= self._vocab:
             raise ValueError(f"a prompt's tokens must be from 0 to {self._vocab - 1}")
+        if prompt.embeds is not None and prompt.embeds.shape[1:-1] not in ((), (self._levels,)):
+            raise ValueError(
+                f"embeds has the shape {tuple(prompt.embeds.shape)}, but levels is {self._levels}"
+            )
         limit = min(count + sampling.max_tokens, self._max_seq)
         states = None if self._state is None else self._state.new_empty(count, len(self._state))
         return Generation(next(self._arrivals), prompt, sampling, take, allowed, limit, states)

@@ -119,7 +119,7 @@ def open_engine(
 ) -> TokenEngine:
     """A `TokenEngine` for the model's device and dtype: in the kernels for bf16 on a GPU, or else in torch.
 
-    Embeddings may have up to `levels`. With a `tap`, generations get their states after so many layers.
+    Embeddings may have `levels`. With a `tap`, generations get their states after so many layers.
     """
     check_cache_tokens(cache_tokens, max_seq)
     shape, state = model.stack.shape, model.stack.norm.weight
@@ -137,7 +137,7 @@ def open_engine(
         backend = PortableBackend(
             model, shape, max_seq, rows, state.device, state.dtype, cache_tokens, tap or 0
         )
-    return TokenEngine(backend, rows, max_seq, shape.vocab, eos, state=None if tap is None else state)
+    return TokenEngine(backend, rows, max_seq, shape.vocab, eos, None, levels, None if tap is None else state)
 
 
 def open_decoder(stack: Stack, rows: int, max_seq: int, levels: int = 1, tap: int = 0) -> Decoder:

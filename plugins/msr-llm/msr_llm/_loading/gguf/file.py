@@ -61,7 +61,7 @@ class GgufFile:
             raise ValueError(f"{self.path} has no tensor for {name}")
         if (found := tuple(self._index[self._names[name]][1])) != shape:
             raise ValueError(f"in {self.path}, {name} has the shape {found}, but its keys imply {shape}")
-        stored = self._stored(self._names[name])
+        stored: Tensor | Blocks = self._stored(self._names[name])
         if self.described.paired and (".q_proj." in name or ".k_proj." in name):
             order = torch.arange(shape[0]).view(-1, self.family.shape.head_dim // 2, 2).mT.flatten()
             stored = stored[order.numpy()]

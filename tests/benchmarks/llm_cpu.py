@@ -45,6 +45,7 @@ class Msr:
             "".join(channel)
         counts = [request.result().stage_diagnostics["llm"] for request in requests]
         assert all(entry["completion_tokens"] == count for entry in counts)
+        self.backend = counts[0]["backend"]
         return counts[0]["prompt_tokens"]
 
 
@@ -126,6 +127,13 @@ def compare(label, figures):
     return {"work": label, **figures, **ratios}
 
 
+def rate_rows(contenders, works, rounds):
+    return [
+        compare(label, in_turns({name: partial(it.call, rate) for name, it in contenders.items()}, rounds, 0))
+        for label, rate in map(WORK.get, works)
+    ]
+
+
 def cold_rows(kinds, model):
     use = "one.answer([llm_cpu.conversation(llm_cpu.QUESTION)], 8)"
     starts = {
@@ -148,10 +156,7 @@ def main():
     args = parser.parse_args()
     kinds = [CONTENDERS[name] for name in ("msr", *args.peers)]
     contenders = {kind.name: Apart(warmed_up, kind, args.model) for kind in kinds}
-    rows = []
-    for label, rate in (WORK[work] for work in args.work if work in WORK):
-        runs = {name: partial(contender.call, rate) for name, contender in contenders.items()}
-        rows.append(compare(label, in_turns(runs, args.rounds, warmups=0)))
+    rows = rate_rows(contenders, [work for work in args.work if work in WORK], args.rounds)
     report("llm_cpu", rows + (cold_rows(kinds, args.model) if "load" in args.work else []))
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import seeded
-from llm_cpu import QUESTION, WORK, LlamaCpp, Msr, compare, warmed_up
+from llm_cpu import QUESTION, WORK, LlamaCpp, Msr, compare, rate_rows, warmed_up
 from measure import THREADS, Apart, checkpoint_folder, cold_start, in_turns, report
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -106,15 +106,8 @@ def perplexity_row(model, kind, file, limit):
     return compare(f"perplexity of {len(our_tokens)} tokens", {"msr": ours, "llama.cpp": theirs})
 
 
-def rate_rows(model, kind, file, works, rounds):
-    contenders = {
-        "msr": Apart(warmed_up, Msr, model, file),
-        "llama.cpp": Apart(warmed_up, LlamaCpp, model, kind),
-    }
-    return [
-        compare(label, in_turns({name: partial(it.call, rate) for name, it in contenders.items()}, rounds, 0))
-        for label, rate in map(WORK.get, works)
-    ]
+def contenders(model, kind, file):
+    return {"msr": Apart(warmed_up, Msr, model, file), "llama.cpp": Apart(warmed_up, LlamaCpp, model, kind)}
 
 
 def start_rows(artifacts, rounds):
@@ -133,6 +126,10 @@ def start_rows(artifacts, rounds):
     return [
         *(row(f"second start from {name}, s (llama.cpp with torch)", name, "load_s") for name in artifacts),
         row("peak resident memory, MB (llama.cpp with torch)", "GGUF", "peak_mb"),
+        compare(
+            "the same, with llama.cpp mapping the file as it does by default",
+            {"msr": starts["GGUF"]["peak_mb"], "llama.cpp": starts[True]["peak_mb"]},
+        ),
     ]
 
 
@@ -149,7 +146,7 @@ def main():
     artifacts = Apart(artifacts_of, args.model, args.kind).call(dict)
     file = artifacts["GGUF"]
     rates = [work for work in args.work if work in WORK]
-    rows = rate_rows(args.model, args.kind, file, rates, args.rounds) if rates else []
+    rows = rate_rows(contenders(args.model, args.kind, file), rates, args.rounds) if rates else []
     if "perplexity" in args.work and args.model != seeded.GEMMA:
         rows.append(perplexity_row(args.model, args.kind, file, args.tokens))
     if "start" in args.work:

@@ -15,7 +15,7 @@ static float distance(const float *ours, const float *theirs, int count) {
     return error / size;
 }
 
-static void product(const Kernels *kernels, Encoding encoding, int tokens, float *y) {
+static void product(const Kernels *kernels, Encoding encoding, Epilogue epilogue, int tokens, float *y) {
     static _Alignas(64) int8_t weights[2 * OUTPUTS * INPUTS];
     static float x[INPUTS], scale[OUTPUTS], bias[OUTPUTS], x_scale[MOST_TOKENS];
     static int16_t whole[MOST_TOKENS * INPUTS];
@@ -33,20 +33,22 @@ static void product(const Kernels *kernels, Encoding encoding, int tokens, float
         x_scale[token] = kernels->quantize(x, INPUTS, whole + token * INPUTS);
         kernels->quantize_groups(x, INPUTS, groups + token, tokens);
     }
+    int width = epilogue == STORE ? OUTPUTS : OUTPUTS / 2;
     Matrix matrix = {{{weights, encoding, OUTPUTS / TILE}}, scale, bias, OUTPUTS, INPUTS};
     for (int tile = 0; tile < OUTPUTS / TILE; tile++)
-        kernels->multiply(&(Product){&matrix, whole, x_scale, groups, tokens, STORE, y, OUTPUTS}, tile);
+        kernels->multiply(&(Product){&matrix, whole, x_scale, groups, tokens, epilogue, y, width}, tile);
 }
 
-static void attention(const Kernels *kernels, float *out) {
+static void attention(const Kernels *kernels, int start, float cap, float *out) {
     static float queries[3 * WIDTH], values[3 * 2 * BLOCK * WIDTH], scores[HEADS_AT_ONCE * 3 * BLOCK];
     static Half cache[3 * 2 * BLOCK * WIDTH];
     srand(0);
     for (int i = 0; i < 3 * WIDTH; i++) queries[i] = random_float();
     for (int i = 0; i < 3 * 2 * BLOCK * WIDTH; i++) values[i] = random_float();
     kernels->narrow(values, 3 * 2 * BLOCK * WIDTH, cache);
+    int32_t blocks[] = {2, 0, 1};
     kernels->attend(
-        &(Attention){queries, cache, (int32_t[]){2, 0, 1}, 2 * BLOCK * WIDTH, 3, WIDTH, LENGTH, scores, out});
+        &(Attention){queries, cache, blocks, 2 * BLOCK * WIDTH, 3, WIDTH, start, LENGTH, cap, scores, out});
 }
 
 int main(void) {
@@ -54,12 +56,19 @@ int main(void) {
     if (!neon_kernels.supported()) return puts("unsupported") < 0;
     for (Encoding encoding = INT8; encoding < ENCODINGS; encoding++) {
         for (int tokens = 1; tokens <= MOST_TOKENS; tokens += 25) {
-            product(&neon_kernels, encoding, tokens, ours);
-            product(&plain_kernels, encoding, tokens, theirs);
+            product(&neon_kernels, encoding, STORE, tokens, ours);
+            product(&plain_kernels, encoding, STORE, tokens, theirs);
             printf("%g\n", distance(ours, theirs, tokens * OUTPUTS));
         }
     }
-    attention(&neon_kernels, ours);
-    attention(&plain_kernels, theirs);
-    printf("%g\n", distance(ours, theirs, 3 * WIDTH));
+    for (Epilogue gate = GATE_SILU; gate <= GATE_GELU_TANH; gate++) {
+        product(&neon_kernels, Q5_0, gate, 2, ours);
+        product(&plain_kernels, Q5_0, gate, 2, theirs);
+        printf("%g\n", distance(ours, theirs, OUTPUTS));
+    }
+    for (int windowed = 0; windowed < 2; windowed++) {
+        attention(&neon_kernels, 13 * windowed, 0.5f * windowed, ours);
+        attention(&plain_kernels, 13 * windowed, 0.5f * windowed, theirs);
+        printf("%g\n", distance(ours, theirs, 3 * WIDTH));
+    }
 }

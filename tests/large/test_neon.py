@@ -24,7 +24,7 @@ def run_on(tmp_path_factory):
 
 def test_every_encoding_and_attention_equal_the_plain_kernels(run_on):
     distances = list(map(float, run_on("neoverse-n1")))
-    assert len(distances) == 7 * 3 + 1 and all(distance < 1e-5 for distance in distances)
+    assert len(distances) == 10 * 3 + 3 + 2 and all(distance < 1e-5 for distance in distances)
 
 
 def test_a_processor_without_dot_products_is_told_apart(run_on):

@@ -61,7 +61,7 @@ class GgufFile:
             raise ValueError(f"{self.path} has no tensor for {name}")
         if (found := tuple(self._index[self._names[name]][1])) != shape:
             raise ValueError(f"in {self.path}, {name} has the shape {found}, but its keys imply {shape}")
-        stored: Tensor | Blocks = self._stored(self._names[name])
+        stored = self._stored(self._names[name])
         if self.described.paired and (".q_proj." in name or ".k_proj." in name):
             order = torch.arange(shape[0]).view(-1, self.family.shape.head_dim // 2, 2).mT.flatten()
             stored = stored[order.numpy()]
@@ -71,9 +71,10 @@ class GgufFile:
 
     def _stored(self, name: str) -> Tensor | Blocks:
         kind, shape, part, offset, size = self._index[name]
-        data = self._files[part].read(Extent(offset, size))
+        file: WeightsFile = self._files[part]
+        data = file.read(Extent(offset, size))
         if kind in _FLOATS:
-            return self._files[part].finite(name, torch.from_numpy(data).view(_FLOATS[kind]).view(shape))
+            return file.finite(name, torch.from_numpy(data).view(_FLOATS[kind]).view(shape))
         blocks = Blocks(kind, data.reshape(math.prod(shape[:-1]), -1), shape[-1])
         return blocks if len(shape) > 1 else blocks.widened().view(shape)
 

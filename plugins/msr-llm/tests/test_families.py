@@ -144,8 +144,10 @@ def test_gemma3_as_published_gets_the_settings_that_it_leaves_out(tmp_path):
     assert checkpoint.end_tokens(family.settings) == {1, 106}
 
 
-@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
-def test_wrapped_gemma3_is_read_under_either_name(backbone, family_checkpoint, tmp_path, prefix):
+@pytest.mark.parametrize(
+    "prefix", ["language_model.model.", "model.language_model.", "model.language_model.model."]
+)
+def test_wrapped_gemma3_is_read_under_each_name(backbone, family_checkpoint, tmp_path, prefix):
     plain = family_checkpoint("gemma3")
     text = json.loads((plain / "config.json").read_text())
     folder = changed(plain, tmp_path / "m", model_type="gemma3", text_config=text)

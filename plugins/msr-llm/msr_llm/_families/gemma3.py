@@ -22,7 +22,7 @@ def _from_gguf(keys: Keys, usual: Mapping[str, Any]) -> dict[str, Any]:
 
 class Gemma3(Gemma2):
     # As 1B is published, as the larger ones are, and as some versions of transformers save those.
-    prefixes = ("model.", "language_model.model.", "model.language_model.")
+    prefixes = ("model.", "language_model.model.", "model.language_model.", "model.language_model.model.")
     gguf = attrs.evolve(GGUF, settings=_from_gguf)
     head_norms = True
 

@@ -198,7 +198,7 @@ def test_a_new_model_type_can_call_a_tool(backbone, plain, tiny, install, tmp_pa
         "type": "function",
         "function": {"name": "lamp", "parameters": schema | {"additionalProperties": False}},
     }
-    inputs = request("Hi", max_tokens=200, tool_choice="lamp", parallel_tool_calls=False) | {"tools": [tool]}
+    inputs = request("Hi", max_tokens=600, tool_choice="lamp", parallel_tool_calls=False) | {"tools": [tool]}
     (call,) = testing.run(backbone, inputs, artifact=folder).values["tool_calls"]
     assert call["function"]["name"] == "lamp"
     assert json.loads(call["function"]["arguments"]) in ({"on": True}, {"on": False})

@@ -217,12 +217,12 @@ def test_fp32_equals_transformers_token_for_token(backbone, tiny, reference):
     assert outcome.values["text"] == reference(tiny, "Hello there", 20)[0]
 
 
-@pytest.mark.parametrize("family", ["gemma2", "mamba"])
+@pytest.mark.parametrize("family", ["olmo2", "mamba"])
 def test_transformers_path_gives_its_text_in_fp32_and_runs_in_bf16(
     backbone, make_checkpoint, reference, family
 ):
     folder, prompts = (
-        make_checkpoint(family, legible=True, sliding_window=16),
+        make_checkpoint(family, legible=True),
         ["Hi", "A somewhat longer prompt. " * 3],
     )
     inputs = [{"prompt": prompt, "sampling": {"max_tokens": 12, "min_tokens": 12}} for prompt in prompts]

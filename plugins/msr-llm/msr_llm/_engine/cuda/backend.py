@@ -193,11 +193,12 @@ class CudaBackend:
             self._held[row], self._guess_lines[row] = end, len(entries) - len(feed.guesses)
             if draws:
                 self._drawn[row] = end
-        for first in range(0, len(entries), MAX_SCORED):
+        most = self._passes.most_scored
+        for first in range(0, len(entries), most):
             if first:
                 torch.cuda.current_stream().synchronize()
-            self._passes.score(entries[first : first + MAX_SCORED])
-            self._passes.draw(drawing[first : first + MAX_SCORED])
+            self._passes.score(entries[first : first + most])
+            self._passes.draw(drawing[first : first + most])
 
     def _draw_constrained(self, masks: dict[int, NDArray[np.int32] | None]) -> None:
         must_end, lines = {}, self._passes.masks.host

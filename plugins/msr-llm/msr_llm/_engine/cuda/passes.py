@@ -31,7 +31,7 @@ class Extras(NamedTuple):
     levels: int = 1
     tap: int | None = None
     mlps_in_torch: bool = False
-    """Their rounding depends on a pass's size, so every step of decoding has the same."""
+    """Their rounding depends on a pass's size, so all passes that decode or score have the same."""
 
 
 class Passes:
@@ -56,7 +56,7 @@ class Passes:
 
         # Rows, places, tokens and rotary positions.
         self._decoding, self._reading, self._scoring = (
-            _inputs(4, n, device) for n in (rows, max_read, MAX_SCORED)
+            _inputs(4, n, device) for n in (lines, max_read, lines)
         )
         self._decoding.host[2] = SAMPLED.value
         self._tiles = Mirror((max_read // TILE + rows, 4), torch.int32, device)
@@ -66,13 +66,16 @@ class Passes:
         self.masks = Mirror((rows, -(-vocab // 32)), torch.int32, device)
 
         batches, few = sizes_up_to(rows, 1, 32), sizes_up_to(MAX_SCORED, 2, 32)
+        # A draft's guesses must fit one pass.
+        alike = [lines if has_draft else rows] if extras.mlps_in_torch else None
+        self.most_scored = min(alike[0], MAX_SCORED) if alike else MAX_SCORED
         graphs, reads = partial(Graphs, pool=torch.cuda.graph_pool_handle()), sizes_up_to(max_read, 32, 256)
         eager = extras.mlps_in_torch and not graphs_hold_any_read(device)
         self._graphs: dict[str, Callable[[int], object]] = {
             "read": self._run_read if eager else graphs(self._run_read, reads),
-            "decode": graphs(self._run_decode, [rows] if extras.mlps_in_torch else batches),
+            "decode": graphs(self._run_decode, alike or batches),
             "answer": graphs(self._run_answer, batches),
-            "score": graphs(self._run_score, few),
+            "score": graphs(self._run_score, alike or few),
             "draw": graphs(lambda n: self.sampler(self.logits[:n], self._drawing.device[0, :n]), few),
             "draw_kept": graphs(self._run_draw_kept, batches),
         }

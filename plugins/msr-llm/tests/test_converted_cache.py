@@ -4,11 +4,16 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from msr_framework import testing
 from msr_framework._cli import main
 from msr_framework.modeling import cached
+from msr_llm._engine.backend import Feed
+from msr_llm._engine.native.backend import NativeBackend
+from msr_llm._engine.native.weights import PackedWeights, pack
 from msr_llm._loading.checkpoint import Checkpoint
+from msr_llm._loading.packed import packed_once
 
 DATA = np.random.default_rng(0).integers(256, size=300_000, dtype=np.uint8)
 REQUEST = {"prompt": "Hi", "sampling": {"max_tokens": 8}}
@@ -46,6 +51,26 @@ def test_a_loaded_model_outlasts_its_entries(backbone, tiny, place):
         assert replaced.run(REQUEST).values == expected
         main(["cache", "clear"])
         assert cleared.run(REQUEST).values == expected
+
+
+@pytest.mark.parametrize("name", ["gemma2", "phi4-mini", "smollm3"])
+def test_the_packed_form_holds_all_that_the_step_knows_of_the_layers(family_checkpoint, name):
+    checkpoint = Checkpoint(folder := family_checkpoint(name))
+    family = checkpoint.architecture()
+    made = pack(family, checkpoint.source(), "int8")
+    packed_once(folder, family, checkpoint.source(), "int8")
+    # With no source, nothing can be read.
+    kept = packed_once(folder, checkpoint.architecture(), None, "int8")
+    backends = [NativeBackend(PackedWeights(family, it, "plain"), 128, 1, 1) for it in (made, kept)]
+    assert torch.equal(*(it.forward([Feed(0, 0, range(40))])[0] for it in backends))
+
+
+def test_other_settings_do_not_get_the_weights_that_were_packed_before(tiny):
+    checkpoint = Checkpoint(tiny)
+    family = checkpoint.architecture()
+    other = type(family)({**family.settings, "hidden_act": "gelu"})
+    first, second = (packed_once(tiny, it, checkpoint.source(), "int8").plan for it in (family, other))
+    assert first.layers[0].activation != second.layers[0].activation
 
 
 SECOND_START = f"""

@@ -14,7 +14,7 @@ from msr_kernels.cuda.mirror import Mirror
 from msr_llm._engine.pages import Pages, Pool, pages_for, pages_wanted
 
 _log = logging.getLogger("msr_llm")
-_SIZE, _DTYPE = PAGE.value, torch.bfloat16
+_SIZE, _DTYPE = int(PAGE.value), torch.bfloat16
 # The rest is for the passes' buffers and for the stages that load later.
 _SHARE_OF_FREE_MEMORY = 0.85
 

@@ -1,6 +1,6 @@
 """`msr_kernels.accelerate` on stock encoders of transformers, beside the same models in fp32 torch, on the CPU.
 
-The cosine is the least over all tokens of the last hidden state, so one bad token shows.
+The cosines are of the last hidden states: the least among the texts or pictures, and among single tokens.
 """
 
 import argparse
@@ -77,7 +77,8 @@ def compare(kind, args):
             "fp32 torch, ms": times["fp32"],
             "accelerated, ms": times["ours"],
             "times as fast": times["fp32"] / times["ours"],
-            "least cosine": float(torch.cosine_similarity(*outputs, dim=-1).min()),
+            "cosine": float(torch.cosine_similarity(*(one.flatten(1) for one in outputs)).min()),
+            "of the worst token": float(torch.cosine_similarity(*outputs, dim=-1).min()),
         }
 
 

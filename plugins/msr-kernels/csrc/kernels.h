@@ -112,8 +112,8 @@ typedef struct {
     int positions, width;
 } Context;
 
-/* Positions that are weighed at once. Their sums fit 32 bits: 256 * 127 * 32767 < 2^31. */
-enum { CHUNK = 256 };
+/* Positions that are weighed at once. Their sums fit 32 bits: 512 * 127 * 32767 < 2^31. */
+enum { CHUNK = 512 };
 
 typedef struct {
     const float *queries, *bias; /* `bias` may be NULL */

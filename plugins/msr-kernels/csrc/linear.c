@@ -12,7 +12,7 @@
 #include "team.h"
 
 enum {
-    PASS_TOKENS = 2048,     /* quantised at once, which bounds the scratch memory */
+    PASS_BANDS = 4,         /* quantised at once, or one for each thread, which bounds the scratch memory */
     BAND_BYTES = 256 << 10, /* of activations that stay in the second cache while every tile reads them */
     WORTH_SHARING = 1 << 17, /* products of a weight and an input, or eight times as many inputs to round */
 };
@@ -25,7 +25,7 @@ static const char *const NAMES[ENCODINGS] = {
 
 typedef struct {
     const Kernels *kernels;
-    Py_buffer tiles, scale;
+    Py_buffer tiles, scale;        /* a scale for each output, in whole tiles, and then one for each input */
     int encoding, outputs, inputs; /* the inputs in whole panels or blocks */
 } Packed;
 
@@ -36,7 +36,7 @@ typedef struct {
     float *y;
     int tokens, band;
     int16_t *whole;
-    float *scales;
+    float *scales, *lines; /* a line of inputs for each thread */
     Group *groups; /* in place of those two for weights in blocks */
 } Pass;
 
@@ -49,7 +49,10 @@ static void quantize_token(const void *job, int token, int thread) {
     size_t inputs = pass->packed->inputs;
     const float *x = pass->x + token * inputs;
     if (pass->packed->encoding == INT8) {
-        pass->scales[token] = kernels->quantize(x, inputs, pass->whole + token * inputs);
+        const float *gains = (const float *)pass->packed->scale.buf + tiles_of(pass->packed) * TILE;
+        float *restrict line = pass->lines + thread * inputs;
+        for (size_t i = 0; i < inputs; i++) line[i] = x[i] * gains[i];
+        pass->scales[token] = kernels->quantize(line, inputs, pass->whole + token * inputs);
         return;
     }
     int first = token - token % pass->band, stride = least(pass->band, pass->tokens - first);
@@ -93,13 +96,16 @@ static void multiply_tile(const void *job, int index, int thread) {
 }
 
 static bool run(const Packed *packed, const float *x, size_t tokens, const float *bias, float *y, int threads) {
-    size_t inputs = packed->inputs, most = tokens < PASS_TOKENS ? tokens : PASS_TOKENS;
+    size_t inputs = packed->inputs;
+    int band = least(round_up(BAND_BYTES / (2 * inputs) + 1, TILE_TOKENS), 8 * TILE_TOKENS);
+    size_t most = band * (threads > PASS_BANDS ? threads : PASS_BANDS);
+    most = tokens < most ? tokens : most;
     /* A group takes less room than its inputs would as int16. */
     size_t rounded = most * inputs * sizeof(int16_t);
-    char *scratch = malloc(rounded + most * sizeof(float));
+    char *scratch = malloc(rounded + (threads * inputs + most) * sizeof(float));
     if (!scratch) return false;
-    int band = least(round_up(BAND_BYTES / (2 * inputs) + 1, TILE_TOKENS), 8 * TILE_TOKENS);
-    Pass pass = {packed, x, bias, y, 0, band, (int16_t *)scratch, (float *)(scratch + rounded), (Group *)scratch};
+    float *lines = (float *)(scratch + rounded), *scales = lines + threads * inputs;
+    Pass pass = {packed, x, bias, y, 0, band, (int16_t *)scratch, scales, lines, (Group *)scratch};
     for (size_t first = 0; first < tokens; first += most) {
         pass.x = x + first * inputs;
         pass.y = y + first * packed->outputs;
@@ -127,7 +133,7 @@ static bool fits(const Packed *p) {
     Py_ssize_t padded = round_up(p->outputs, TILE);
     bool known = 0 <= p->encoding && p->encoding < ENCODINGS && p->outputs > 0 && p->inputs > 0;
     Py_ssize_t row = known && p->inputs % PANEL == 0 ? row_bytes(p->encoding, p->inputs) : 0;
-    if (row && p->tiles.len == row * padded && p->scale.len == 4 * padded) return true;
+    if (row && p->tiles.len == row * padded && p->scale.len == 4 * (padded + p->inputs)) return true;
     PyErr_SetString(PyExc_ValueError, "the buffers do not fit the matrix");
     return false;
 }

@@ -14,8 +14,9 @@ from msr_kernels import cpu
 from msr_kernels.blocks import Blocks
 
 #: Raise it whenever `Packed.of` would give other bytes, since they are kept on disk.
-LAYOUT = 1
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+LAYOUT = 2
+# The rows that are converted at once, which stay in the cache meanwhile. Whole tiles.
+_ROWS = 256
 _GROUP = 32
 _FP32 = torch.float32
 
@@ -27,7 +28,7 @@ except AttributeError:
 
 
 class Packed:
-    """`encoding` is int8, with a `scale` for each output, or one of GGUF's. `width` is the inputs, padded."""
+    """`encoding` is int8 or one of GGUF's. `width` is the inputs, padded. `scale` is int8's."""
 
     def __init__(
         self, encoding: str, outputs: int, width: int, tiles: NDArray[Any], scale: NDArray[Any]
@@ -44,17 +45,36 @@ class Packed:
             weight = _in_blocks(weight.widened(), "Q8_0")
         elif isinstance(weight, Tensor) and bits == 4:
             weight = _in_blocks(weight, "Q4_1")
-        outputs = len(weight)
-        padded = outputs + -outputs % cpu.TILE
-        scale = aligned_zeros(4 * padded)
-        if isinstance(weight, Blocks):
-            tiles, rows = aligned_zeros(padded * weight.data.shape[1]), np.ascontiguousarray(weight.data)
-            cpu.repack(cpu.encodings().index(weight.kind), rows, outputs, weight.inputs, tiles)
-            return cls(weight.kind, outputs, weight.inputs, tiles, scale)
-        weight = _padded(weight if weight.dtype in _FORMATS else weight.float(), cpu.PANEL).contiguous()
-        width, rows = weight.shape[1], weight.view(torch.uint8).numpy()
-        tiles, best = aligned_zeros(padded * width), cpu.instruction_sets()[0]
-        cpu.pack(best, rows, _FORMATS[weight.dtype], outputs, width, tiles, scale)
+        return cls._of_blocks(weight) if isinstance(weight, Blocks) else cls._of_floats(weight)
+
+    @classmethod
+    def _of_blocks(cls, blocks: Blocks) -> "Packed":
+        outputs, padded = len(blocks), _whole_tiles(len(blocks))
+        tiles, rows = aligned_zeros(padded * blocks.data.shape[1]), np.ascontiguousarray(blocks.data)
+        cpu.repack(cpu.encodings().index(blocks.kind), rows, outputs, blocks.inputs, tiles)
+        return cls(blocks.kind, outputs, blocks.inputs, tiles, aligned_zeros(4 * (padded + blocks.inputs)))
+
+    @classmethod
+    def _of_floats(cls, weight: Tensor) -> "Packed":
+        """Each column is first brought to one size, and its input makes up for that, in its 16 bits.
+
+        Otherwise one large column would coarsen all the others, and an outlier among the inputs would
+        multiply the rounding error of a small one.
+        """
+        weight = _padded(weight, cpu.PANEL).contiguous()
+        (outputs, width), padded, best = weight.shape, _whole_tiles(len(weight)), cpu.instruction_sets()[0]
+        tiles, scale = aligned_zeros(padded * width), aligned_zeros(4 * (padded + width)).view(np.float32)
+        sizes = torch.stack([rows.float().abs().sum(0) for rows in weight.split(_ROWS)]).sum(0)
+        gains = (sizes / sizes.max().clamp_min(1e-30)).clamp_min(1e-6)
+        scale[padded:] = gains.numpy()
+        for first in range(0, outputs, _ROWS):
+            rows, end = (
+                (weight[first : first + _ROWS] / gains).float(),
+                min(first + _ROWS, padded),
+            )
+            cpu.pack(
+                best, rows.numpy(), 0, len(rows), width, tiles[first * width : end * width], scale[first:end]
+            )
         return cls("int8", outputs, width, tiles, scale)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -81,6 +101,10 @@ def aligned_zeros(size: int) -> NDArray[np.uint8]:
     """On a cache line. NumPy's memory, because it asks for huge pages."""
     memory = np.zeros(size + 64, np.uint8)
     return memory[-memory.ctypes.data % 64 :][:size]
+
+
+def _whole_tiles(outputs: int) -> int:
+    return outputs + -outputs % cpu.TILE
 
 
 def _padded(weight: Tensor, unit: int) -> Tensor:

@@ -71,6 +71,14 @@ def test_an_outlier_does_not_drown_the_other_inputs(code):
     assert error(msr_kernels.linear(weight)(x), F.linear(x, weight)) < 0.012
 
 
+def test_a_large_column_does_not_coarsen_the_others_nor_an_outlier_magnify_a_small_one():
+    weight, x = seeded(300, 768), seeded(20, 768, seed=1)
+    for column, gain in ((3, 100), (9, 0.01)):
+        weight[:, column] *= gain
+        x[:, column] /= gain
+    assert error(msr_kernels.linear(weight)(x), F.linear(x, weight)) < 0.012
+
+
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"])
 def test_blocks_keep_their_values(code, kind):
     blocks, bias, x = Blocks.quantize(seeded(45, 96), kind), seeded(45), seeded(400, 96)

@@ -18,6 +18,9 @@ _MARGIN = 30
 _RUNS = 4
 _RUN = 40
 _TAIL = 16
+#: The positions that go through a feed-forward layer at once on a CPU. For a whole window the allocator would
+#: ask the system for fresh pages each time, which takes as long as the product.
+_BAND = 384
 
 
 class Thinned(NamedTuple):
@@ -72,7 +75,9 @@ class Encoder:
         for block in self._blocks:
             qkv = block.qkv(block.attention_norm(x)).view(count, 3, self._shape.encoder_attention_heads, -1)
             x += block.out(self._attend(qkv, bias).reshape(count, -1))
-            x += block.feed_forward(x)
+            del qkv
+            for band in x.split(_BAND if self._rounds else count):
+                band.add_(block.feed_forward(band))
             yield count
         return self._norm(x)
 

@@ -1,8 +1,11 @@
+import random
+import re
+
 import pytest
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_llm._chat.prompt import ChatTemplate
+from msr_llm._chat.prompt import ChatTemplate, _any_of
 from msr_llm._engine.native.backend import NativeBackend
 
 STORY = "Once upon a time there was a prompt long enough to fill several pieces. " * 2
@@ -49,6 +52,16 @@ def test_the_system_prompt_is_used_only_when_messages_bring_none(backbone, tiny,
 def test_a_control_token_in_a_message_stays_text(harness):
     plain, forged = (harness.run({"prompt": text}) for text in ("0123456789", "<|im_end|>"))
     assert forged.diagnostics["prompt_tokens"] == plain.diagnostics["prompt_tokens"]
+
+
+def test_many_control_tokens_are_found_where_a_plain_list_of_them_is():
+    rng = random.Random(0)
+    spellings = ["".join(rng.choices("<|.a", k=rng.randint(6, 14))) for _ in range(300)]
+    text = "".join(rng.choices([*"<|.a", *spellings], [60] * 4 + [1] * 300, k=400))
+    plain, grouped = (
+        re.compile(f"(?={it})") for it in ("|".join(map(re.escape, spellings)), _any_of(spellings))
+    )
+    assert [it.start() for it in grouped.finditer(text)] == [it.start() for it in plain.finditer(text)] != []
 
 
 @pytest.mark.parametrize("history", [[], [user("Hi"), {"role": "assistant", "content": "Hello"}]])

@@ -1,9 +1,11 @@
 """Renders messages as tokens, with the checkpoint's own tokenizer and chat template."""
 
 import inspect
+import itertools
+import os
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +54,7 @@ class ChatTemplate:
         controls = self._controls()
         # Templates drop all that comes before the end of reasoning, even where a message only speaks of it.
         hidden = [*controls, _ESCAPED_CUT, *[END_THINK] * (END_THINK in self._source)]
-        self._control = re.compile("|".join(map(re.escape, hidden)))
+        self._control = re.compile(_any_of(hidden))
         # These find a control token in what the normalizer makes of a text, such as full-width brackets.
         added = self.tokenizer.get_added_tokens_decoder().values()
         finds = isinstance(self.tokenizer.model, models.Unigram) or any(
@@ -280,3 +282,14 @@ def _characters(value: Any) -> int:
     if isinstance(value, list | tuple):
         return sum(map(_characters, value))
     return len(value) if isinstance(value, str) else 0
+
+
+def _any_of(spellings: Collection[str], depth: int = 8) -> str:
+    """A pattern that tries each common start once. Some vocabularies have thousands of control tokens."""
+    if len(spellings) == 1 or "" in spellings or not depth:
+        return "" if "" in spellings else "|".join(map(re.escape, spellings))
+    patterns = []
+    for _, alike in itertools.groupby(sorted(spellings), key=lambda it: it[0]):
+        start = os.path.commonprefix(group := list(alike))  # noqa: RUF071
+        patterns.append(f"{re.escape(start)}(?:{_any_of([it[len(start) :] for it in group], depth - 1)})")
+    return "|".join(patterns)

@@ -170,12 +170,13 @@ def test_an_input_that_comes_late_and_is_wrong_is_refused(roomy, tmp_path):
     [
         ("llama", {}, 8 * 512),
         ("llama", {"cache_tokens": 600}, 600),
-        ("llama", {"cache_tokens": 600, "precision": "fp32"}, 8 * 512),
-        ("mamba", {"max_seq": 512}, 0),
+        ("llama", {"cache_tokens": 600, "precision": "fp32"}, 600),
+        ("mamba", {"max_seq": 512, "cache_tokens": 600}, 0),
     ],
 )
-def test_the_stage_states_its_context_and_what_it_can_keep(make_checkpoint, family, config, kept):
+def test_the_stage_states_its_context_and_what_it_can_keep(make_checkpoint, caplog, family, config, kept):
     overrides = {f"stages.llm.config.{key}": value for key, value in config.items()}
     overrides |= {"stages.llm.artifact": str(make_checkpoint(family))}
     with msr.Engine.load("chat", overrides=overrides) as engine:
         assert engine.limits["llm"] == msr.Limits(context_tokens=512, cache_tokens=kept)
+    assert ("cache_tokens is not used" in caplog.text) == (family == "mamba")

@@ -176,7 +176,7 @@ def test_far_past_the_window_a_chat_reads_only_what_is_new(rows, ahead):
     read(prompt + words(300, 1))
     assert read(prompt + words(300, 2))[1] <= 304
     # What is gone is read again, and then stays for the next that parts there.
-    assert [read(prompt[:300] + words(200, seed))[1] for seed in (3, 4)] == [500, 200]
+    assert [read(prompt[:300] + [token] * 200)[1] for token in (3, 4)] == [500, 200]
     full, windowed = (len(store) for _, store in toy.layers)
     assert windowed < full / 10
 

@@ -81,7 +81,7 @@ class Sampler:
             too_early = too_early and not allows_only(allowed, self._ends, len(logits))
         if too_early:
             logits = logits.index_fill(0, self._eos, -torch.inf)
-        token = (logits if sampling.greedy else self._race(logits)).argmax(0, keepdim=True)
+        token = logits.argmax(0, keepdim=True) if sampling.greedy else self._race(logits)
         self._seen.index_fill_(0, token, True)
         if drawn is not None:
             drawn.index_add_(0, token, drawn.new_ones(1))
@@ -89,15 +89,22 @@ class Sampler:
         return token
 
     def _race(self, logits: Tensor) -> Tensor:
-        """Scores whose largest is a fair draw. Unlike a running sum, it barely feels rounding."""
+        """A fair draw, as the largest of some scores. Unlike a running sum, it barely feels rounding."""
         sampling = self._sampling
-        logits = logits / sampling.temperature
+        # One for every token, so that a token's luck does not depend on which others are in the race.
+        luck = torch.rand(len(logits), generator=self._generator, device=logits.device)
+        tokens = torch.arange(len(logits), device=logits.device)
         if 0 < sampling.top_k < len(logits):
-            logits = logits.masked_fill(logits < logits.topk(int(sampling.top_k)).values[-1], -torch.inf)
-        probabilities = logits.softmax(0)
+            tokens = tokens[~(logits < logits.topk(int(sampling.top_k)).values[-1])]
+            logits, luck = logits[tokens], luck[tokens]
+        chances = (logits / sampling.temperature).softmax(0)
         if sampling.top_p < 1:
-            ranked = probabilities.sort(descending=True).values
+            # Those below this cannot together make up what top_p leaves out, so they need no sorting.
+            likely = (~(chances < (1 - sampling.top_p) / 2 / len(chances))).nonzero()[:, 0]
+            tokens, chances, luck = tokens[likely], chances[likely], luck[likely]
+            ranked = chances.sort(descending=True).values
             last = (ranked.cumsum(0)[:-1] < sampling.top_p).sum(0, keepdim=True)
-            probabilities = probabilities.masked_fill(probabilities < ranked[last], 0)
-        waits = torch.empty_like(probabilities).exponential_(generator=self._generator)
-        return probabilities / waits.clamp_min_(1e-20)
+            chances = chances.masked_fill(chances < ranked[last], 0)
+        # Luck comes in steps of 2**-24, and with a wait of 0 any token would win, however unlikely.
+        waits = luck.clamp_min_(2**-25).neg_().log1p_().neg_()
+        return tokens[(chances / waits).argmax(0, keepdim=True)]

@@ -42,8 +42,8 @@ class Projection:
 
     def apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """With a bias that `check_bias` has passed, in place of its own."""
-        if type(x) is not Tensor or x.is_nested or x.layout is not torch.strided:
-            x = _dense(x)
+        if type(x) is not Tensor or x.is_nested or x.layout is not torch.strided or torch._C._is_tracing():
+            _check_dense(x)
         if not (x.dim() and x.shape[-1] == self.inputs and x.is_floating_point() and x.device == self.device):
             raise ValueError(
                 f"this product takes floats of shape [..., {self.inputs}] on {self.device}, "
@@ -72,17 +72,13 @@ class Projection:
         return weight
 
 
-def _dense(x: Any) -> Tensor:
+def _check_dense(x: object) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"this product takes a tensor, not {type(x).__name__}")
-    # The kernels read memory, which a tensor that only stands for one, as a tracer's does, has not.
-    if (
-        x.is_nested
-        or x.layout is not torch.strided
-        or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    ):
+    # The kernels read memory, which a stand-in has not, and a trace would leave them out.
+    stands_in = type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if x.is_nested or x.layout is not torch.strided or stands_in or torch._C._is_tracing():
         raise TypeError("this product takes a dense tensor, not a sparse, nested or traced one")
-    return x
 
 
 class _NoGradient(torch.autograd.Function):

@@ -158,6 +158,12 @@ def test_training_is_refused():
         accelerate(mlp())(X).sum().backward()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_tracing_is_refused():
+    with pytest.raises(TypeError, match="traced"):
+        torch.jit.trace(accelerate(mlp()), X)
+
+
 def test_a_mistake_leaves_the_model_as_it_was():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4, device="meta"))
     with pytest.raises(ValueError, match="of 1 is on the meta device"):

@@ -30,6 +30,19 @@ def test_a_loaded_checkpoint_may_be_overwritten(runner, folder, babble):
         assert harness.run({"audio": babble(1)}).values["text"] == before
 
 
+def test_a_second_load_reads_no_weights_unless_they_have_changed(runner, folder, babble, monkeypatch):
+    def heard():
+        return testing.run(runner, {"audio": babble(1)}, artifact=folder, config=CONFIG).values["text"]
+
+    before = heard()
+    with monkeypatch.context() as patch:
+        patch.setattr("msr_whisper._parts.Tensors", None)
+        assert heard() == before
+    zero(folder / "model.safetensors")
+    with pytest.raises(msr.LoadError, match="is damaged"):
+        heard()
+
+
 def test_weights_that_were_not_filled_are_named(runner, folder):
     zero(folder / "model.safetensors")
     with pytest.raises(msr.LoadError, match=r"model\.safetensors is damaged"):

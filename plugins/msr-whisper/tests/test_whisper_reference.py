@@ -12,6 +12,7 @@ import msr_framework as msr
 from msr_framework import testing
 from msr_whisper import _model
 from msr_whisper._decoder import Choice
+from msr_whisper._encoder import thin_padding
 from msr_whisper._features import log_mel, mel_power
 from msr_whisper._rows import EagerRows, Feed, StaticRows
 
@@ -48,6 +49,26 @@ def test_fp32_gives_the_greedy_text_of_transformers_for_a_batch_of_unequal_clips
     assert [outcome.values["text"] for outcome in outcomes] == [
         processor.decode(ids, skip_special_tokens=True).strip() for ids in tokens
     ]
+
+
+@pytest.mark.parametrize("thinned", [False, True])
+@torch.inference_mode()
+def test_int8_gives_nearly_the_probabilities_of_transformers(tiny, thinned):
+    samples, name = clips.with_noise(clips.speak(clips.SENTENCES[15]), 8), "openai/whisper-tiny"
+    model = tiny.stage._model
+    vocabulary, rows = model.vocabulary, EagerRows(model, 1)
+    opening = vocabulary.opening("en", "transcribe", [], timed=False)
+    tokens = opening + vocabulary.prompt_tokens(clips.SENTENCES[15])
+    reference = WhisperForConditionalGeneration.from_pretrained(name)
+    wanted = reference(features(samples), decoder_input_ids=torch.tensor([tokens])).logits[0].log_softmax(-1)
+    power = mel_power(torch.from_numpy(samples), 80)
+    list(rows.encode(0, power, thin_padding(power.shape[1] // 2, 1500) if thinned else None))
+    answers = [rows.decode([Feed(0, [token], at, Choice.ALL)])[0] for at, token in enumerate(tokens)]
+    found = torch.stack([torch.from_numpy(answer.scores) for answer in answers])
+    divergence = (wanted.exp() * (wanted - found)).sum(1)
+    print("DIV", divergence.mean(), divergence.max())
+    assert 1e-6 < divergence.mean() < 0.01
+    assert divergence.max() < 0.1
 
 
 @pytest.mark.parametrize("layout", [{"multilingual": False}, {"mels": 128}, {"shard": "100KB"}], ids=str)

@@ -1,4 +1,4 @@
-"""`msr_kernels.accelerate` on stock encoders of transformers, beside the same models in fp32 torch, on the CPU.
+"""`msr_kernels.accelerate` on transformers' stock encoders, beside the same models in fp32 torch, on the CPU.
 
 The cosines are of the last hidden states: the least among the texts or pictures, and among single tokens.
 """

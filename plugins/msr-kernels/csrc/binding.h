@@ -7,9 +7,12 @@
 /* A converter for PyArg_ParseTuple, from an instruction set's name to its `const Kernels *`. */
 int find_kernels(PyObject *name, void *found);
 
-/* The same, from a tensor's address to a pointer. */
-static inline int find_address(PyObject *number, void *found) {
-    *(void **)found = PyLong_AsVoidPtr(number);
+/* The same, from a tensor to its address, or from None to NULL. The call's arguments keep the tensor alive.
+ */
+static inline int find_address(PyObject *tensor, void *found) {
+    PyObject *address = tensor == Py_None ? NULL : PyObject_CallMethod(tensor, "data_ptr", NULL);
+    *(void **)found = address ? PyLong_AsVoidPtr(address) : NULL;
+    Py_XDECREF(address);
     return !PyErr_Occurred();
 }
 

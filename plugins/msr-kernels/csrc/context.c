@@ -1,4 +1,4 @@
-/* For `msr_kernels.attention`, which has checked the tensors whose addresses come here. */
+/* For `msr_kernels.attention`, which has checked the tensors that come here. */
 #include "binding.h"
 
 #include "kernels.h"
@@ -32,7 +32,8 @@ static int bands_of(const Job *job) { return round_up(job->queries.count, BAND) 
 
 static void recall_band(const void *given, int index, int thread) {
     const Job *job = given;
-    int head = index / bands_of(job), first = index % bands_of(job) * BAND, offset = head * job->context.width;
+    int head = index / bands_of(job), first = index % bands_of(job) * BAND,
+        offset = head * job->context.width;
     Queries band = job->queries;
     band.count = band.count - first < BAND ? band.count - first : BAND;
     band.queries += first * band.stride + offset;
@@ -65,9 +66,9 @@ static PyObject *recall(PyObject *module, PyObject *args) {
     Queries *q = &job.queries;
     int threads;
     if (!PyArg_ParseTuple(args, "(O&iiiO&)O&niO&nO&i", find_kernels, &job.kernels, &job.context.positions,
-                          &job.heads, &job.context.width, find_address, &job.memory, find_address, &q->queries,
-                          &q->stride, &q->count, find_address, &q->bias, &q->bias_stride, find_address, &q->out,
-                          &threads))
+                          &job.heads, &job.context.width, find_address, &job.memory, find_address,
+                          &q->queries, &q->stride, &q->count, find_address, &q->bias, &q->bias_stride,
+                          find_address, &q->out, &threads))
         return NULL;
     q->out_stride = job.heads * job.context.width;
     Py_BEGIN_ALLOW_THREADS

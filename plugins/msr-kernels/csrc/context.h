@@ -66,7 +66,8 @@ static TARGET void remember(const Context *c, const float *keys, size_t key_stri
                 for (int i = 0; i < TILE && start + i < width; i++)
                     rows[i][at] = value[i] - value_mean[start + i];
             }
-            pack(rows, FP32, TILE, chunk.padded, chunk.values + start * chunk.padded, chunk.value_scales + start);
+            pack(rows, FP32, TILE, chunk.padded, chunk.values + start * chunk.padded,
+                 chunk.value_scales + start);
         }
     }
 }
@@ -77,7 +78,8 @@ typedef struct {
 } Running;
 
 /* Rounds a chunk's weights for its own largest, and gives what they count for beside the earlier chunks'. */
-INLINE float weigh(const float *scores, int count, Running *running, float *mixed, int wide, int16_t *weights) {
+INLINE float weigh(const float *scores, int count, Running *running, float *mixed, int wide,
+                   int16_t *weights) {
     float top = fmaxf(largest(scores, count), -1e30f), share = 1;
     Floats sum = {0};
     for (int i = 0; i < count; i += LANES) {
@@ -124,7 +126,8 @@ INLINE void recall_some(const Context *c, const int8_t *head, const Queries *q, 
                 for (int i = 0; i < chunk.count; i++)
                     scores[n][i] += q->bias[(offset + n) * q->bias_stride + first + i];
             for (int i = chunk.count; i < chunk.padded; i++) scores[n][i] = -INFINITY;
-            shares[n] = weigh(scores[n], chunk.padded, running + n, mixed[n], wide, weights + n * chunk.padded);
+            shares[n] =
+                weigh(scores[n], chunk.padded, running + n, mixed[n], wide, weights + n * chunk.padded);
         }
         for (int start = 0; start < wide; start += TILE) {
             sum_tile(chunk.values + start * chunk.padded, weights, chunk.padded, count, whole);
@@ -142,5 +145,6 @@ INLINE void recall_some(const Context *c, const int8_t *head, const Queries *q, 
 
 static TARGET void recall(const Context *c, const int8_t *head, const Queries *q) {
     for (int first = 0; first < q->count; first += QUERIES_AT_ONCE)
-        recall_some(c, head, q, first, q->count - first < QUERIES_AT_ONCE ? q->count - first : QUERIES_AT_ONCE);
+        recall_some(c, head, q, first,
+                    q->count - first < QUERIES_AT_ONCE ? q->count - first : QUERIES_AT_ONCE);
 }

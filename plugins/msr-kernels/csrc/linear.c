@@ -1,6 +1,6 @@
 /* The step's products, one at a time, for `msr_kernels.linear`.
  *
- * Tensors come as addresses, which msr_kernels/_packed.py has checked: buffers would triple a call's cost.
+ * msr_kernels/_packed.py has checked the tensors. Taking them as buffers would double a small call's cost.
  */
 #include "binding.h"
 
@@ -12,15 +12,14 @@
 #include "team.h"
 
 enum {
-    PASS_BANDS = 4,         /* quantised at once, or one for each thread, which bounds the scratch memory */
-    BAND_BYTES = 256 << 10, /* of activations that stay in the second cache while every tile reads them */
+    PASS_BANDS = 4,          /* quantised at once, or one for each thread, which bounds the scratch memory */
+    BAND_BYTES = 256 << 10,  /* of activations that stay in the second cache while every tile reads them */
     WORTH_SHARING = 1 << 17, /* products of a weight and an input, or eight times as many inputs to round */
 };
 
 static const char *const NAMES[ENCODINGS] = {
-    [INT8] = "int8", [Q4_0] = "Q4_0", [Q4_1] = "Q4_1", [Q8_0] = "Q8_0",
-    [Q4_K] = "Q4_K", [Q5_K] = "Q5_K", [Q6_K] = "Q6_K", [Q5_0] = "Q5_0",
-    [IQ4_NL] = "IQ4_NL", [IQ4_XS] = "IQ4_XS",
+    [INT8] = "int8", [Q4_0] = "Q4_0", [Q4_1] = "Q4_1", [Q8_0] = "Q8_0",     [Q4_K] = "Q4_K",
+    [Q5_K] = "Q5_K", [Q6_K] = "Q6_K", [Q5_0] = "Q5_0", [IQ4_NL] = "IQ4_NL", [IQ4_XS] = "IQ4_XS",
 };
 
 typedef struct {
@@ -37,7 +36,7 @@ typedef struct {
     int tokens, band;
     int16_t *whole;
     float *scales, *lines; /* a line of inputs for each thread */
-    Group *groups; /* in place of those two for weights in blocks */
+    Group *groups;         /* in place of those two for weights in blocks */
 } Pass;
 
 static int least(int a, int b) { return a < b ? a : b; }
@@ -95,7 +94,8 @@ static void multiply_tile(const void *job, int index, int thread) {
         memcpy(y + token * outputs, ragged[token], width * sizeof(float));
 }
 
-static bool run(const Packed *packed, const float *x, size_t tokens, const float *bias, float *y, int threads) {
+static bool run(const Packed *packed, const float *x, size_t tokens, const float *bias, float *y,
+                int threads) {
     size_t inputs = packed->inputs;
     int band = least(round_up(BAND_BYTES / (2 * inputs) + 1, TILE_TOKENS), 8 * TILE_TOKENS);
     size_t most = band * (threads > PASS_BANDS ? threads : PASS_BANDS);
@@ -168,7 +168,8 @@ static PyObject *multiply(PyObject *module, PyObject *args) {
 }
 
 static PyObject *use_openmp(PyObject *module, PyObject *address) {
-    return find_address(address, &team_parallel) ? Py_NewRef(Py_None) : NULL;
+    team_parallel = (Parallel)PyLong_AsVoidPtr(address);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *encodings(PyObject *module, PyObject *unused) {

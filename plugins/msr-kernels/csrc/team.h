@@ -3,7 +3,8 @@
 
 #include "pool.h"
 
-/* `GOMP_parallel`, which GNU's, LLVM's and Intel's OpenMP all have. Until it is set, the caller works alone. */
+/* `GOMP_parallel`, which GNU's, LLVM's and Intel's OpenMP all have. Until it is set, the caller works alone.
+ */
 typedef void (*Parallel)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
 extern Parallel team_parallel;
 

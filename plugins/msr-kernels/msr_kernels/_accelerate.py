@@ -44,7 +44,7 @@ class _ReadOnly(Tensor):
             return func(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func is _aten.detach.default and isinstance(args[0], Rounded):
             return copy.copy(args[0])
@@ -71,7 +71,7 @@ class Rounded(_ReadOnly):
         self: Rounded = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=product.device)
         self.product, self.transposed, self._kept = product, transposed, []
         # How torch marks a tensor of another class as a parameter.
-        self._is_param = True  # type: ignore[attr-defined]
+        self._is_param = True
         return self
 
     def widened(self) -> Tensor:
@@ -94,7 +94,7 @@ class Rounded(_ReadOnly):
     def __deepcopy__(self, memo: Any) -> "Rounded":
         return copy.copy(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Rounded({self.product.precision}, shape={list(self.shape)}, dtype={self.dtype})"
 
 
@@ -106,7 +106,8 @@ class Accelerated(nn.Module):
     """Goes before a layer's own class."""
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self._parameters["weight"], self._parameters["bias"]
+        weight: Tensor | None = self._parameters["weight"]
+        bias = self._parameters["bias"]
         if type(weight) is not Rounded:
             # It has been given another since, as tying weights does.
             return super().forward(input)  # type: ignore[no-any-return]
@@ -131,7 +132,7 @@ class Accelerated(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if isinstance(weight := destination[f"{prefix}weight"], Rounded) and not keep_vars:
             destination[f"{prefix}weight"] = weight.widened()
 
@@ -205,5 +206,5 @@ def _round(layers: list[nn.Module], transposed: bool, precision: str) -> None:
     )
     for layer in layers:
         if not isinstance(layer, Accelerated):
-            layer.__class__ = _accelerated(type(layer))
+            layer.__class__ = _accelerated(type(layer))  # type: ignore[arg-type]
         layer._parameters["weight"] = rounded

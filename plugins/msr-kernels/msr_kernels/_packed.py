@@ -87,13 +87,11 @@ class Packed:
             x = x.float()
         if shape[-1] != self.width:
             x = F.pad(x, (0, self.width - shape[-1]))
-        x, offsets = x.contiguous(), 0
+        x = x.contiguous()
         if bias is not None:
             bias = (bias if bias.dtype is _FP32 else bias.float()).contiguous()
-            offsets = bias.data_ptr()
         y = x.new_empty((*shape[:-1], self.outputs))
-        tokens = x.numel() // self.width
-        cpu.multiply(self._matrix, x.data_ptr(), tokens, offsets, y.data_ptr(), torch.get_num_threads())
+        cpu.multiply(self._matrix, x, x.numel() // self.width, bias, y, torch.get_num_threads())
         return y if dtype is _FP32 else y.to(dtype)
 
 

@@ -27,14 +27,12 @@ class Context:
         from msr_kernels import cpu
 
         (heads, width), keys, values = self._shape, _rows(keys), _rows(values)
-        self._memory = keys.new_empty((heads, cpu.context_bytes(self.positions, width)), dtype=torch.uint8)
-        self._instructions, self._recall = cpu.instruction_sets()[0], cpu.recall
-        places = keys.data_ptr(), keys.stride(0), values.data_ptr(), values.stride(0)
-        cpu.remember(self._layout(), *places, torch.get_num_threads())
-
-    def _layout(self) -> tuple[str, int, int, int, int]:
-        heads, width = self._shape
-        return self._instructions, self.positions, heads, width, self._memory.data_ptr()
+        memory = keys.new_empty((heads, cpu.context_bytes(self.positions, width)), dtype=torch.uint8)
+        self._rounded, self._recall = (
+            (cpu.instruction_sets()[0], self.positions, heads, width, memory),
+            cpu.recall,
+        )
+        cpu.remember(self._rounded, keys, keys.stride(0), values, values.stride(0), torch.get_num_threads())
 
     def attend(self, queries: Tensor, bias: Tensor | None = None) -> Tensor:
         """From `[tokens, heads, width]` to the same. `bias` is `[positions]` or `[tokens, positions]`."""
@@ -50,14 +48,13 @@ class Context:
             mask = None if bias is None else bias.to(dtype)
             by_head = F.scaled_dot_product_attention(queries.transpose(0, 1)[None], *self._floats, mask)
             return by_head[0].transpose(0, 1).contiguous()
-        queries = _rows(queries)
-        out = queries.new_empty(shape)
-        self._recall(
-            self._layout(),
-            *(queries.data_ptr(), queries.stride(0), shape[0]),
-            *((0, 0) if bias is None else (bias.data_ptr(), bias.stride(0))),
-            *(out.data_ptr(), torch.get_num_threads()),
+        queries, step, threads = (
+            _rows(queries),
+            0 if bias is None else bias.stride(0),
+            torch.get_num_threads(),
         )
+        out = queries.new_empty(shape)
+        self._recall(self._rounded, queries, queries.stride(0), shape[0], bias, step, out, threads)
         return out if dtype is _FP32 else out.to(dtype)
 
     def _checked(self, bias: Tensor, tokens: int) -> Tensor:

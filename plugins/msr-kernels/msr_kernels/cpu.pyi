@@ -1,6 +1,7 @@
 from typing import Any, NewType
 
 from numpy.typing import NDArray
+from torch import Tensor
 
 Session = NewType("Session", object)
 
@@ -69,7 +70,7 @@ def step(session: Session, entries: bytes, embeds: bytes, choices: bytes, /) -> 
 def logits(session: Session, /) -> bytearray:
     """A line of fp32 logits, in whole tiles, for each wanted entry of the last pass."""
 
-# The rest is for `linear` and `attention`. Tensors are given by their addresses, which nothing checks.
+# The rest is for `linear` and `attention`. The caller checks the tensors' types and sizes.
 Matrix = NewType("Matrix", object)
 
 def encodings() -> list[str]:
@@ -79,24 +80,26 @@ def use_openmp(gomp_parallel: int, /) -> None: ...
 def matrix(
     instructions: str, encoding: int, outputs: int, inputs: int, tiles: NDArray[Any], scale: NDArray[Any], /
 ) -> Matrix: ...
-def multiply(matrix: Matrix, x: int, tokens: int, bias: int, y: int, threads: int, /) -> None: ...
+def multiply(
+    matrix: Matrix, x: Tensor, tokens: int, bias: Tensor | None, y: Tensor, threads: int, /
+) -> None: ...
 def context_bytes(positions: int, width: int, /) -> int:
     """Of one head."""
 
-#: The instruction set, the positions, heads and width, and the address of the memory.
-_Context = tuple[str, int, int, int, int]
+#: The instruction set, the positions, heads and width, and the memory.
+_Context = tuple[str, int, int, int, Tensor]
 
 def remember(
-    context: _Context, keys: int, key_stride: int, values: int, value_stride: int, threads: int, /
+    context: _Context, keys: Tensor, key_stride: int, values: Tensor, value_stride: int, threads: int, /
 ) -> None: ...
 def recall(
     context: _Context,
-    queries: int,
+    queries: Tensor,
     stride: int,
     count: int,
-    bias: int,
+    bias: Tensor | None,
     bias_stride: int,
-    out: int,
+    out: Tensor,
     threads: int,
     /,
 ) -> None: ...

@@ -158,7 +158,7 @@ def test_training_is_refused():
         accelerate(mlp())(X).sum().backward()
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 def test_tracing_is_refused():
     with pytest.raises(TypeError, match="traced"):
         torch.jit.trace(accelerate(mlp()), X)

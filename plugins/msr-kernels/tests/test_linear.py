@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,6 +122,27 @@ def test_threads_with_counts_of_their_own_share_a_product():
     try:
         with ThreadPoolExecutor(4) as pool:
             assert all(pool.map(work, range(4)))
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_product_runs_on_as_many_of_torchs_threads_as_the_caller_has(count):
+    product, x, before = msr_kernels.linear(seeded(256, 256)), seeded(300, 256), torch.get_num_threads()
+
+    def started():
+        torch.get_num_threads()
+        torch.set_num_threads(count)
+        known, counts = set(Path("/proc/self/task").iterdir()), []
+        for work in (product, torch.sin):
+            work(x)
+            counts.append(len(set(Path("/proc/self/task").iterdir()) - known))
+        return counts
+
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(started).result() == [count - 1, count - 1]
     finally:
         torch.set_num_threads(before)
 

@@ -66,7 +66,6 @@ def test_int8_gives_nearly_the_probabilities_of_transformers(tiny, thinned):
     answers = [rows.decode([Feed(0, [token], at, Choice.ALL)])[0] for at, token in enumerate(tokens)]
     found = torch.stack([torch.from_numpy(answer.scores) for answer in answers])
     divergence = (wanted.exp() * (wanted - found)).sum(1)
-    print("DIV", divergence.mean(), divergence.max())
     assert 1e-6 < divergence.mean() < 0.01
     assert divergence.max() < 0.1
 

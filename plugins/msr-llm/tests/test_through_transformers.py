@@ -4,6 +4,7 @@ import functools
 import json
 import pkgutil
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -142,23 +143,41 @@ def test_rounded_weights_give_logits_near_the_exact_ones(
     assert ("its own attention" in caplog.text) == (name not in ("olmo2", "gpt2"))
 
 
+@torch.inference_mode()
+def test_a_large_mean_in_the_final_states_costs_int8_nothing(checkpoint, reference_logits, tmp_path):
+    folder = changed(checkpoint("gpt2"), tmp_path)
+    weights = load_file(checkpoint("gpt2") / "model.safetensors")
+    weights["transformer.ln_f.bias"][7], weights["lm_head.weight"][:, 7] = 300, 0.002
+    save_file(weights, folder / "model.safetensors")
+    assert error_of(opened(folder, "int8").backend(64, 1, None), reference_logits(folder, TOKENS)) < 0.08
+
+
 @pytest.mark.parametrize("family", ["olmo2", "mixtral"])
 @torch.inference_mode()
-def test_no_matrix_is_widened_on_the_way_to_int8(checkpoint, tmp_path, family):
+def test_at_most_one_matrix_is_in_fp32_on_the_way_to_int8(checkpoint, tmp_path, family):
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(family), dtype=torch.bfloat16)
     model.save_pretrained(tmp_path)
-    shapes, wide = {it.shape for it in model.parameters() if it.numel() > 1000}, []
+    shapes, wide, counts = (
+        {it.shape for it in model.parameters() if it.numel() > 1000},
+        weakref.WeakSet(),
+        [0],
+    )
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **kwargs or {})
-            if type(result) is torch.Tensor and result.dtype == torch.float32 and not result.is_meta:
-                wide.append(result.shape)
+            plain = type(result) is torch.Tensor and not result.is_meta
+            if plain and result.dtype == torch.float32 and result.shape in shapes:
+                wide.add(result.untyped_storage())
+                counts.append(len(wide))
             return result
 
     with Watch():
         opened(tmp_path, "int8")
-    assert wide and not shapes & set(wide)
+        # A matrix, and the result of one operator on it.
+        assert max(counts) <= 2
+        opened(tmp_path, "fp32")
+        assert max(counts) > 2
 
 
 @torch.inference_mode()
@@ -170,6 +189,27 @@ def test_a_model_that_changes_its_weights_runs_in_fp32_unless_int8_is_asked_for(
     assert "so it runs in fp32" in caplog.text
     with pytest.raises(ValueError, match="'rwkv' model fails in int8"):
         opened(folder, "int8")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
+@pytest.mark.parametrize("name", ["gpt2", "sinks"])
+@torch.inference_mode()
+def test_a_loaded_model_needs_its_file_no_more(checkpoint, tmp_path, monkeypatch, name, precision):
+    monkeypatch.setattr("msr_llm._engine.through_transformers.open._LEAST_MAPPED_BYTES", 0)
+    file = changed(checkpoint(name), tmp_path) / "model.safetensors"
+    backend = opened(file.parent, precision).backend(64, 1, None)
+    [before] = backend.forward([Feed(0, 0, TOKENS)])
+    with file.open("r+b") as opened_file:
+        opened_file.write(bytes(file.stat().st_size))
+    assert torch.equal(backend.forward([Feed(0, 0, TOKENS)])[0], before)
+
+
+def test_cache_tokens_counts_only_with_our_attention(backbone, checkpoint, caplog):
+    for name in ("olmo2", "bloom"):
+        testing.run(
+            backbone, request("Hi"), config={"max_seq": 64, "cache_tokens": 64}, artifact=checkpoint(name)
+        )
+        assert ("cache_tokens is not used" in caplog.text) == (name == "bloom")
 
 
 def stretched_by_the_cache(forward):

@@ -1,7 +1,6 @@
 """Builds one of transformers' models from our own reading of its weights, and finds how to run it."""
 
 import logging
-import os
 import resource
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -151,8 +150,6 @@ def _built(config: Any, weights: dict[str, Tensor], dtype: torch.dtype, eager: b
     cls: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if cls.config_class is not type(config) and cls.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()
-    # Where the package `kernels` is installed, a few models would download code from the hub.
-    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     # Even a bar that is switched off would start a thread of tqdm's, which never ends.
     hook = set_tqdm_hook(lambda make, args, kwargs: EmptyTqdm(*args, **kwargs))
     try:

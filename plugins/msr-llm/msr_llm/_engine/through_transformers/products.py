@@ -18,6 +18,9 @@ from msr_llm._model.weights import in_kernels, sample_tokens
 
 _Multiply = Callable[[Tensor], Tensor]
 _Make = Callable[[list[Tensor], Tensor | None], _Multiply]
+_MakeFrom = Callable[[list[Tensor], Tensor | None, Tensor | None], _Multiply]
+# Enough to find the mean of the final states.
+_FEW_TOKENS = 12
 # The usual names of a layer's products. Those that take the same input are joined, which is quicker.
 _JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _SINGLE = (
@@ -37,7 +40,7 @@ def give_products(
 
     def product(matrices: list[Tensor], bias: Tensor | None, inputs: Tensor | None = None) -> _Multiply:
         matrix = torch.cat([it.to(device) for it in matrices])
-        bias = None if bias is None else bias.to(device)
+        bias = None if bias is None else bias.to(device, copy=True)
         if inputs is not None and matrix.shape[1] % GROUP == 0:
             return msr_kernels.linear(Blocks.quantize(matrix, "Q4_1", inputs), bias, device=device)
         if quantised:
@@ -46,21 +49,24 @@ def give_products(
         made = SlicedLinear.of(matrix, bias) if sliced else Linear(matrix, bias)
         return in_kernels(made) if on_gpu else made
 
-    def at_first_use(matrices: list[Tensor], bias: Tensor | None) -> _Multiply:
-        unrounded.append(_Awaited(partial(product, matrices, bias)))
+    def at_first_use(make: _MakeFrom, matrices: list[Tensor], bias: Tensor | None) -> _Multiply:
+        unrounded.append(_Awaited(partial(make, matrices, bias)))
         return unrounded[-1]
 
+    if quantised:
+        names = tuple(name for name, child in model.named_children() if child is head)
+        _replace(model, names, partial(at_first_use, partial(_centred, device)), dtype, device)
+    make = partial(at_first_use, product) if precision == "int4" else product
     groups = [*_JOINED, *((name,) for name in _SINGLE if precision == "int4" or on_gpu)]
     # By name, since a list of the layers would keep the floats of those that are replaced.
     for path in [path for path, _ in model.named_modules()]:
         module = model.get_submodule(path)
         for names in groups:
-            _replace(module, names, at_first_use if precision == "int4" else product, dtype, device)
+            _replace(module, names, make, dtype, device)
         if quantised and _are_experts(module):
             _round_experts(module, product)
         elif isinstance(module, nn.Linear | Conv1D):
             if quantised and path.rpartition(".")[2] not in _ROUTERS:
-                # Four bits cost the most quality in the output matrix, and save the least.
                 msr_kernels.accelerate(module.to(device), precision="int8" if module is head else precision)
             elif on_gpu:
                 _keep_in_place(module.to(device))
@@ -69,13 +75,13 @@ def give_products(
     own_weights(model, device)
     if unrounded:
         tokens = sample_tokens(model.get_input_embeddings().num_embeddings, limit)
-        model.base_model(tokens[None].to(device), use_cache=False)
+        model(tokens[None, : None if precision == "int4" else _FEW_TOKENS].to(device), use_cache=False)
         for it in unrounded:
             it.settle(None)
 
 
 class _Awaited:
-    """A product that is made from its first inputs, so that four bits are rounded to suit them."""
+    """A product that is made from its first inputs, so that it is rounded to suit them."""
 
     def __init__(self, make: Callable[[Tensor | None], _Multiply]) -> None:
         self._make: Callable[[Tensor | None], _Multiply] | None = make
@@ -87,6 +93,26 @@ class _Awaited:
     def __call__(self, x: Tensor) -> Tensor:
         self.settle(x)
         return self._product(x)
+
+
+def _centred(
+    device: torch.device, matrices: list[Tensor], bias: Tensor | None, states: Tensor | None
+) -> _Multiply:
+    """The output matrix, in int8: four bits cost the most quality here, and save the least.
+
+    The final states of some models, such as GPT-2, have a mean far larger than what tells them apart.
+    Rounding errors would grow with it, so its share of the logits is computed once, exactly.
+    """
+    matrix = matrices[0].to(device)
+    mean = matrix.new_zeros(matrix.shape[1])
+    if states is not None:
+        # Without the first token, whose state is unlike all others. Made-up tokens tell only so much, so this
+        # is for the channels beside which a usual one would round to nothing.
+        mean = states[0, 1:].mean(0)
+        mean = mean * (mean.abs() > 127 * states.abs().median())
+    share = torch.cat([run.float() @ mean.float() for run in matrix.split(256)])
+    product = msr_kernels.linear(matrix, share if bias is None else share + bias.to(device), precision="int8")
+    return lambda x: product(x - mean)
 
 
 def _keep_in_place(layer: Any) -> None:
@@ -128,7 +154,7 @@ def _replace(
     parent: nn.Module, names: tuple[str, ...], product: _Make, dtype: torch.dtype, device: torch.device
 ) -> None:
     layers: list[Any] = [parent._modules.get(name) for name in names]
-    if any(type(layer) not in (nn.Linear, Conv1D) for layer in layers):
+    if not layers or any(type(layer) not in (nn.Linear, Conv1D) for layer in layers):
         return
     matrices = [layer.weight.data.T if type(layer) is Conv1D else layer.weight.data for layer in layers]
     biases = [layer.bias.data for layer in layers if layer.bias is not None]

@@ -31,7 +31,7 @@ lint: .venv/.test
 	$(BIN)/mypy $(addprefix -p ,$(PACKAGES))
 
 # Too large or too slow for CI.
-large: .venv/.test
+large: .venv/.test .venv/.bench
 	$(BIN)/python -m pytest -s tests/large
 
 # The clients have an environment of their own, since they pin other versions than MSR's.

@@ -269,17 +269,18 @@ def own_weights(model: _Module, device: torch.device) -> _Module:
     return model
 
 
-def capture_graph(run: Callable[[], _T]) -> Callable[[], _T]:
+def capture_graph(run: Callable[[], _T], pool: Any = None) -> Callable[[], _T]:
     """Records `run` on the current stream, such as a lane's, and gives a function that replays it.
 
     `run` reads buffers that the caller keeps and fills, and never waits for the device. Its work is done
-    twice here, which must do no harm. Every replay writes its result to the same tensors.
+    twice here, which must do no harm. Every replay writes its result to the same tensors. Graphs that never
+    run at the same time may share their temporaries through a `pool` from `torch.cuda.graph_pool_handle`.
     """
     # Kernels are compiled and libraries choose their plans on first use, which a capture does not allow.
     run()
     graph = torch.cuda.CUDAGraph()
     # Not `torch.cuda.graph`, which waits for the whole device and so for other lanes.
-    graph.capture_begin(capture_error_mode="thread_local")
+    graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
         result = run()
     finally:

@@ -88,7 +88,10 @@ def _from_the_hub(artifact: str, globs: Sequence[str], refresh: bool) -> Path:
         raise LoadError(f"{artifact} is no file, and has no file that matches {', '.join(patterns)}")
     if path.is_file():
         stem = glob.escape(str(PurePosixPath(inside).with_suffix("")))
-        if companions := [stem + pattern[1:] for pattern in globs if pattern.startswith("*.")]:
+        folder = PurePosixPath(glob.escape(inside)).parent
+        companions = [stem + pattern[1:] for pattern in globs if pattern.startswith("*.")]
+        companions += [str(folder / pattern) for pattern in globs if pattern.startswith("./")]
+        if companions:
             _download(artifact, companions, refresh)
     return path
 

@@ -40,7 +40,7 @@ class StageContext:
         """The local path of the stage's artifact, or of an `Artifact` from its config.
 
         From a folder on the hub, only files that match a glob are downloaded. With a single file come those
-        that have its name and the ending of a `*.ending` glob.
+        that have its name and the ending of a `*.ending` glob, and those beside it that match a `./name`.
         """
         return self._fetch(globs, artifact)
 

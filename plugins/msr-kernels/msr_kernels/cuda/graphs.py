@@ -17,7 +17,7 @@ class Graphs:
     def __init__(self, run: Callable[[int], object], sizes: Sequence[int], pool: Any = None) -> None:
         self._sizes = sizes
         # The largest first, in whose memory the others fit.
-        self._graphs = [capture_graph(partial(run, size)) for size in reversed(sizes)][::-1]
+        self._graphs = [capture_graph(partial(run, size), pool) for size in reversed(sizes)][::-1]
 
     def __call__(self, count: int) -> None:
         """Replays the smallest graph that holds `count`."""

@@ -94,7 +94,7 @@ def _kept(blocks: Blocks, device: torch.device) -> Groups:
     def split(fields: Tensor, bits: int) -> Tensor:
         """Each byte's fields, the lowest first."""
         shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=device)
-        return (fields[..., None] >> shifts & 2**bits - 1).flatten(-2).to(torch.int8)
+        return (fields[..., None] >> shifts).bitwise_and(2**bits - 1).flatten(-2).to(torch.int8)
 
     def halves(nibbles: Tensor) -> Tensor:
         return torch.cat([nibbles & 15, nibbles >> 4], -1).view(len(data), -1, GROUP).to(torch.int8)

@@ -1,5 +1,6 @@
 """Models that msr-llm has not ported, on small seeded checkpoints."""
 
+import contextlib
 import functools
 import json
 import pkgutil
@@ -15,10 +16,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import msr_framework as msr
 from msr_framework import testing
 from msr_framework.modeling import Tensors
-from msr_llm._engine.backend import Feed
+from msr_llm._engine.backend import Feed, Unfit
 from msr_llm._engine.portable.cache import TorchCache
 from msr_llm._engine.through_transformers import backends as _backends
 from msr_llm._engine.through_transformers.open import open_model
+from msr_llm._engine.through_transformers.operators import OnlyStaticOperators
 
 pytestmark = pytest.mark.slow
 
@@ -246,6 +248,24 @@ def test_what_a_short_text_would_not_show_is_found_at_load(
     backend = opened(checkpoint("olmo2"), "auto", device).backend(64, 1, None)
     assert reason in caplog.text
     assert error_of(backend, expected.to(device)) < 0.08
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (lambda x: x * torch.tensor(2.0) + x[x.long()], None),
+        (lambda x: x + torch.ones(2).to(x.device), "between the host and the device"),
+        (lambda x: x[torch.tensor([1])], "between the host and the device"),
+        (lambda x: x[x > 0], "the operator index"),
+        (lambda x: x.nonzero(), "the operator nonzero"),
+        (lambda x: x if x[0] > 0 else -x, "reads a tensor's value"),
+    ],
+)
+@torch.inference_mode()
+def test_what_would_spoil_a_capture_is_noticed_without_one(step, reason):
+    x = torch.ones(2, device="meta")
+    with pytest.raises(Unfit, match=reason) if reason else contextlib.nullcontext(), OnlyStaticOperators():
+        assert step(x).shape == x.shape
 
 
 @torch.inference_mode()

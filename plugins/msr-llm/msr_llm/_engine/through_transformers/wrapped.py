@@ -138,7 +138,7 @@ class Wrapped:
     def _check_positions(self, x: Tensor) -> None:
         """Some count positions by their cache, for an effect that only shows after thousands of tokens."""
         caches = (empty_cache_at(self._model, length) for length in (0, max(self._limit - 8, 1)))
-        near, far = (self._run(x.clone(), _stand_in, **{state_name(self._model): it}) for it in caches)
+        near, far = (self._run(x.clone(), _stand_in, None, **{state_name(self._model): it}) for it in caches)
         if not torch.equal(near.last_hidden_state, far.last_hidden_state):
             raise Unfit("it takes positions from its own cache")
 
@@ -160,7 +160,7 @@ class Wrapped:
 
         # What only the first pass does, such as compiling a kernel, is done before a capture too.
         run()
-        with OnlyStaticOperators():
+        with OnlyStaticOperators():  # type: ignore[no-untyped-call]
             run()
 
 

@@ -126,7 +126,7 @@ def test_graphs_in_a_batch_equal_eager_steps_alone(load, together, requests, mon
     with load(SAMPLED, device="cuda") as engine:
         replayed = together(engine, seeded_requests(requests) * 3)
     for module in ("msr_llm._engine.cuda.decoder", "msr_kernels.cuda.graphs", _vocoder.__name__):
-        monkeypatch.setattr(f"{module}.capture_graph", lambda run: run)
+        monkeypatch.setattr(f"{module}.capture_graph", lambda run, pool=None: run)
     with load(SAMPLED, device="cuda") as engine:
         eager = [together(engine, [request])[0] for request in seeded_requests(requests)]
     assert len({str(reply.codes) for reply in eager}) == len(eager)

@@ -21,9 +21,9 @@ static const float *take_floats(Cursor *cursor, int count) { return take(cursor,
 static Matrix take_matrix(Cursor *cursor, int outputs, int inputs) {
     int padded = round_up(outputs, TILE), tiles_left = padded / TILE;
     Matrix matrix = {.outputs = outputs, .inputs = inputs};
-    matrix.scale = take_floats(cursor, padded);
-    matrix.bias = take_floats(cursor, padded);
     const int32_t *parts = cursor->layout;
+    matrix.scale = take_floats(cursor, parts[0] == INT8 ? padded : 0);
+    matrix.bias = take_floats(cursor, padded);
     cursor->layout += 2 * MAX_PARTS;
     for (int i = 0; i < MAX_PARTS && tiles_left; i++) {
         int encoding = parts[2 * i], tiles = parts[2 * i + 1];

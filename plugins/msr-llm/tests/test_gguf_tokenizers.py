@@ -1,4 +1,5 @@
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, pre_tokenizers
 
+from msr_llm._loading.gguf import kept_tokenizer
 from msr_llm._loading.gguf.tokenizer import read_tokenizer
 from msr_llm._model.gguf import Keys
 
@@ -79,6 +81,29 @@ def test_sentencepiece_merges_by_score_and_spells_the_rest_in_bytes():
     encoded = tokenizer.encode("<s>abc ab cabé")
     assert encoded.tokens == ["<s>", "▁abc", "▁a", "b", "▁", "c", "ab", "<0xC3>", "<0xA9>"]
     assert (tokenizer.decode(encoded.ids), fields["opening"], ends) == ("abc ab cabé", "<s>", [2])
+
+
+def test_the_merges_that_are_left_out_change_no_text(monkeypatch):
+    rng = random.Random(0)
+    pieces = [*"abc", *sorted({"".join(rng.choices("abc", k=rng.randint(2, 5))) for _ in range(300)})]
+    keys = {"model": "llama", "tokens": pieces, "token_type": [1] * len(pieces), "add_space_prefix": False}
+    keys["scores"] = [float(rng.randrange(50)) for _ in pieces]
+    few = read(**keys)[0]
+    monkeypatch.setattr("msr_llm._loading.gguf.tokenizer._reachable", list)
+    whole = read(**keys)[0]
+    assert len(few.to_str()) < 0.8 * len(whole.to_str())
+    for text in ("".join(rng.choices("abc", k=40)) for _ in range(500)):
+        assert few.encode(text).ids == whole.encode(text).ids
+
+
+@pytest.mark.parametrize("model", ["llama", "gpt2"])
+def test_a_tokenizer_comes_out_of_the_cache_as_it_went_in(model):
+    tokens, types = ["<unk>", "a", "\n", "<s>", "a\n", "<think>", "aa"], [2, 1, 1, 3, 1, 4, 1]
+    made, _, _ = read(
+        model=model, pre="llama-bpe", tokens=tokens, token_type=types, scores=[0.0] * 7, merges=["a a"]
+    )
+    kept = kept_tokenizer.from_bytes(memoryview(kept_tokenizer.to_bytes(made)))
+    assert (kept.to_str(), kept.get_vocab_size()) == (made.to_str(), 7)
 
 
 def test_gemmas_added_tokens_keep_their_roles():

@@ -29,7 +29,7 @@ class Vocabulary:
 def read_vocabulary(path: Path) -> Vocabulary:
     if path.is_file():
         file = open_gguf(path)
-        tokenizer = Tokenizer.from_buffer(bytes(file.tokenizer_json))
+        tokenizer = file.tokenizer()
         stripping = [it for it in file.described.strips_after if tokenizer.token_to_id(it) is not None]
         tokenizer.add_special_tokens([AddedToken(it, rstrip=True, normalized=False) for it in stripping])
         return Vocabulary(tokenizer, **file.vocabulary)

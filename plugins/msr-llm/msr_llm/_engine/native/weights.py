@@ -17,7 +17,7 @@ from msr_llm._model.family import Family
 from msr_llm._model.layers import GatedMlp, Norm
 
 #: Raise it whenever `pack` would give other bytes, since packed weights are kept on disk.
-VERSION = 3
+VERSION = 4
 ENCODINGS = cpu.encodings()
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _FLOAT_KINDS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -156,7 +156,8 @@ class _Packer:
     def add_matrix(self, parts: Sequence[Matrix], bias: Tensor | None) -> int:
         """Gives the place of its first tile."""
         padded = _whole_tiles(sum(map(len, parts)))
-        scale, biases = self._take(4 * padded), self._take(4 * padded)
+        # Blocks hold their own scales.
+        scale, biases = self._take(0 if isinstance(parts[0], Blocks) else 4 * padded), self._take(4 * padded)
         if bias is not None:
             biases[: 4 * len(bias)] = raw(bias.float())
         start = self.used

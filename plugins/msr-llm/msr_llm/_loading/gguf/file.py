@@ -9,17 +9,19 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from msr_framework.modeling import Extent, WeightsFile, cached, stamps_of
 from msr_kernels.blocks import Blocks
+from msr_llm._loading.gguf import kept_tokenizer
 from msr_llm._loading.gguf.settings import checkpoint_names, find_family, read_generation, read_settings
 from msr_llm._loading.settings import library_versions
 from msr_llm._model.family import Family
 from msr_llm._model.gguf import Keys
 
 # Raise this with any change to what `_describe` gives.
-_VERSION = 4
+_VERSION = 5
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
@@ -30,7 +32,7 @@ class GgufFile:
     def __init__(self, paths: list[Path]) -> None:
         self.path, self.paths, self._files = paths[0], paths, list(map(WeightsFile, paths))
         # Nothing that a family decides is kept, since its code may change.
-        notes, self.tokenizer_json = cached(
+        notes, self._tokenizer = cached(
             self.path, paths, "header", (_VERSION, library_versions()), self._describe
         )
         self.vocabulary: dict[str, Any] = notes["vocabulary"]
@@ -45,6 +47,10 @@ class GgufFile:
             )
             self.family = cast(Family, claim.make(settings))
             self._names = checkpoint_names(self._index, self.family, self.described)
+
+    def tokenizer(self) -> Tokenizer:
+        """A new one at each call."""
+        return kept_tokenizer.from_bytes(self._tokenizer)
 
     def __contains__(self, name: str) -> bool:
         return name in self._names
@@ -104,7 +110,7 @@ class GgufFile:
             tokenizer, vocabulary, end_tokens = read_tokenizer(keys)
         kept = {key: value for key, value in keys.values.items() if not key.startswith("tokenizer.")}
         notes = {"keys": kept, "index": index, "vocabulary": vocabulary, "end_tokens": end_tokens}
-        return notes, tokenizer.to_str().encode()
+        return notes, kept_tokenizer.to_bytes(tokenizer)
 
 
 def part_names(name: str) -> list[str]:

@@ -3,6 +3,7 @@
 transformers' converters choose by the architecture, and so split text by the wrong rule for most files.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -102,6 +103,22 @@ def _byte_level(keys: Keys, vocab: dict[str, int]) -> Tokenizer:
     return tokenizer
 
 
+def _reachable(merges: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """In any text, a piece comes about as it does alone. So half of the merges only cost memory and time."""
+    ranks, never = {merge: rank for rank, merge in enumerate(merges)}, len(merges)
+    last = []
+    for piece in {left + right for left, right in merges}:
+        parts, best = list(piece), never
+        while len(parts) > 1:
+            found = [ranks.get(pair, never) for pair in itertools.pairwise(parts)]
+            if (best := min(found)) == never:
+                break
+            at = found.index(best)
+            parts[at : at + 2] = [parts[at] + parts[at + 1]]
+        last.append(best)
+    return [merges[rank] for rank in sorted(last) if rank != never]
+
+
 def _sentencepiece(
     keys: Keys, vocab: dict[str, int], tokens: Sequence[str], types: Sequence[int]
 ) -> Tokenizer:
@@ -114,6 +131,7 @@ def _sentencepiece(
         for cut in range(len(piece) - 1, 0, -1)
         if piece[:cut] in vocab and piece[cut:] in vocab
     ]
+    merges = _reachable(merges)
     unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
     tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     spaced = keys.get("add_space_prefix", bool, True)

@@ -222,6 +222,18 @@ def reference():
 
 
 @pytest.fixture(scope="session")
+def rounded_weights():
+    """From tensors to fp32 `Weights` whose matrices are rounded to int8 as the native step's are."""
+
+    class Rounded(Weights):
+        def product(self, matrix, bias=None):
+            step = matrix.float().abs().amax(1, keepdim=True) / 127
+            return super().product((matrix / step).round() * step, bias)
+
+    return lambda tensors: Rounded(tensors, torch.device("cpu"), torch.float32)
+
+
+@pytest.fixture(scope="session")
 def open_backend():
     """A back end on a folder: `kind` is "cuda", a precision for torch, or an instruction set."""
 

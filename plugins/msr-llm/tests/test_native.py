@@ -11,9 +11,12 @@ from safetensors.torch import load_file, save_file
 
 import msr_kernels
 from msr_framework import testing
+from msr_framework.modeling import Tensors
 from msr_kernels import cpu
 from msr_llm._config import Sampling
 from msr_llm._engine.backend import Feed
+from msr_llm._engine.portable.backend import PortableBackend
+from msr_llm._loading.checkpoint import Checkpoint
 
 every_instruction_set = pytest.mark.parametrize("instructions", cpu.instruction_sets())
 TOKENS = torch.randint(259, (100,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -45,13 +48,14 @@ def read(backend, row, tokens, piece, start=0):
 @every_instruction_set
 @pytest.mark.parametrize(("family", "changes"), MODELS.values(), ids=MODELS)
 def test_logits_equal_the_portable_path_on_the_same_int8_weights(
-    make_checkpoint, open_backend, native, instructions, family, changes
+    make_checkpoint, rounded_weights, native, instructions, family, changes
 ):
     folder = make_checkpoint(family, **changes)
-    # With this many tokens the portable path multiplies in fp32, which leaves only our rounding.
-    theirs = open_backend(folder, "int8", 128, 1).forward(
-        [Feed(0, position, [token]) for position, token in enumerate(TOKENS)]
-    )[-1]
+    design = Checkpoint(folder).architecture()
+    model = design.load(rounded_weights(Tensors(folder)))
+    theirs = read(
+        PortableBackend(model, design.shape, 128, 1, torch.device("cpu"), torch.float32), 0, TOKENS, 50
+    )
     ours = read(native(folder, instructions), 0, TOKENS, 48)
     assert (ours - theirs).norm() < 0.005 * theirs.norm()
 

@@ -15,7 +15,7 @@ from msr_llm._engine.native.weights import PackedWeights, pack
 from msr_llm._model.family import Family, Transformer
 from msr_llm._model.layers import GatedMlp, Layer, Norm, Rotary, Shape, capped
 from msr_llm._model.stack import Stack
-from msr_llm._model.weights import Int8Weights, Weights
+from msr_llm._model.weights import Weights
 
 SHAPE = Shape(vocab=100, hidden=64, intermediate=96, layers=2, heads=4, kv_heads=2, head_dim=32, eps=1e-5)
 TOKENS = torch.randint(100, (200,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -143,8 +143,8 @@ def error(ours, theirs):
 
 @every_instruction_set
 @pytest.mark.parametrize("family", DESCRIPTIONS.values(), ids=DESCRIPTIONS)
-def test_logits_equal_those_of_the_parts_in_torch(family, instructions):
-    theirs = in_torch(family, Int8Weights(Seeded(), CPU, torch.float32))
+def test_logits_equal_those_of_the_parts_in_torch(family, instructions, rounded_weights):
+    theirs = in_torch(family, rounded_weights(Seeded()))
     assert error(read(native(family, instructions), 0, TOKENS, 5), theirs[4::5]) < 2e-3
 
 
@@ -156,9 +156,9 @@ class LowGates(Seeded):
 
 
 @every_instruction_set
-def test_the_two_gelus_are_told_apart(instructions):
+def test_the_two_gelus_are_told_apart(instructions, rounded_weights):
     families = [Described({"activation": name, "bias": True, "gain": 0.3}) for name in ("gelu", "gelu_tanh")]
-    theirs = [in_torch(it, Int8Weights(LowGates(), CPU, torch.float32))[4::5] for it in families]
+    theirs = [in_torch(it, rounded_weights(LowGates()))[4::5] for it in families]
     for family, expected in zip(families, theirs, strict=True):
         assert (
             error(read(native(family, instructions, LowGates()), 0, TOKENS, 5), expected) < error(*theirs) / 4

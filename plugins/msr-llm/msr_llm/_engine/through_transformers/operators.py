@@ -12,7 +12,7 @@ from msr_llm._engine.backend import Unfit
 # Beside views and elementwise ones. torch does not mark all that wait for the device, so we name the others.
 _KNOWN = frozenset(
     """
-    _to_copy copy clone lift_fresh _unsafe_view cat stack repeat roll flip constant_pad_nd tril triu
+    _to_copy copy clone detach lift_fresh _unsafe_view cat stack repeat roll flip constant_pad_nd tril triu
     empty empty_like empty_strided new_empty zeros zeros_like new_zeros ones ones_like new_ones full full_like
     new_full fill zero arange scalar_tensor embedding index index_select gather where masked_fill floor_divide
     mm addmm bmm baddbmm sum mean var var_mean amax amin max min cumsum linalg_vector_norm polar complex

@@ -14,7 +14,7 @@ from msr_kernels import cpu
 from msr_kernels.blocks import Blocks
 
 #: Raise it whenever `Packed.of` would give other bytes, since they are kept on disk.
-LAYOUT = 2
+LAYOUT = 3
 # The rows that are converted at once, which stay in the cache meanwhile. Whole tiles.
 _ROWS = 256
 _GROUP = 32
@@ -56,16 +56,18 @@ class Packed:
 
     @classmethod
     def _of_floats(cls, weight: Tensor) -> "Packed":
-        """Each column is first brought to one size, and its input makes up for that, in its 16 bits.
+        """Each column is stretched until it reaches some row's largest weight, and its input is shrunk.
 
-        Otherwise one large column would coarsen all the others, and an outlier among the inputs would
-        multiply the rounding error of a small one.
+        No row's scale grows, so no weight is rounded more coarsely. Outliers among the inputs tend to meet
+        small columns, whose rounding errors they would otherwise magnify.
         """
         weight = _padded(weight, cpu.PANEL).contiguous()
         (outputs, width), padded, best = weight.shape, _whole_tiles(len(weight)), cpu.instruction_sets()[0]
         tiles, scale = aligned_zeros(padded * width), aligned_zeros(4 * (padded + width)).view(np.float32)
-        sizes = torch.stack([rows.float().abs().sum(0) for rows in weight.split(_ROWS)]).sum(0)
-        gains = (sizes / sizes.max().clamp_min(1e-30)).clamp_min(1e-6)
+        gains = torch.full((width,), 1e-6)
+        for rows in weight.split(_ROWS):
+            sizes = rows.abs().float()
+            gains = gains.maximum(sizes.div_(sizes.amax(1, keepdim=True).clamp_min(1e-30)).amax(0))
         scale[padded:] = gains.numpy()
         for first in range(0, outputs, _ROWS):
             rows, end = (

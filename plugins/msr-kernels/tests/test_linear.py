@@ -72,11 +72,10 @@ def test_an_outlier_does_not_drown_the_other_inputs(code):
     assert error(msr_kernels.linear(weight)(x), F.linear(x, weight)) < 0.012
 
 
-def test_a_large_column_does_not_coarsen_the_others_nor_an_outlier_magnify_a_small_one():
+def test_an_outlier_does_not_magnify_the_rounding_of_a_small_column():
     weight, x = seeded(300, 768), seeded(20, 768, seed=1)
-    for column, gain in ((3, 100), (9, 0.01)):
-        weight[:, column] *= gain
-        x[:, column] /= gain
+    weight[:, 9] /= 100
+    x[:, 9] *= 100
     assert error(msr_kernels.linear(weight)(x), F.linear(x, weight)) < 0.012
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from msr_kernels.attention import Context
@@ -27,7 +28,13 @@ class HeardFloats(NamedTuple):
     def attend(self, layer: int, queries: Tensor, bias: Tensor | None) -> Tensor:
         """From `[tokens, heads * width]` to the same."""
         keys, values = self.layers[layer]
-        return mix(attention_weights(queries, keys, bias), values)
+        if queries.is_cuda:
+            return mix(attention_weights(queries, keys, bias), values)
+        mask = None if bias is None else torch.atleast_2d(bias)
+        mixed = F.scaled_dot_product_attention(
+            by_head(queries, len(keys))[None], keys[None], values[None], mask
+        )
+        return mixed[0].transpose(0, 1).flatten(1)
 
 
 class HeardRounded:

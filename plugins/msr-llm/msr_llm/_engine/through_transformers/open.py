@@ -209,7 +209,8 @@ class _Check:
         return model, kind
 
     def _plain(self, model: Any) -> Tensor:
-        logits = model(self._texts.to(model.device)).logits.float()
+        # Not as a batch: some state-space layers take gigabytes for each row, however short.
+        logits = torch.cat([model(text.to(model.device)).logits for text in self._texts.split(1)]).float()
         steps, lengths = range(-1, self._STEPS), list(enumerate(self._LENGTHS))
         return torch.stack([logits[row, n + step] for step in steps for row, n in lengths])
 

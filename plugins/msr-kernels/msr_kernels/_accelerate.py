@@ -8,13 +8,13 @@ import copy
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_any_only, tree_map_only
 
-from msr_kernels._linear import Projection, projection, resolved
+from msr_kernels._linear import Projection, check_finite, projection, resolved
 
 _log = logging.getLogger("msr_kernels")
 _aten = torch.ops.aten
@@ -27,11 +27,15 @@ class _ReadOnly(Tensor):
 
     @classmethod
     def _of(cls, floats: Tensor) -> "_ReadOnly":
-        self: _ReadOnly = Tensor._make_wrapper_subclass(
-            cls, floats.shape, floats.stride(), dtype=floats.dtype, device=floats.device
-        )
+        self = cls._blank(floats.shape, floats.stride(), dtype=floats.dtype, device=floats.device)
         self.floats = floats
         return self
+
+    @classmethod
+    def _blank(cls, *layout: Any, **kind: Any) -> Self:
+        # A view shares its base's version counter, which a tensor made in inference mode cannot.
+        with torch.inference_mode(False):
+            return Tensor._make_wrapper_subclass(cls, *layout, **kind)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,7 +54,8 @@ class _ReadOnly(Tensor):
             return copy.copy(args[0])
         for place, argument in enumerate(func._schema.arguments):
             given = args[place] if place < len(args) else kwargs.get(argument.name)
-            if argument.alias_info and argument.alias_info.is_write and isinstance(given, _ReadOnly):
+            written = argument.alias_info and argument.alias_info.is_write
+            if written and tree_any_only(_ReadOnly, lambda _: True, given):
                 _refuse_change()
         args, kwargs = tree_map_only(_ReadOnly, lambda tensor: tensor.floats, (args, kwargs))
         result = func(*args, **kwargs)
@@ -68,7 +73,7 @@ class Rounded(_ReadOnly):
     @classmethod
     def of(cls, product: Projection, dtype: torch.dtype, transposed: bool) -> "Rounded":
         shape = (product.inputs, product.outputs) if transposed else (product.outputs, product.inputs)
-        self: Rounded = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=product.device)
+        self = cls._blank(shape, dtype=dtype, device=product.device)
         self.product, self.transposed, self._kept = product, transposed, []
         # How torch marks a tensor of another class as a parameter.
         self._is_param = True
@@ -166,6 +171,7 @@ def accelerate(module: nn.Module, precision: str) -> None:
             elif layer.weight.is_meta:
                 raise ValueError(f"the weight of {name or 'the layer'} is on the meta device: load it first")
             else:
+                check_finite(layer.weight, precision, f"the weight of {name or 'the layer'}")
                 users.setdefault((id(weight), transposed), []).append(layer)
     del weight
     for (_, transposed), layers in users.items():

@@ -21,6 +21,8 @@ PRECISIONS = ("auto", "int8", "int4", "bf16", "fp32")
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 # The inputs whose weights are read back at once.
 _COLUMNS = 1024
+# The weights that become floats at once without the C code, which stay in the cache until they are read.
+_WIDENED = 2**18
 
 #: From inputs of any float type and a bias, to outputs of the inputs' type.
 Multiply = Callable[[Tensor, Tensor | None], Tensor]
@@ -86,7 +88,8 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, multiply: Multiply, x: Tensor, bias: Tensor | None) -> Tensor:
-        return multiply(x, bias)
+        # Not as a view, to which torch would allow no change in place.
+        return multiply(x, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
@@ -138,6 +141,12 @@ def _check_weight(weight: object) -> None:
         raise ValueError("the weight is on the meta device, and has no values yet")
 
 
+def check_finite(weight: Tensor, precision: str, name: str = "the weight") -> None:
+    precision = resolved(precision, weight.device)
+    if precision not in _DTYPES and weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
+        raise ValueError(f"{name} has values that are not finite, which {precision} cannot hold")
+
+
 def _sum_dtype(device: torch.device, precision: str) -> torch.dtype:
     return _DTYPES.get(precision, torch.float32 if device.type == "cpu" else torch.bfloat16)
 
@@ -150,8 +159,8 @@ def _multiplier(weight: Tensor | Blocks, device: torch.device, precision: str, s
             return Floats(floats)
         fits = floats.shape[1] % SlicedLinear.SLICE == 0
         return _OnGpu(SlicedLinear.of(floats, None) if fits else Linear(floats.contiguous()), True)
-    if isinstance(weight, Tensor) and not torch.stack(weight.aminmax()).isfinite().all():
-        raise ValueError(f"the weight has values that are not finite, which {precision} cannot hold")
+    if isinstance(weight, Tensor):
+        check_finite(weight, precision)
     bits = 4 if precision == "int4" else 8
     if device.type != "cpu":
         inputs = weight.inputs if isinstance(weight, Blocks) else weight.shape[1]
@@ -195,7 +204,8 @@ class Portable:
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         # Not the product's own call, which rounds a few tokens otherwise than many.
-        y = F.linear(x.float(), self.product.weight.float()) * self.product.scale
+        wide, runs = x.float(), self.product.weight.split(max(_WIDENED // x.shape[-1], 64))
+        y = torch.cat([F.linear(wide, rows.float()) for rows in runs], -1) * self.product.scale
         return (y if bias is None else y + bias).to(x.dtype)
 
 

@@ -64,6 +64,17 @@ def test_a_weight_still_tells_its_shape_dtype_and_values():
     assert error(X @ weight.float().T, X @ before.T) < 0.01
 
 
+@pytest.mark.parametrize("made_in_it", [False, True])
+@pytest.mark.parametrize("read_in_it", [False, True])
+def test_a_view_of_a_weight_is_read_in_and_out_of_inference_mode(made_in_it, read_in_it):
+    layer = seeded(nn.Linear(32, 50))
+    wanted = X @ layer.weight[:9].T
+    with torch.inference_mode(made_in_it):
+        accelerate(layer)
+    with torch.inference_mode(read_in_it):
+        assert error(X @ layer.weight.detach()[:9].T, wanted) < 0.01
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -74,6 +85,7 @@ def test_a_weight_still_tells_its_shape_dtype_and_values():
         lambda layer: setattr(layer.weight, "data", torch.zeros(50, 32)),
         lambda layer: layer.load_state_dict(nn.Linear(32, 50).state_dict()),
         lambda layer: layer.reset_parameters(),
+        lambda layer: torch._foreach_mul_([layer.weight], 2),
     ],
 )
 def test_a_change_to_the_weights_is_refused_rather_than_lost(change):
@@ -167,6 +179,10 @@ def test_tracing_is_refused():
 def test_a_mistake_leaves_the_model_as_it_was():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4, device="meta"))
     with pytest.raises(ValueError, match="of 1 is on the meta device"):
+        accelerate(model)
+    model[1] = nn.Linear(4, 4)
+    model[1].weight.data[2, 3] = torch.nan
+    with pytest.raises(ValueError, match="of 1 has values that are not finite"):
         accelerate(model)
     with pytest.raises(ValueError, match="precision must be"):
         accelerate(model, precision="fp8")

@@ -79,6 +79,12 @@ def test_an_outlier_does_not_magnify_the_rounding_of_a_small_column():
     assert error(msr_kernels.linear(weight)(x), F.linear(x, weight)) < 0.012
 
 
+def test_each_output_is_close_where_few_rows_use_a_column(code):
+    weight, x = seeded(700, 768).tril(), seeded(64, 768, seed=1)
+    found, wanted = msr_kernels.linear(weight)(x), F.linear(x, weight)
+    assert max(map(error, found.T, wanted.T)) < 0.02
+
+
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"])
 def test_blocks_keep_their_values(code, kind):
     blocks, bias, x = Blocks.quantize(seeded(45, 96), kind), seeded(45), seeded(400, 96)
@@ -177,6 +183,12 @@ def test_a_gradient_is_refused():
     y = msr_kernels.linear(seeded(4, 8))(seeded(8).requires_grad_())
     with pytest.raises(RuntimeError, match="inference only"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("precision", ERRORS)
+def test_a_result_may_be_changed_in_place_outside_inference_mode(precision):
+    product, x = msr_kernels.linear(seeded(4, 8), seeded(4), precision=precision), seeded(2, 3, 8)
+    assert torch.equal(product(x).relu(), product(x.requires_grad_()).relu_())
 
 
 def test_importing_the_package_does_not_import_torch():

@@ -87,7 +87,7 @@ class Tower:
         self._dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         read = partial(_read, shape, folder, device, self._dtype)
         if self._rounds:
-            files = [folder / "config.json", *folder.glob("model*.safetensors*")]
+            files = [folder / "config.json", *folder.glob("*.safetensors*")]
             self._parts = msr_kernels.converted(
                 folder, files, "vision int8", _VERSION, partial(read, msr_kernels.linear)
             )

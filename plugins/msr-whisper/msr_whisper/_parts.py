@@ -47,7 +47,7 @@ def rounded_parts(folder: Path, shape: Shape) -> Parts:
         parts = _read(_Weights(folder, torch.device("cpu"), torch.float32), shape, msr_kernels.linear)
         return parts | {"decoder.embed_tokens": parts["decoder.embed_tokens"].half().numpy()}
 
-    files = [folder / "config.json", *folder.glob("model*.safetensors*")]
+    files = [folder / "config.json", *folder.glob("*.safetensors*")]
     return msr_kernels.converted(folder, files, "whisper int8", _VERSION, make)
 
 

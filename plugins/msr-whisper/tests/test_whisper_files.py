@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import msr_framework as msr
 from msr_framework import testing
+from msr_framework.modeling import Tensors
 from msr_whisper._checkpoint import read_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -30,7 +31,12 @@ def test_a_loaded_checkpoint_may_be_overwritten(runner, folder, babble):
         assert harness.run({"audio": babble(1)}).values["text"] == before
 
 
-def test_a_second_load_reads_no_weights_unless_they_have_changed(runner, folder, babble, monkeypatch):
+@pytest.mark.parametrize("name", ["model.safetensors", "tuned-1.safetensors"])
+def test_a_second_load_reads_no_weights_unless_they_have_changed(runner, folder, babble, monkeypatch, name):
+    shards = dict.fromkeys(Tensors(folder).names(), name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    (folder / "model.safetensors").rename(folder / name)
+
     def heard():
         return testing.run(runner, {"audio": babble(1)}, artifact=folder, config=CONFIG).values["text"]
 
@@ -38,7 +44,7 @@ def test_a_second_load_reads_no_weights_unless_they_have_changed(runner, folder,
     with monkeypatch.context() as patch:
         patch.setattr("msr_whisper._parts.Tensors", None)
         assert heard() == before
-    zero(folder / "model.safetensors")
+    zero(folder / name)
     with pytest.raises(msr.LoadError, match="is damaged"):
         heard()
 

@@ -17,6 +17,7 @@ from msr_llm._config import Sampling
 from msr_llm._engine.backend import Feed, Paged
 from msr_llm._loading.checkpoint import Checkpoint
 from msr_llm._model.rope import ropes_of, rotary_of
+from msr_llm._model.weights import Weights
 
 # The error in the logits, as a share of their size, that each back end's rounding explains.
 ERRORS = {"fp32": 1e-4, "native": 0.07, "cuda": 0.07}
@@ -102,6 +103,14 @@ def test_a_max_seq_within_longropes_first_length_has_the_short_factors(
 def test_the_stage_runs_each_family_in_the_kernels(backbone, family_folder, device):
     out = testing.run(backbone, REQUEST, artifact=family_folder, device=device, config={"max_seq": 128})
     assert out.diagnostics["backend"] == {"cpu": "native", "cuda": "cuda"}[device]
+
+
+@pytest.mark.parametrize("name", ["gemma3", "smollm3"])
+def test_layers_own_rotaries_are_loaded_onto_the_device(family_checkpoint, name):
+    # The pass that fits int4 calls the model as it was loaded.
+    checkpoint, device = Checkpoint(family_checkpoint(name)), torch.device("meta")
+    stack = checkpoint.architecture().load(Weights(checkpoint.source(), device, torch.float32)).stack
+    assert [it.frequencies.device for it in set(stack.rotaries)] == [device] * 2
 
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}

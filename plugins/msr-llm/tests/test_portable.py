@@ -83,6 +83,31 @@ def test_layers_keep_their_own_heads_and_hold_only_their_windows(model):
     assert held == {0: 640, 1: 8192, 2: 832}
 
 
+class Hasty(Rotary):
+    def __call__(self, positions):
+        return super().__call__(3 * positions)
+
+
+class Negated(Stack):
+    def __call__(self, *given):
+        return -super().__call__(*given)
+
+
+@pytest.mark.parametrize(("stack", "rotary"), [(Stack, Hasty), (Negated, Rotary)])
+def test_what_a_subclass_of_a_part_changes_is_run(model, stack, rotary):
+    usual, tokens = model.stack, text(20)
+    own = attrs.evolve(model, stack=stack(SHAPE, usual.layers, usual.norm, rotary(usual.rotary.frequencies)))
+    (logits,) = PortableBackend(own, SHAPE, 32, 1, CPU, torch.float32).forward([Feed(0, 0, tokens.tolist())])
+    expected = own.logits(own(own.embed(tokens), torch.arange(20), plainly))
+    torch.testing.assert_close(logits, expected[-1], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["q_norm", "k_norm"])
+def test_a_norm_of_only_queries_or_keys_is_refused_and_not_left_out(model, name):
+    with pytest.raises(ValueError, match="layer 0 must have both q_norm and k_norm"):
+        attrs.evolve(model.stack.layers[0], **{name: Norm(torch.ones(8), 1e-6)})
+
+
 def test_a_decoder_runs_such_layers_too(model):
     x, decoder = model.embed(text(101)), open_decoder(model.stack, 1, 128)
     for piece in (slice(0, 64), slice(64, 100)):

@@ -96,7 +96,8 @@ class Family:
     def load(self, weights: Weights) -> Transformer:
         embedding = self.embedding(weights)
         layers = [self.layer(weights, index) for index in range(self.shape.layers)]
-        stack = Stack(self.shape, layers, self.final_norm(weights), self.rotary().to(weights.device))
+        stack = Stack(self.shape, layers, self.final_norm(weights), self.rotary())
+        stack = stack.with_rotaries(lambda it: it.to(weights.device))
         head = self.head(weights, embedding)
         return Transformer(embedding, stack, head, self.embedding_gain, self.logit_gain, self.logit_cap)
 

@@ -74,7 +74,7 @@ class Rotary:
     def reaching(self, max_seq: int) -> "Rotary":
         """One set of frequencies serves all lengths, since cached keys cannot be turned again."""
         far = self.far[1] if self.far is not None and max_seq > self.far[0] else None
-        return Rotary(self.frequencies if far is None else far, self.gain, self.axes)
+        return attrs.evolve(self, frequencies=self.frequencies if far is None else far, far=None)
 
     def to(self, device: torch.device) -> "Rotary":
         axes = None if self.axes is None else self.axes.to(device)
@@ -134,6 +134,10 @@ class Layer:
     after_mlp: Norm | None = None
     gain: float = 1.0
     """Multiplies what each half adds to the stream, after any norm."""
+
+    def __attrs_post_init__(self) -> None:
+        if (self.q_norm is None) != (self.k_norm is None):
+            raise ValueError(f"layer {self.index} must have both q_norm and k_norm, or neither")
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         """`x` is `[tokens, hidden]`, of any sequences; `cos` and `sin` are from its `Rotary`."""

@@ -29,10 +29,14 @@ class Stack:
         return [layer.rotary or self.rotary for layer in self.layers]
 
     def reaching(self, max_seq: int, device: torch.device) -> "Stack":
-        """With the rotaries for a cache of this length, on the device. Layers that shared one still do."""
-        placed = {it: it.reaching(max_seq).to(device) for it in {self.rotary, *self.rotaries}}
-        layers = [attrs.evolve(it, rotary=it.rotary and placed[it.rotary]) for it in self.layers]
-        return Stack(self.shape, layers, self.norm, placed[self.rotary])
+        """With the rotaries for a cache of this length, on the device."""
+        return self.with_rotaries(lambda it: it.reaching(max_seq).to(device))
+
+    def with_rotaries(self, change: Callable[[Rotary], Rotary]) -> "Stack":
+        """Layers that shared a rotary still do, and a subclass of any part stays one."""
+        changed = {it: change(it) for it in {self.rotary, *self.rotaries}}
+        layers = [attrs.evolve(it, rotary=changed[it.rotary]) if it.rotary else it for it in self.layers]
+        return attrs.evolve(self, layers=layers, rotary=changed[self.rotary])
 
     def __call__(self, x: Tensor, positions: Tensor, attend: Attend, visit: Visit | None = None) -> Tensor:
         """In torch: input embeddings to the final states, after the norm."""

@@ -209,6 +209,12 @@ def test_a_file_in_parts_is_named_by_its_folder_or_its_first_part(backbone, file
     assert sorted(hub.sent) == [f"q8/{it.name}" for it in parts]
 
 
+def test_the_twins_that_macos_writes_are_no_second_model(backbone, parts):
+    for part in parts:
+        part.with_name(f"._{part.name}").write_bytes(b"\0\5\26\7")
+    assert testing.run(backbone, REQUEST, artifact=parts[0].parent).diagnostics["completion_tokens"] == 12
+
+
 def test_a_later_part_that_changes_is_read_again(backbone, tiny, parts):
     before = testing.run(backbone, REQUEST, artifact=parts[0]).values
     reader = gguf.GGUFReader(parts[2], "r+")

@@ -106,9 +106,10 @@ def test_a_tokenizer_comes_out_of_the_cache_as_it_went_in(model):
     assert (kept.to_str(), kept.get_vocab_size()) == (made.to_str(), 7)
 
 
-def test_gemmas_added_tokens_keep_their_roles():
+@pytest.mark.parametrize("end_type", [4, 1], ids=["added", "marked as plain text"])
+def test_gemmas_added_tokens_keep_their_roles(end_type):
     tokens = ["<eos>", "<end_of_turn>", "</s>", "  ", "▁", "a", "▁a"]
-    types = [3, 4, 4, 4, 1, 1, 1]
+    types = [3, end_type, 4, 4, 1, 1, 1]
     tokenizer, _, ends = read(
         model="llama", tokens=tokens, token_type=types, scores=[0.0] * 7, add_space_prefix=False
     )

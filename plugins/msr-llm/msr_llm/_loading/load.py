@@ -31,7 +31,8 @@ _SETTINGS_FILES = (
     "additional_chat_templates/*.jinja",
 )
 # What is published beside a model in GGUF: its image encoder, and the statistics that it was quantised by.
-_NO_MODEL = re.compile(r"mmproj|^imatrix|\.imatrix\.gguf$", re.IGNORECASE)
+# And the twin that macOS gives each file in an archive or on another system's disk.
+_NO_MODEL = re.compile(r"mmproj|^\._|^imatrix|\.imatrix\.gguf$", re.IGNORECASE)
 
 
 @attrs.frozen

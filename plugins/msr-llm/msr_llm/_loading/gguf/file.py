@@ -21,7 +21,7 @@ from msr_llm._model.family import Family
 from msr_llm._model.gguf import Keys
 
 # Raise this with any change to what `_describe` gives.
-_VERSION = 5
+_VERSION = 6
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 

@@ -35,7 +35,7 @@ _PATTERNS = {
 }
 # These take a word that is a token as it is, without merging, and start a prompt with their first token.
 _WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken")
-# Files often name only one of the tokens that end a reply.
+# Files often name only one of the tokens that end a reply, and some mark the others as plain text.
 _ENDS = (
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"),
     *("<|endoftext|>", "<|end_of_text|>", "<eos>"),
@@ -59,10 +59,10 @@ def read_tokenizer(all_keys: Keys) -> tuple[Tokenizer, dict[str, Any], list[int]
     controls: list[str] = []
     added: list[str] = []
     for token, kind in zip(tokens, types, strict=True):
-        if kind in (TokenType.CONTROL, TokenType.UNKNOWN):
+        if kind in (TokenType.CONTROL, TokenType.UNKNOWN) or (token in _ENDS and kind != TokenType.UNUSED):
             controls.append(token)
         elif kind == TokenType.USER_DEFINED:
-            (controls if token in _ENDS else added).append(token)
+            added.append(token)
     tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in controls])
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in added])
 

@@ -11,7 +11,7 @@ from msr_llm._engine.portable.backend import PortableBackend
 from msr_llm._engine.through_transformers import products
 from msr_llm._engine.through_transformers.open import open_model
 from msr_llm._loading.checkpoint import Checkpoint
-from msr_llm._loading.four_bits import InFourBits
+from msr_llm._loading.four_bits import InFourBits, _attend
 from msr_llm._model.weights import Int4Weights
 
 pytestmark = pytest.mark.slow
@@ -47,6 +47,12 @@ def test_a_pass_over_made_up_tokens_lessens_the_error(uneven, reference_logits):
         return error_of(PortableBackend(model, family.shape, 32, 1, CPU, torch.float32), expected)
 
     assert error(InFourBits(source, family, CPU)) < 0.8 * error(source)
+
+
+@torch.inference_mode()
+def test_the_pass_takes_attentions_options_in_the_manuals_order():
+    heads = torch.randn(3, 5, 2, 8, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(_attend(0, *heads, 4096, 0.5), _attend(0, *heads, window=4096, scale=0.5))
 
 
 @torch.inference_mode()

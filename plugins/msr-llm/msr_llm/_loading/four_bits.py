@@ -49,7 +49,15 @@ def _input_sizes(source: Source, design: Architecture, device: torch.device) -> 
     return weights.sizes
 
 
-def _attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, **_: Any) -> Tensor:
+def _attend(
+    layer: int,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int | None = None,
+    scale: float | None = None,
+    cap: float | None = None,
+) -> Tensor:
     """Windows and soft caps change too little here to matter."""
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)

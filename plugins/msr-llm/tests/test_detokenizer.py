@@ -4,6 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from msr_llm._chat.detokenizer import Detokenizer
+from msr_llm._chat.scanner import Scanner
 
 
 @pytest.fixture(scope="module")
@@ -12,12 +13,13 @@ def tokenizer(tiny):
 
 
 def stream(tokenizer, tokens, stop=()):
-    detokenizer, pieces = Detokenizer(tokenizer, stop), []
+    detokenizer, stops, pieces = Detokenizer(tokenizer), Scanner(stop), []
     for token in tokens:
-        pieces.append(detokenizer.push(token))
-        if detokenizer.stopped:
+        scanned = stops.push(detokenizer.push(token))
+        pieces.append(scanned.before)
+        if scanned.match:
             break
-    return [piece for piece in (*pieces, detokenizer.flush()) if piece]
+    return [piece for piece in (*pieces, stops.flush()) if piece]
 
 
 def test_a_character_split_over_tokens_leaves_whole(tokenizer):

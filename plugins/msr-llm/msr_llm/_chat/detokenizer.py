@@ -1,10 +1,6 @@
-"""Turns tokens into text as they come: whole characters only, and never any part of a stop string."""
-
-from collections.abc import Sequence
+"""Turns tokens into text as they come: whole characters only."""
 
 from tokenizers import Tokenizer
-
-from msr_llm._chat.scanner import Scanner
 
 # What a tokenizer gives for an unfinished character. A model may also mean it, and spells it in one of these
 # ways: as it is, in byte-level letters, or in byte tokens.
@@ -13,25 +9,15 @@ _SPELLINGS = (_REPLACEMENT, _REPLACEMENT.encode().decode("latin-1"), "<0xEF><0xB
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
-        self.stopped = False
-        self._tokenizer, self._stops = tokenizer, Scanner(stop)
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
         # A token's text depends on the one before it, so the last decoded ones stay as context.
         self._tokens: list[int] = []
         self._context = 0
         self._given = 0
 
-    def push(self, token: int, may_stop: bool = True) -> str:
-        """The text that this token makes certain, often empty. Sets `stopped` at a stop string."""
-        text, stop, _ = self._stops.push(self._decode(token), may_stop)
-        self.stopped |= bool(stop)
-        return text
-
-    def flush(self) -> str:
-        """At the reply's end, the text that was held back in case it began a stop string."""
-        return self._stops.flush()
-
-    def _decode(self, token: int) -> str:
+    def push(self, token: int) -> str:
+        """The text that this token makes certain, often empty."""
         self._tokens.append(token)
         text: str = self._tokenizer.decode(self._tokens)
         whole = text if text.endswith(_REPLACEMENT) and self._is_meant() else text.rstrip(_REPLACEMENT)

@@ -14,7 +14,7 @@ from torch import Tensor
 from msr_kernels.blocks import Blocks
 from msr_kernels.cuda.needs import kernels_run_on
 from msr_kernels.grouped import GroupedLinear, grouped
-from msr_kernels.products import Int8Linear, Linear, SlicedLinear
+from msr_kernels.products import Linear, SlicedLinear
 
 _log = logging.getLogger("msr_kernels")
 PRECISIONS = ("auto", "int8", "int4", "bf16", "fp32")
@@ -170,7 +170,7 @@ def _multiplier(weight: Tensor | Blocks, device: torch.device, precision: str, s
         from msr_kernels._packed import Packed
 
         return Packed.of(weight if isinstance(weight, Blocks) else weight.cpu(), bits)
-    return Portable(Int8Linear.quantize(_floats(weight).to(device, torch.float32), None))
+    return Portable.of(_floats(weight).to(device, torch.float32))
 
 
 def _floats(weight: Tensor | Blocks) -> Tensor:
@@ -200,12 +200,20 @@ class Floats:
 
 @attrs.frozen
 class Portable:
-    product: Int8Linear
+    """Without the C code: int8 weights, with a scale for each output."""
+
+    weight: Tensor
+    scale: Tensor
+
+    @classmethod
+    def of(cls, weight: Tensor) -> "Portable":
+        scale = (weight.abs().amax(1) / 127).clamp_min(1e-30)
+        return cls((weight / scale[:, None]).round_().to(torch.int8), scale)
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        # Not the product's own call, which rounds a few tokens otherwise than many.
-        wide, runs = x.float(), self.product.weight.split(max(_WIDENED // x.shape[-1], 64))
-        y = torch.cat([F.linear(wide, rows.float()) for rows in runs], -1) * self.product.scale
+        # Not torch's int8 kernel, which would round a few tokens otherwise than many.
+        wide, runs = x.float(), self.weight.split(max(_WIDENED // x.shape[-1], 64))
+        y = torch.cat([F.linear(wide, rows.float()) for rows in runs], -1) * self.scale
         return (y if bias is None else y + bias).to(x.dtype)
 
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import gc
+import importlib
 import logging
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from time import perf_counter
@@ -94,7 +97,23 @@ def _fetch_noting(
     return path
 
 
+def _import_torch() -> None:
+    """A fifth of this import would go to searching its new objects for garbage, again and again."""
+    # An application that has set the collector up in its own way keeps it so.
+    if "torch" in sys.modules or not gc.isenabled() or gc.get_freeze_count():
+        return
+    gc.disable()
+    try:
+        importlib.import_module("torch")
+        # This makes them old objects without a search.
+        gc.freeze()
+        gc.unfreeze()
+    finally:
+        gc.enable()
+
+
 def _place_lanes(topology: CheckedTopology) -> dict[str, Placement]:
+    _import_torch()
     import torch
 
     config = topology.config

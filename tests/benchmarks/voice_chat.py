@@ -1,6 +1,7 @@
 """`voice-chat` beside stacks glued by hand: `first-audio`, `conversations`, `start`, or all three."""
 
 import sys
+from functools import partial
 
 import clips
 from measure import Apart, cold_start, in_turns, report
@@ -87,11 +88,12 @@ def conversations():
 
 def start():
     use = f"import clips; stack.converse([clips.speak({QUESTIONS[1]!r})], {TOKENS})"
-    rows = [
-        {"stack": name, **cold_start(f"import voice_stacks; stack = voice_stacks.{name}()", use)}
+    starts = {
+        name: partial(cold_start, f"import voice_stacks; stack = voice_stacks.{name}()", use)
         for name in ("Msr", "Glued", "Sequential")
-    ]
-    report("voice_start", rows)
+    }
+    # The first turn fills the cache of converted models, and is not counted.
+    report("voice_start", [{"stack": name, **figures} for name, figures in in_turns(starts).items()])
 
 
 if __name__ == "__main__":

@@ -21,7 +21,6 @@ SILENCE = 0.5
 TOKENS = 40
 BLOCK = clips.RATE // 50
 #: The wait beyond the silence, as a share of the glued stack's.
-TARGET = 0.3
 #: A number of talks is carried if no reply has a gap, and 95% of the waits are within this.
 BEARABLE = 1.5
 
@@ -163,7 +162,7 @@ def first_sound(options):
     for name in list(rows)[1:]:
         for figure in ("median s", "95% s"):
             share = (rows["msr"][figure] - SILENCE) / (rows[name][figure] - SILENCE)
-            rows[name][f"msr / this beyond the silence, {figure[:-2]} (target {TARGET})"] = share
+            rows[name][f"msr / this beyond the silence, {figure[:-2]}"] = share
     report("live_first_sound", [{"stack": name} | row for name, row in rows.items()])
 
 

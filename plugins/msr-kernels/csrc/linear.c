@@ -1,6 +1,6 @@
-/* The step's products, one at a time, for `msr_kernels.linear`.
+/* The step's products and its norm, one at a time, for use between torch's operators.
  *
- * msr_kernels/_packed.py has checked the tensors. Taking them as buffers would double a small call's cost.
+ * _packed.py and norm.py have checked the tensors. Taking them as buffers would double a small call's cost.
  */
 #include "binding.h"
 
@@ -167,6 +167,20 @@ static PyObject *multiply(PyObject *module, PyObject *args) {
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
+static PyObject *norm(PyObject *module, PyObject *args) {
+    const Kernels *kernels;
+    float *x, *weight, *y, eps;
+    Py_ssize_t tokens;
+    int width;
+    if (!PyArg_ParseTuple(args, "O&O&niO&fO&", find_kernels, &kernels, find_address, &x, &tokens, &width,
+                          find_address, &weight, &eps, find_address, &y))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (; tokens > 0; tokens--, x += width, y += width) kernels->norm(x, weight, eps, width, y);
+    Py_END_ALLOW_THREADS
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *use_openmp(PyObject *module, PyObject *address) {
     team_parallel = (Parallel)PyLong_AsVoidPtr(address);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
@@ -186,6 +200,7 @@ static PyMethodDef METHODS[] = {
     {"use_openmp", use_openmp, METH_O, NULL},
     {"matrix", matrix, METH_VARARGS, NULL},
     {"multiply", multiply, METH_VARARGS, NULL},
+    {"norm", norm, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -83,6 +83,9 @@ def matrix(
 def multiply(
     matrix: Matrix, x: Tensor, tokens: int, bias: Tensor | None, y: Tensor, threads: int, /
 ) -> None: ...
+def norm(
+    instructions: str, x: Tensor, tokens: int, width: int, weight: Tensor, eps: float, y: Tensor, /
+) -> None: ...
 def context_bytes(positions: int, width: int, /) -> int:
     """Of one head."""
 

@@ -12,9 +12,9 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from msr_kernels.norm import rms_norm
 from msr_llm._model.layers import Norm
 
 _TURN = "apply_rotary_pos_emb"
@@ -55,7 +55,7 @@ def _fused_norm(module: Any) -> Callable[[Tensor], Tensor] | None:
     if (offset := next(fits, None)) is None:
         return None
     if weight.dtype == torch.float32:
-        ours = partial(F.rms_norm, normalized_shape=weight.shape, weight=weight + offset, eps=eps)
+        ours = rms_norm(weight + offset, eps)
     elif weight.is_cuda:
         from msr_kernels.cuda.norm import normed
 

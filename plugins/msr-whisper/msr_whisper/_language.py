@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from msr_whisper._rows import Scores
 from msr_whisper._speech import Span
@@ -40,6 +41,16 @@ def find_change(window: Window, scores_of: Callable[[Sequence[Span]], Scores]) -
         if early[before] >= _ODDS * early[after] and late[after] >= _ODDS * late[before]:
             pieces = window.phrases(start, end, _WORDS)
             scores = scores_of(pieces)
-            lead = (scores[:, before] - scores[:, after]) * np.diff(pieces)[:, 0]
-            return pieces[int(lead.cumsum()[:-1].argmax())][1]
+            return pieces[_last_before_drop(scores[:, before] - scores[:, after], np.diff(pieces)[:, 0])][1]
     return None
+
+
+def _last_before_drop(leads: Scores, lengths: NDArray[np.int64]) -> int:
+    """The cut at which two levels, the higher first, fit the pieces' leads best.
+
+    Not where the lead turns negative: a word or two of one language may be sure, and those of the other near
+    a tie, so that a whole sentence would go to the wrong side by a hair.
+    """
+    shares = lengths.cumsum()[:-1] / lengths.sum()
+    excess = ((leads - np.average(leads, weights=lengths)) * lengths).cumsum()[:-1]
+    return int((excess / np.sqrt(shares * (1 - shares))).argmax())

@@ -5,6 +5,8 @@
 - Its parts: a `Transformer` has a `Stack` of `Layer`s of a `Shape`, which are made of `Norm`, `Rotary`,
   `GatedMlp` or a `SteppedMlp`, and `Product`s such as `Linear`. `read_layer`, `read_mlp` and `read_linear`
   make them from `Weights`, which come from `Tensors`.
+- Further parts: a `Mixture` of experts with its `SharedExpert`, and the activation `Clamped`; a `StateLayer`,
+  whose `Mixer` is a `DeltaRule` or a `ShortConv`; and `LayerInputs` for each layer's `InputGate`.
 - A model in plain torch: `Architecture` and `Model`.
 - A stage of your own: `open_engine` runs a `Transformer` as a `TokenEngine`, which makes a `Generation` of
   each `Prompt`. `open_decoder` runs a `Stack` as a `Decoder`, in a loop of your own. A `Sampler` follows a
@@ -31,8 +33,19 @@ _HOMES = {
     "msr_llm._model.architecture": ("Architecture", "Model", "Unsupported"),
     "msr_llm._model.family": ("Family", "Transformer"),
     "msr_llm._model.gguf": ("Gguf", "Keys"),
-    "msr_llm._model.layers": ("GatedMlp", "Layer", "Norm", "Rotary", "Shape", "SteppedMlp"),
-    "msr_llm._model.stack": ("Stack", "read_layer", "read_linear", "read_mlp"),
+    "msr_llm._model.experts": ("Mixture", "SharedExpert"),
+    "msr_llm._model.layers": (
+        "Clamped",
+        "GatedMlp",
+        "InputGate",
+        "Layer",
+        "Norm",
+        "Rotary",
+        "Shape",
+        "SteppedMlp",
+    ),
+    "msr_llm._model.states": ("DeltaRule", "Mixer", "ShortConv", "StateLayer"),
+    "msr_llm._model.stack": ("LayerInputs", "Stack", "read_layer", "read_linear", "read_mlp"),
     "msr_llm._model.weights": ("Weights",),
     "msr_llm._chat.prompt": ("ChatTemplate",),
     "msr_llm._engine.sampler": ("Sampler", "seed_of"),
@@ -60,20 +73,29 @@ if TYPE_CHECKING:
     from msr_llm._model.architecture import Architecture as Architecture
     from msr_llm._model.architecture import Model as Model
     from msr_llm._model.architecture import Unsupported as Unsupported
+    from msr_llm._model.experts import Mixture as Mixture
+    from msr_llm._model.experts import SharedExpert as SharedExpert
     from msr_llm._model.family import Family as Family
     from msr_llm._model.family import Transformer as Transformer
     from msr_llm._model.gguf import Gguf as Gguf
     from msr_llm._model.gguf import Keys as Keys
+    from msr_llm._model.layers import Clamped as Clamped
     from msr_llm._model.layers import GatedMlp as GatedMlp
+    from msr_llm._model.layers import InputGate as InputGate
     from msr_llm._model.layers import Layer as Layer
     from msr_llm._model.layers import Norm as Norm
     from msr_llm._model.layers import Rotary as Rotary
     from msr_llm._model.layers import Shape as Shape
     from msr_llm._model.layers import SteppedMlp as SteppedMlp
+    from msr_llm._model.stack import LayerInputs as LayerInputs
     from msr_llm._model.stack import Stack as Stack
     from msr_llm._model.stack import read_layer as read_layer
     from msr_llm._model.stack import read_linear as read_linear
     from msr_llm._model.stack import read_mlp as read_mlp
+    from msr_llm._model.states import DeltaRule as DeltaRule
+    from msr_llm._model.states import Mixer as Mixer
+    from msr_llm._model.states import ShortConv as ShortConv
+    from msr_llm._model.states import StateLayer as StateLayer
     from msr_llm._model.weights import Weights as Weights
 else:
 

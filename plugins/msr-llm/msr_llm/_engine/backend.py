@@ -41,6 +41,8 @@ class Feed:
     """The rotary position of each token after the prompt lies this far from its place in the row."""
     states: Tensor | None = None
     """For a backend with a `tap`: `[len(tokens), hidden]`, to be filled with the states at that depth."""
+    together: Sequence[range] = ()
+    """Runs of the row's places, each whole in this feed, that see each other in a layer that `sees_ahead`."""
 
 
 class Backend(Protocol):

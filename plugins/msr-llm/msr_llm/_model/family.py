@@ -13,6 +13,7 @@ from msr_llm._model.gguf import Gguf
 from msr_llm._model.layers import Activation, Attend, Layer, Norm, Rotary, Shape, capped
 from msr_llm._model.rope import reach_of, ropes_of, rotary_of
 from msr_llm._model.stack import Stack, read_layer, read_mlp, read_qkv
+from msr_llm._model.states import Carry, one_text
 from msr_llm._model.weights import Weights
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -40,8 +41,16 @@ class Transformer:
         rows = self.embedding[tokens]
         return rows if self.embedding_gain == 1 else rows.float() * self.embedding_gain
 
-    def __call__(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self.stack(x, positions, attend)
+    def __call__(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        *,
+        tokens: Tensor | None = None,
+        carry: Carry = one_text,
+    ) -> Tensor:
+        return self.stack(x, positions, attend, tokens=tokens, carry=carry)
 
     def logits(self, states: Tensor) -> Tensor:
         return capped(self.head(states).float() * self.logit_gain, self.logit_cap)

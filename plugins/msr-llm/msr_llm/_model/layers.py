@@ -14,7 +14,8 @@ from msr_kernels.products import Product
 Attend = Callable[..., Tensor]
 """`attend(layer, q, k, v, window=None, scale=None, cap=None)` caches `k` and `v`, and gives causal attention.
 
-All are `[tokens, heads, head_dim]`, with `kv_heads` for `k` and `v`. The options are those of a `Layer`.
+All are `[tokens, heads, head_dim]`, with `kv_heads` for `k` and `v`. The options are those of a `Layer`,
+which also passes any `sinks` and `sees_ahead`. With None for `k` and `v`, that layer's cache is only read.
 """
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -90,14 +91,46 @@ class Rotary:
 
 
 @attrs.frozen
+class Clamped:
+    """An activation that holds the gate below `limit`, and what it gates within it. That gains one."""
+
+    slope: float
+    limit: float
+
+    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+        gate = gate.clamp(max=self.limit)
+        return gate * (gate * self.slope).sigmoid() * (up.clamp(-self.limit, self.limit) + 1)
+
+
+_NAMED = attrs.validators.in_(tuple(_ACTIVATIONS))
+
+
+@attrs.frozen
 class GatedMlp:
     gate_up: Product
     down: Product
-    activation: Activation = attrs.field(default="silu", validator=attrs.validators.in_(tuple(_ACTIVATIONS)))
+    activation: Activation | Clamped = attrs.field(
+        default="silu", validator=attrs.validators.or_(attrs.validators.instance_of(Clamped), _NAMED)
+    )
 
     def __call__(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(x).chunk(2, dim=-1)
+        if isinstance(self.activation, Clamped):
+            return self.down(self.activation(gate, up))
         return self.down(_ACTIVATIONS[self.activation](gate) * up)
+
+
+@attrs.frozen
+class InputGate:
+    """A third part of a layer, in which the stream gates the layer's own input from `LayerInputs`."""
+
+    gate: Product
+    down: Product
+    norm: Norm
+    activation: Activation = attrs.field(default="silu", validator=_NAMED)
+
+    def __call__(self, x: Tensor, own: Tensor) -> Tensor:
+        return self.norm(self.down(_ACTIVATIONS[self.activation](self.gate(x)) * own))
 
 
 @runtime_checkable
@@ -134,27 +167,65 @@ class Layer:
     after_mlp: Norm | None = None
     gain: float = 1.0
     """Multiplies what each half adds to the stream, after any norm."""
+    sinks: Tensor | None = None
+    """`[heads]`: a score that takes its share of each head's softmax, and has no value."""
+    gated: bool = False
+    """In `qkv` each query head is followed by a gate of its width, whose sigmoid multiplies its result."""
+    v_norm: Norm | None = None
+    values_are_keys: bool = False
+    """`qkv` has no values. They are the keys, before those are normalised or turned."""
+    shares: int | None = None
+    """An earlier layer of the same heads and window, whose cache it reads. `qkv` then has only queries."""
+    sees_ahead: bool = False
+    """The tokens of one picture see each other, and not only those before them."""
+    input_gate: InputGate | None = None
+    stream_gain: float = 1.0
+    """Multiplies the whole stream, at the layer's end."""
 
     def __attrs_post_init__(self) -> None:
-        if (self.q_norm is None) != (self.k_norm is None):
+        if self.shares is None and (self.q_norm is None) != (self.k_norm is None):
             raise ValueError(f"layer {self.index} must have both q_norm and k_norm, or neither")
 
-    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+    @property
+    def qkv_heads(self) -> tuple[int, int, int]:
+        """How many heads' widths of `qkv` are queries with any gates, keys, and values."""
+        keys = self.shape.kv_heads if self.shares is None else 0
+        return self.shape.heads * (1 + self.gated), keys, 0 if self.values_are_keys else keys
+
+    def __call__(
+        self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, own: Tensor | None = None
+    ) -> Tensor:
         """`x` is `[tokens, hidden]`, of any sequences; `cos` and `sin` are from its `Rotary`."""
-        shape = self.shape
-        heads = self.qkv(self.attention_norm(x)).view(len(x), -1, shape.head_dim)
-        q, k, v = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        # Only those that are set, since the caller may have bound others to `attend`.
-        options = {"window": self.window, "scale": self.scale, "cap": self.cap}
-        given = {name: value for name, value in options.items() if value is not None}
-        attended = attend(self.index, rotate(q, cos, sin), rotate(k, cos, sin), v, **given)
+        attended = self._attended(self.attention_norm(x), cos, sin, attend)
         x = self._added(x, self.out(attended.flatten(1)), self.after_attention)
-        return self._added(x, self.mlp(self.mlp_norm(x)), self.after_mlp)
+        x = self._added(x, self.mlp(self.mlp_norm(x)), self.after_mlp)
+        if self.input_gate is not None:
+            assert own is not None
+            x = x + self.input_gate(x, own)
+        return x if self.stream_gain == 1 else x * self.stream_gain
+
+    def _attended(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        q, k, v = self.qkv(x).view(len(x), -1, self.shape.head_dim).split(self.qkv_heads, dim=1)
+        q, gate = (q[:, ::2], q[:, 1::2]) if self.gated else (q, None)
+        q = rotate(_normed(q, self.q_norm), cos, sin)
+        # Only those that are set, since the caller may have bound others to `attend`.
+        options = {"window": self.window, "scale": self.scale, "cap": self.cap, "sinks": self.sinks}
+        given = {name: value for name, value in options.items() if value is not None}
+        if self.sees_ahead:
+            given["sees_ahead"] = True
+        if self.shares is None:
+            v = _normed(k if self.values_are_keys else v, self.v_norm)
+            attended = attend(self.index, q, rotate(_normed(k, self.k_norm), cos, sin), v, **given)
+        else:
+            attended = attend(self.shares, q, None, None, **given)
+        return attended if gate is None else attended * gate.sigmoid()
 
     def _added(self, x: Tensor, update: Tensor, norm: Norm | None) -> Tensor:
-        return x.add(update if norm is None else norm(update), alpha=self.gain)
+        return x.add(_normed(update, norm), alpha=self.gain)
+
+
+def _normed(x: Tensor, norm: Norm | None) -> Tensor:
+    return x if norm is None else norm(x)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from msr_kernels.products import Product
 from msr_llm._model.layers import Activation, Attend, GatedMlp, Layer, Norm, Rotary, Shape
+from msr_llm._model.states import Carry, StateLayer, one_text
 from msr_llm._model.weights import Weights
 
 Visit = Callable[[int, Tensor], None]
@@ -15,18 +16,45 @@ Visit = Callable[[int, Tensor], None]
 
 
 @attrs.frozen
+class LayerInputs:
+    """An input of its own for each layer's `InputGate`, from a table and from the token's embedding."""
+
+    table: Tensor
+    """From `weights.embedding`: `[vocab, layers * width]`."""
+    product: Product
+    norm: Norm
+    """Of each layer's part of the product."""
+    table_gain: float = 1.0
+    product_gain: float = 1.0
+    gain: float = 1.0
+    """Multiplies the sum of the two."""
+    stand_ins: Mapping[int, int] = attrs.field(factory=dict)
+    """The tokens that take another's line of the table, as a picture's do."""
+
+    def __call__(self, x: Tensor, tokens: Tensor) -> Tensor:
+        """`[tokens, layers, width]`."""
+        lines = tokens
+        for token, other in self.stand_ins.items():
+            lines = lines.masked_fill(tokens == token, other)
+        shape = len(x), -1, len(self.norm.weight)
+        listed = (self.table[lines].float() * self.table_gain).to(x.dtype).view(shape)
+        return (self.norm((self.product(x) * self.product_gain).view(shape)) + listed) * self.gain
+
+
+@attrs.frozen
 class Stack:
     """The layers and the norm after them. It is read-only, so stages may share it."""
 
     shape: Shape
-    layers: Sequence[Layer]
+    layers: Sequence[Layer | StateLayer]
     norm: Norm
     rotary: Rotary
+    inputs: LayerInputs | None = None
 
     @property
     def rotaries(self) -> list[Rotary]:
         """Each layer's."""
-        return [layer.rotary or self.rotary for layer in self.layers]
+        return [_own_rotary(layer) or self.rotary for layer in self.layers]
 
     def reaching(self, max_seq: int, device: torch.device) -> "Stack":
         """With the rotaries for a cache of this length, on the device."""
@@ -35,18 +63,42 @@ class Stack:
     def with_rotaries(self, change: Callable[[Rotary], Rotary]) -> "Stack":
         """Layers that shared a rotary still do, and a subclass of any part stays one."""
         changed = {it: change(it) for it in {self.rotary, *self.rotaries}}
-        layers = [attrs.evolve(it, rotary=changed[it.rotary]) if it.rotary else it for it in self.layers]
+        layers = [
+            it if isinstance(it, StateLayer) or not it.rotary else attrs.evolve(it, rotary=changed[it.rotary])
+            for it in self.layers
+        ]
         return attrs.evolve(self, layers=layers, rotary=changed[self.rotary])
 
-    def __call__(self, x: Tensor, positions: Tensor, attend: Attend, visit: Visit | None = None) -> Tensor:
-        """In torch: input embeddings to the final states, after the norm."""
+    def __call__(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        visit: Visit | None = None,
+        *,
+        tokens: Tensor | None = None,
+        carry: Carry = one_text,
+    ) -> Tensor:
+        """In torch: input embeddings to the final states, after the norm. `inputs` needs the `tokens`."""
         turns = {it: [table.to(x.dtype) for table in it(positions)] for it in set(self.rotaries)}
-        for depth, (layer, rotary) in enumerate(zip(self.layers, self.rotaries, strict=True), 1):
+        inputs = None
+        if self.inputs is not None:
+            if tokens is None:
+                raise ValueError("a stack with LayerInputs needs the tokens, and not only their embeddings")
+            inputs = self.inputs(x, tokens)
+        for index, (layer, rotary) in enumerate(zip(self.layers, self.rotaries, strict=True)):
             cos, sin = turns[rotary]
-            x = layer(x, cos, sin, attend)
+            if isinstance(layer, StateLayer):
+                x = layer(x, carry)
+            else:
+                x = layer(x, cos, sin, attend, *(() if inputs is None else (inputs[:, index],)))
             if visit is not None:
-                visit(depth, x)
+                visit(index + 1, x)
         return self.norm(x)
+
+
+def _own_rotary(layer: Layer | StateLayer) -> Rotary | None:
+    return None if isinstance(layer, StateLayer) else layer.rotary
 
 
 def read_linear(weights: Weights, outputs: Mapping[str, int], inputs: int) -> Product:

@@ -14,6 +14,8 @@ from msr_kernels.blocks import Blocks, Source
 from msr_kernels.cuda.needs import kernels_run_on
 from msr_kernels.grouped import GroupedLinear, grouped
 from msr_kernels.products import Linear, Product, SlicedLinear
+from msr_llm._model.experts import Experts
+from msr_llm._model.layers import Activation, Clamped, GatedMlp
 
 _LINES, _SAMPLE_TOKENS = 8192, 128
 
@@ -30,6 +32,10 @@ class Weights:
     def read(self, name: str, *shape: int) -> Tensor:
         return self._place(self.tensors.read(name, *shape))
 
+    def floats(self, name: str, *shape: int) -> Tensor:
+        """In fp32, whatever `dtype` is."""
+        return self.tensors.read(name, *shape).to(self.device, torch.float32)
+
     def embedding(self, name: str, vocab: int, hidden: int) -> Tensor:
         """`NAME.weight`, a table of which only a few rows are used at a time. Convert those to `dtype`."""
         return self.read(f"{name}.weight", vocab, hidden)
@@ -41,6 +47,25 @@ class Weights:
     def product(self, matrix: Tensor, bias: Tensor | None = None) -> Product:
         """The product with an `[outputs, inputs]` matrix that was read earlier, such as a tied embedding."""
         return Linear(self._place(matrix), bias)
+
+    def experts(
+        self,
+        prefix: str,
+        count: int,
+        hidden: int,
+        inner: int,
+        activation: Activation | Clamped = "silu",
+        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> Experts:
+        """From `PREFIX0.gate_proj` and so on, with any biases. A checkpoint may hold them in one tensor."""
+        gate, up, down = names
+        bias = f"{prefix}0.{down}.bias" in self
+
+        def expert(own: str) -> GatedMlp:
+            gate_up = self.linear({own + gate: inner, own + up: inner}, hidden, bias)
+            return GatedMlp(gate_up, self.linear({own + down: hidden}, inner, bias), activation)
+
+        return Experts([expert(f"{prefix}{index}.") for index in range(count)])
 
     def _matrix(self, outputs: Mapping[str, int], inputs: int) -> Tensor:
         matrices = [self.tensors.read(f"{name}.weight", size, inputs) for name, size in outputs.items()]

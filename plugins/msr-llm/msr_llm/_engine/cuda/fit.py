@@ -41,6 +41,11 @@ def check_stack(stack: Stack) -> None:
 
 def _layer(layer: Layer, name: str, hidden: int) -> None:
     _expect(layer, name, Layer)
+    for field in ("sinks", "v_norm", "shares", "input_gate"):
+        if getattr(layer, field) is not None:
+            raise Unfit(f"{name} has {field}")
+    if layer.gated or layer.values_are_keys or layer.sees_ahead or layer.stream_gain != 1:
+        raise Unfit(f"{name} has a part that the kernels lack")
     heads, kv_heads, width = layer.shape.heads, layer.shape.kv_heads, layer.shape.head_dim
     if width > WIDEST_HEAD or width % 2:
         raise Unfit(f"{name}'s head size, {width}, is odd or over {WIDEST_HEAD}")

@@ -118,6 +118,11 @@ def plan_of(model: Any, shape: Shape) -> tuple[Plan, list[Norm | Unread | GatedM
 def _parts(layer: Any, hidden: int, name: str) -> list[Norm | Unread | GatedMlp]:
     """In the order of `decoder_map` in csrc/memory.c. The `GatedMlp` stands for both of its products."""
     heads, kv_heads, width = layer.shape.heads, layer.shape.kv_heads, layer.shape.head_dim
+    for field in ("sinks", "v_norm", "shares", "input_gate"):
+        if getattr(layer, field) is not None:
+            raise Unfit(f"{name} has {field}")
+    if layer.gated or layer.values_are_keys or layer.sees_ahead or layer.stream_gain != 1:
+        raise Unfit(f"{name} has a part that the kernels lack")
     mlp = _expect(layer.mlp, GatedMlp, f"{name}'s mlp")
     inner = _expect(mlp.down, Unread, f"{name}'s down").inputs
     _expect_panels(width, "head size")

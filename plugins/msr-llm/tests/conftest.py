@@ -12,7 +12,8 @@ from msr_framework.modeling import Tensors
 from msr_llm._engine.draft import Costs
 from msr_llm._engine.portable.backend import PortableBackend
 from msr_llm._loading.checkpoint import Checkpoint
-from msr_llm._model.weights import GpuWeights, Int8Weights, Weights
+from msr_llm._model.gpu_weights import GpuWeights
+from msr_llm._model.weights import Int8Weights, Weights
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

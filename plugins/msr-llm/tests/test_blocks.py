@@ -17,7 +17,8 @@ from msr_llm._engine.native.weights import PackedWeights, pack
 from msr_llm._engine.portable.backend import PortableBackend
 from msr_llm._loading.checkpoint import Checkpoint
 from msr_llm._loading.safetensors import Safetensors
-from msr_llm._model.weights import GpuWeights, Weights
+from msr_llm._model.gpu_weights import GpuWeights
+from msr_llm._model.weights import Weights
 
 TOKENS = torch.randint(259, (60,), generator=torch.Generator().manual_seed(0)).tolist()
 #: Where a block's fp16 scales lie, and how large they must be for weights of about 0.03 with no mean.

@@ -17,7 +17,7 @@ from msr_llm._engine.cuda.backend import CudaBackend
 from msr_llm._engine.portable.cache import Span, TorchCache
 from msr_llm._loading.checkpoint import Checkpoint
 from msr_llm._loading.safetensors import Safetensors
-from msr_llm._model.weights import GpuWeights
+from msr_llm._model.gpu_weights import GpuWeights
 
 DEVICE = torch.device("cuda", 0)
 # Wide enough for decoding to cut its products into parts, and long enough for several pieces.

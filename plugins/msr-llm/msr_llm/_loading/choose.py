@@ -21,8 +21,9 @@ from msr_llm._loading.four_bits import InFourBits
 from msr_llm._loading.settings import max_positions
 from msr_llm._model.architecture import Architecture, Model
 from msr_llm._model.family import Family, Transformer
+from msr_llm._model.gpu_weights import CalledGpuWeights, GpuWeights
 from msr_llm._model.stack import Stack
-from msr_llm._model.weights import CalledGpuWeights, GpuWeights, Int4Weights, Int8Weights, Weights
+from msr_llm._model.weights import Int4Weights, Int8Weights, Weights
 
 _log = logging.getLogger("msr_llm")
 _T = TypeVar("_T")

@@ -1,7 +1,6 @@
 """From a checkpoint's tensors to what a model is built from. The weights' format is decided here."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,11 @@ from torch import Tensor
 import msr_kernels
 from msr_framework.modeling import Tensors
 from msr_kernels.blocks import Blocks, Source
-from msr_kernels.cuda.needs import kernels_run_on
-from msr_kernels.grouped import GroupedLinear, grouped
-from msr_kernels.products import Linear, Product, SlicedLinear
+from msr_kernels.products import Linear, Product
 from msr_llm._model.experts import Experts
 from msr_llm._model.layers import Activation, Clamped, GatedMlp
 
-_LINES, _SAMPLE_TOKENS = 8192, 128
+_SAMPLE_TOKENS = 128
 
 
 class Weights:
@@ -94,7 +91,7 @@ class Int4Weights(Int8Weights):
         self._source = source
 
     def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Any:
-        if _is_head(outputs):
+        if is_head(outputs):
             return super().linear(outputs, inputs, bias)
         parts: list[Any] = [self._source.matrix(f"{it}.weight", size, inputs) for it, size in outputs.items()]
         matrix: Tensor | Blocks
@@ -106,69 +103,7 @@ class Int4Weights(Int8Weights):
         return msr_kernels.linear(matrix, biases, precision="int4", device=self.device)
 
 
-class GpuWeights(Weights):
-    """Matrices of floats get `bits`, if that is given. Quantised ones stay so, unless it is 16.
-
-    `sliced` is for a model that runs in the kernels. Any other would put its matrices together at each use.
-    """
-
-    def __init__(self, source: Source, device: torch.device, bits: int | None, sliced: bool = False) -> None:
-        super().__init__(source, device, torch.bfloat16)
-        self._source, self._bits, self._sliced = source, bits, sliced
-
-    def embedding(self, name: str, vocab: int, hidden: int) -> Tensor:
-        read = self._source.read if self._bits == 16 else self._source.matrix
-        if isinstance(stored := read(f"{name}.weight", vocab, hidden), Tensor):
-            return self._place(stored)
-        # In runs, since a large vocabulary would take gigabytes of the host's memory in fp32.
-        table = torch.empty(vocab, hidden, dtype=self.dtype, device=self.device)
-        for first in range(0, vocab, _LINES):
-            table[first : first + _LINES] = self._place(stored[first : first + _LINES].widened())
-        return table
-
-    def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Product:
-        read = self._source.read if self._bits == 16 else self._source.matrix
-        matrices = [read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        bits = 8 if self._bits == 4 and _is_head(outputs) else self._bits
-        return self._joined(matrices, inputs, bits, self._biases(outputs) if bias else None)
-
-    def product(self, matrix: Tensor, bias: Tensor | None = None) -> Product:
-        # Left as it is, a tied embedding is in memory only once.
-        return (
-            self._joined([matrix], matrix.shape[1], 8, bias)
-            if self._bits in (4, 8)
-            else super().product(matrix, bias)
-        )
-
-    def _joined(
-        self, matrices: list[Tensor | Blocks], inputs: int, bits: int | None, bias: Tensor | None
-    ) -> Product:
-        floats = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
-        if bits in (None, 16) and len(floats) == len(matrices):
-            make = SlicedLinear.of if self._sliced and inputs % SlicedLinear.SLICE == 0 else Linear
-            return make(torch.cat(list(map(self._place, floats))), bias)
-        parts = [part for matrix in matrices for part in grouped(matrix, bits or 8, self.device)]
-        return GroupedLinear.of(parts, inputs, bias)
-
-
-class CalledGpuWeights(GpuWeights):
-    """For a model that runs in torch. Its quantised products are our kernels all the same."""
-
-    def _joined(
-        self, matrices: list[Tensor | Blocks], inputs: int, bits: int | None, bias: Tensor | None
-    ) -> Any:
-        product = super()._joined(matrices, inputs, bits, bias)
-        quantised = isinstance(product, GroupedLinear)
-        return in_kernels(product) if quantised and kernels_run_on(self.device, self.dtype) else product
-
-
-def in_kernels(product: Product) -> Callable[[Tensor], Tensor]:
-    from msr_kernels.cuda.product import multiplied
-
-    return partial(multiplied, product=product)
-
-
-def _is_head(outputs: Mapping[str, int]) -> bool:
+def is_head(outputs: Mapping[str, int]) -> bool:
     """Four bits cost the most quality in the output matrix, and save the least."""
     return any(name.endswith("lm_head") for name in outputs)
 

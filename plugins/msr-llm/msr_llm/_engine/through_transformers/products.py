@@ -14,7 +14,8 @@ from msr_kernels.blocks import Blocks
 from msr_kernels.cuda.needs import kernels_run_on
 from msr_kernels.grouped import GROUP
 from msr_kernels.products import Linear, SlicedLinear
-from msr_llm._model.weights import in_kernels, sample_tokens
+from msr_llm._model.gpu_weights import in_kernels
+from msr_llm._model.weights import sample_tokens
 
 _Multiply = Callable[[Tensor], Tensor]
 _Make = Callable[[list[Tensor], Tensor | None], _Multiply]

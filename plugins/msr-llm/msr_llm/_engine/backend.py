@@ -42,7 +42,7 @@ class Feed:
     states: Tensor | None = None
     """For a backend with a `tap`: `[len(tokens), hidden]`, to be filled with the states at that depth."""
     together: Sequence[range] = ()
-    """Runs of the row's places, each whole in this feed, that see each other in a layer that `sees_ahead`."""
+    """A run of places that see each other in a layer that `sees_ahead`. It is then the whole feed."""
 
 
 class Backend(Protocol):
@@ -51,7 +51,7 @@ class Backend(Protocol):
     name: str
     """What a request's diagnostics call it."""
     max_feed_tokens: int
-    """The most tokens in one feed."""
+    """The most tokens in one feed, unless they are `together`."""
     prompt_tokens_per_step: int
     """No further prompt is read in a step that has this many prompt tokens."""
     reuse_multiple: int
@@ -94,7 +94,7 @@ class Paged(Backend, Protocol):
     """Its rows share one store of positions, which may be too small for all of them."""
 
     def reusable(self, row: int, length: int) -> int:
-        """The longest start of the row, up to `length`, for which it still holds every layer's window."""
+        """The longest start of the row, up to `length`, for which it holds every layer's window or state."""
 
     def reserve(self, row: int, start: int, end: int) -> bool:
         """Makes room for the row to write these positions, or takes none and says that there is too little.
@@ -103,7 +103,10 @@ class Paged(Backend, Protocol):
         """
 
     def mark(self, row: int, lengths: Sequence[int]) -> None:
-        """Sets the starts of the row, at most two, that are to stay `reusable` as it grows past them."""
+        """Sets the starts of the row that are to stay `reusable` as it grows past them.
+
+        A window is kept at the first two. A state is kept at each at which a feed ends, while there is room.
+        """
 
     def keep(self, row: int, length: int) -> None:
         """Gives back the row's room past its first `length` positions."""

@@ -107,10 +107,15 @@ class Draft:
         start = backend.reusable(row, min(common_length(held, tokens), len(tokens) - 1))
         del held[start:]
         end = start + min(backend.prompt_tokens_per_step // sharing, backend.max_feed_tokens)
+        marks = [reply.prompt_end - 1]
+        if getattr(backend, "keeps_states", False):
+            # Its state cannot be taken back past wrong guesses, so the next round goes on from before them.
+            marks += [*reply.prompt.marks, len(tokens)]
+            end = min([end, *(mark for mark in reply.prompt.marks if mark > start)])
         # It may lack the large model's last control tokens. Any other in their place only spoils guesses.
         piece = [token if token < self._vocab else 0 for token in tokens[start:end]]
         backend.keep(row, start)
-        backend.mark(row, [reply.prompt_end - 1])
+        backend.mark(row, marks)
         return Feed(row, start, piece, sample=end >= len(tokens))
 
 

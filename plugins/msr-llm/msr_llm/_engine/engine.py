@@ -61,6 +61,10 @@ class TokenEngine:
             raise ValueError(
                 f"embeds has the shape {tuple(prompt.embeds.shape)}, but levels is {self._levels}"
             )
+        if (run := max(map(len, prompt.together), default=0)) > (
+            most := getattr(self._backend, "longest_run", 0)
+        ):
+            raise ValueError(f"a medium has {run} tokens that see each other, but this model takes {most}")
         limit = min(count + sampling.max_tokens, self._max_seq)
         states = None if self._state is None else self._state.new_empty(count, len(self._state))
         return Generation(next(self._arrivals), prompt, sampling, take, allowed, limit, states)
@@ -95,10 +99,10 @@ class TokenEngine:
             self._draft.close()
 
     def _feeds(self, generations: Sequence[Generation]) -> _Plan:
-        plan, most = {}, self._backend.max_feed_tokens
+        plan, most, multiple = {}, self._backend.max_feed_tokens, self._backend.reuse_multiple
         for generation in generations:
             try:
-                plan[generation] = generation.next_feed(most)
+                plan[generation] = generation.next_feed(most, multiple)
             except ValueError as error:
                 # One request's grammar must not fail its neighbours.
                 generation.ended, generation.error = True, error
@@ -137,3 +141,4 @@ class TokenEngine:
             generation.ended, generation.error = True, error
         if feed.guesses and self._draft is not None:
             self._draft.note(generation, right)
+            self._rows.settle(generation)

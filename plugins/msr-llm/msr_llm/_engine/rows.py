@@ -10,7 +10,10 @@ from collections.abc import Collection, Iterable, Sequence
 from torch import Tensor
 
 from msr_llm._engine.backend import Backend, Paged
-from msr_llm._engine.generation import Generation
+from msr_llm._engine.generation import Generation, Prompt
+
+# Reading this many tokens again costs about as much as the pass that a further cut in a prompt would add.
+_CLOSE = 16
 
 
 class Rows:
@@ -44,6 +47,11 @@ class Rows:
         if start < generation.prompt_end or self._backend.reuse_multiple == 1:
             self._prefixes.extend(generation.row, generation.keys[start : start + count])
 
+    def settle(self, generation: Generation) -> None:
+        """After a pass with guesses: gives back the states after the wrong ones."""
+        if self._paged is not None and getattr(self._paged, "keeps_states", False):
+            self._paged.keep(generation.row, generation.position)
+
     def release(self, generation: Generation) -> None:
         if generation in self._seated:
             self._seated.remove(generation)
@@ -65,7 +73,9 @@ class Rows:
                 break
             if self._grow(it, paused) if it.has_room else not is_full and self._admit(it, paused):
                 chosen.append(it)
-                tokens_left -= min(it.unread, self._backend.max_feed_tokens)
+                tokens_left -= (
+                    it.feed_end(self._backend.max_feed_tokens, self._backend.reuse_multiple) - it.position
+                )
             else:
                 is_full = True
         # A window's pages are taken a piece at a time, so a reader may have taken a chosen one's.
@@ -113,8 +123,9 @@ class Rows:
 class PrefixCache:
     """Remembers the keys that each row holds, and finds the furthest place from which a prompt can go on.
 
-    Not every place will do, since a layer with a window has given back what lies behind it. So a row is
-    marked where later prompts are likely to part from it: at its prompt's end, and where it parted itself.
+    Not every place will do, since a layer with a window has given back what lies behind it, and a state
+    cannot be taken back. So a row is marked where later prompts are likely to part from it: at its prompt's
+    end, where it parted itself, and where the prompt says.
     """
 
     def __init__(self, backend: Backend, rows: int) -> None:
@@ -129,7 +140,7 @@ class PrefixCache:
         """Gives it a row, and the position up to which that row now holds its prompt."""
         if not self._free:
             raise RuntimeError(f"all {len(self._keys)} rows are taken: release a generation that has ended")
-        source, length, shared = self._best(generation.keys)
+        source, length, shared = self._best(generation.prompt, generation.keys)
         # Going on in place saves a copy, but is not worth the loss of another conversation.
         in_place = source in self._free and 4 * shared[source] >= 3 * len(self._keys[source])
         generation.row = source if in_place else self._free[0]
@@ -140,7 +151,7 @@ class PrefixCache:
         """The same in its own row, which has been emptied."""
         # Another's prompt may hold this reply's text, but then with other bits.
         end = None if self._backend.reuse_multiple == 1 else generation.prompt_end + 1
-        source, length, shared = self._best(generation.keys[:end])
+        source, length, shared = self._best(generation.prompt, generation.keys[:end])
         self._fill(generation, source, length, max(shared))
 
     def extend(self, row: int, keys: Sequence[int]) -> None:
@@ -160,17 +171,17 @@ class PrefixCache:
             self.forget(row)
         return row is not None
 
-    def _best(self, keys: Sequence[int]) -> tuple[int, int, list[int]]:
+    def _best(self, prompt: Prompt, keys: Sequence[int]) -> tuple[int, int, list[int]]:
         """The row to go on from and at what length, and how far each row agrees with the keys."""
         shared = [common_length(held, keys) for held in self._keys]
         ranked = sorted(range(len(shared)), key=lambda row: (shared[row], row in self._free), reverse=True)
         best, longest = ranked[0], 0
         for row in ranked:
             # The last position is always computed, for its logits.
-            if (length := self._aligned(min(shared[row], len(keys) - 1))) <= longest:
+            if (length := self._aligned(prompt, min(shared[row], len(keys) - 1))) <= longest:
                 break
             while self._paged is not None and (held := self._paged.reusable(row, length)) < length:
-                length = self._aligned(held)
+                length = self._aligned(prompt, held)
             if length > longest:
                 best, longest = row, length
         return best, longest, shared
@@ -186,16 +197,25 @@ class PrefixCache:
         self._keys[row], self._states[row], generation.position = generation.keys[:length], states, length
         if self._paged is not None:
             self._paged.keep(row, length)
-            last = generation.prompt_end - 1
-            self._paged.mark(row, [self._aligned(min(parting, last)), self._aligned(last)])
+            self._mark(self._paged, generation, parting)
+
+    def _mark(self, backend: Paged, generation: Generation, parting: int) -> None:
+        prompt, last = generation.prompt, generation.prompt_end - 1
+        marks = [self._aligned(prompt, min(it, last)) for it in (parting, last, *prompt.marks)]
+        backend.mark(generation.row, marks)
+        if getattr(backend, "keeps_states", False):
+            generation.stops = stops = marks[2:]
+            for mark in marks[:2]:
+                if not any(0 <= mark - it < _CLOSE for it in (generation.position, *stops)):
+                    stops.append(mark)
 
     def _cut(self, row: int, length: int) -> None:
         del self._keys[row][length:]
         if self._paged is not None:
             self._paged.keep(row, length)
 
-    def _aligned(self, length: int) -> int:
-        return length - length % self._backend.reuse_multiple
+    def _aligned(self, prompt: Prompt, length: int) -> int:
+        return prompt.cut_before(length, self._backend.reuse_multiple)
 
 
 def common_length(held: Sequence[int], keys: Sequence[int]) -> int:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import cast
+from typing import Any, cast
 
 import attrs
 import torch
@@ -17,12 +17,14 @@ from msr_llm._engine.sampler import Sampler
 from msr_llm._model.architecture import Model
 from msr_llm._model.family import Transformer
 from msr_llm._model.layers import Layer, Shape
+from msr_llm._model.states import StateLayer
 
 
 class TorchBackend(ABC):
     """Each piece of a prompt has a pass of its own, and single tokens share one. A subclass runs them."""
 
     name = "torch"
+    keeps_states, longest_run = False, 0
 
     def __init__(self, vocab: int, max_batch: int, device: torch.device) -> None:
         self.max_feed_tokens = self.reuse_multiple = self.prompt_tokens_per_step = (
@@ -81,7 +83,7 @@ class TorchBackend(ABC):
 
 
 class PortableBackend(TorchBackend):
-    """Runs any `Model`. Embeddings with levels, and a `tap`, are for a `Transformer`.
+    """Runs any `Model`. Embeddings with levels, states, runs and a `tap` are for a `Transformer`.
 
     A matrix product's rounding depends on its shape, and no seeded request's shapes may depend on another's.
     So a decoding pass with a seeded request in it is padded to `max_batch` tokens.
@@ -98,19 +100,30 @@ class PortableBackend(TorchBackend):
         cache_tokens: int | None = None,
         tap: int = 0,
         layers: Mapping[int, tuple[Shape, int | None]] | None = None,
+        longest_run: int = 0,
     ) -> None:
         """`layers` gives each layer's heads and window, for a model that is not made of parts."""
         super().__init__(shape.vocab, max_batch, device)
         # Any other model names its windows only as it attends, and so must be given all that they could see.
         layers = layers or dict.fromkeys(range(shape.layers), (shape, None))
+        states: dict[int, int] = {}
+        self._takes_tokens = False
         if isinstance(model, Transformer):
             model = attrs.evolve(model, stack=model.stack.reaching(max_seq, device))
             layers = {
-                it.index: (it.shape, it.window if type(it) is Layer else None) for it in model.stack.layers
+                it.index: (it.shape, it.window if type(it) is Layer else None)
+                for it in model.stack.layers
+                if not isinstance(it, StateLayer) and it.shares is None
             }
+            states = {
+                it.index: it.mixer.state_size for it in model.stack.layers if isinstance(it, StateLayer)
+            }
+            self._takes_tokens = model.stack.inputs is not None
+        self.keeps_states, self.longest_run = bool(states), longest_run
         self._model, self._dtype, self._tap = model, dtype, tap
+        most_fed = max(self.max_feed_tokens, longest_run)
         self._cache = TorchCache(
-            layers, max_batch, max_seq, dtype, device, cache_tokens, self.max_feed_tokens
+            layers, max_batch, max_seq, dtype, device, cache_tokens, most_fed, states, self.reuse_multiple
         )
         self._pages = self._cache.pages
 
@@ -138,13 +151,14 @@ class PortableBackend(TorchBackend):
         start, count = feed.start, len(feed.tokens)
         x = self.embed(feed.tokens) if feed.embeds is None else feed.embeds.to(self._device, self._dtype)
         positions = torch.arange(start, start + count) if feed.positions is None else feed.positions
-        positions, attend = positions.to(self._device), self._cache.attend([Span(feed.row, start, count)])
+        positions, spans = positions.to(self._device), [Span(feed.row, start, count, bool(feed.together))]
+        attend, extras = self._cache.attend(spans), self._extras(spans, feed.tokens)
         if x.dim() == 2 and feed.states is None:
-            states = self._model(x, positions, attend)
+            states = self._model(x, positions, attend, **extras)
         else:
             x = x.view(count, -1, x.shape[-1])
             tapped, visit = tap_and_add(x, self._tap)
-            states = cast(Transformer, self._model).stack(x[:, 0], positions, attend, visit)
+            states = cast(Transformer, self._model).stack(x[:, 0], positions, attend, visit, **extras)
             if feed.states is not None:
                 feed.states.copy_(tapped)
         return self._model.logits(states[-1:])[0] if feed.sample else None
@@ -158,11 +172,19 @@ class PortableBackend(TorchBackend):
 
     def _decode(self, feeds: Sequence[Feed]) -> Sequence[Tensor]:
         padding = self._max_batch - len(feeds) if any(self._seeded[feed.row] for feed in feeds) else 0
-        x = F.pad(self.embed([feed.tokens[0] for feed in feeds]), (0, 0, 0, padding))
+        tokens, spans = [feed.tokens[0] for feed in feeds], [Span(feed.row, feed.start, 1) for feed in feeds]
+        x = F.pad(self.embed(tokens), (0, 0, 0, padding))
         positions = torch.tensor(
             [feed.start + feed.shift for feed in feeds] + [0] * padding, device=self._device
         )
         states = self._model(
-            x, positions, self._cache.attend([Span(feed.row, feed.start, 1) for feed in feeds])
+            x, positions, self._cache.attend(spans), **self._extras(spans, tokens + [0] * padding)
         )
         return self._model.logits(states)[: len(feeds)].unbind()
+
+    def _extras(self, spans: Sequence[Span], tokens: Sequence[int]) -> dict[str, Any]:
+        """Only what the model's parts need, since a plain `Model` takes neither."""
+        extras: dict[str, Any] = {"carry": self._cache.carry(spans)} if self.keeps_states else {}
+        if self._takes_tokens:
+            extras["tokens"] = torch.tensor(tokens, device=self._device)
+        return extras

@@ -8,6 +8,7 @@ from torch import Tensor
 from msr_llm._config import Sampling
 from msr_llm._engine.portable.cache import Span, TorchCache
 from msr_llm._engine.sampler import Sampler, Samplers
+from msr_llm._model.layers import Layer
 from msr_llm._model.stack import Stack, Visit
 
 
@@ -21,6 +22,11 @@ class Decoder:
     """The most tokens in one `read`."""
 
     def __init__(self, stack: Stack, rows: int, max_seq: int, levels: int = 1, tap: int = 0) -> None:
+        if stack.inputs is not None or not all(isinstance(layer, Layer) for layer in stack.layers):
+            raise ValueError(
+                "a Decoder has no tokens and may go back to any place, so it cannot run LayerInputs or a "
+                "StateLayer; use open_engine"
+            )
         self.rows, self.levels, self.tap = rows, levels, tap
         self.device, self.dtype = stack.norm.weight.device, stack.norm.weight.dtype
         self._stack = stack.reaching(max_seq, self.device)
@@ -59,7 +65,11 @@ class Decoder:
 
     def _allocate(self, max_seq: int) -> None:
         # The caller may go back to any place, so no window's pages are given back.
-        layers = {layer.index: (layer.shape, None) for layer in self._stack.layers}
+        layers = {
+            layer.index: (layer.shape, None)
+            for layer in self._stack.layers
+            if isinstance(layer, Layer) and layer.shares is None
+        }
         # Row -1 is the spare one at the end.
         self._cache = TorchCache(layers, self.rows + 1, max_seq, self.dtype, self.device)
 

@@ -4,7 +4,8 @@ Rates are measured as in `llm_cpu.py`, with no torch in llama.cpp's process. A s
 its first import to the first token, with the files in the system's cache. There llama.cpp's process imports
 torch too, and it is given the better of its figures with and without mapping the file.
 
-`--model gemma-3-1b` has that model's shape and a vocabulary as large, with seeded weights.
+A `--model` of `seeded.MODELS` has that model's shape, with seeded weights. Of a large mixture only some
+`--layers` are made, with all their experts, and with the same share of the vocabulary as of the layers.
 """
 
 import argparse
@@ -41,12 +42,12 @@ ask(1)
 """
 
 
-def artifacts_of(model, kind):
+def artifacts_of(model, kind, layers):
     """The forms in which MSR can start the model, by name."""
     import peer_llama
 
-    found = {"GGUF": str(peer_llama.gguf_file(model, kind))}
-    if model != seeded.GEMMA:
+    found = {"GGUF": str(peer_llama.gguf_file(model, kind, layers))}
+    if model not in seeded.MODELS:
         found |= {
             "safetensors": str(checkpoint_folder(model)),
             "safetensors, named as on the hub": f"hf:{model}",
@@ -76,10 +77,10 @@ def msr_reader(file):
     return lambda text: tokenizer.encode(text).ids, logits
 
 
-def peer_reader(model, kind):
+def peer_reader(file):
     import peer_llama
 
-    llama = peer_llama.load(model, n_ctx=WINDOW, kind=kind, logits_all=True)
+    llama = peer_llama.load(Path(file), n_ctx=WINDOW, logits_all=True)
 
     def logits(tokens):
         llama.reset()
@@ -99,15 +100,15 @@ def perplexity(reader, limit):
     return math.exp(loss / (len(tokens) - 1)), tokens
 
 
-def perplexity_row(model, kind, file, limit):
+def perplexity_row(file, limit):
     ours, our_tokens = Apart(msr_reader, file).call(perplexity, limit)
-    theirs, their_tokens = Apart(peer_reader, model, kind).call(perplexity, limit)
+    theirs, their_tokens = Apart(peer_reader, file).call(perplexity, limit)
     assert our_tokens == their_tokens
     return compare(f"perplexity of {len(our_tokens)} tokens", {"msr": ours, "llama.cpp": theirs})
 
 
-def contenders(model, kind, file):
-    return {"msr": Apart(warmed_up, Msr, model, file), "llama.cpp": Apart(warmed_up, LlamaCpp, model, kind)}
+def contenders(file):
+    return {"msr": Apart(warmed_up, Msr, None, file), "llama.cpp": Apart(warmed_up, LlamaCpp, Path(file))}
 
 
 def start_rows(artifacts, rounds):
@@ -135,23 +136,31 @@ def start_rows(artifacts, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--kind", default="Q4_K_M")
+    parser.add_argument("--model", default=MODEL, help=f"a repository, or one of {', '.join(seeded.MODELS)}")
+    parser.add_argument("--kind", help="Q4_K_M, unless the model is published in another")
+    parser.add_argument("--layers", type=int)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, help="measure perplexity on only this many")
     works = [*WORK, "perplexity", "start"]
-    parser.add_argument("--work", nargs="+", choices=works, default=works)
+    parser.add_argument(
+        "--work", nargs="*", choices=works, default=works, help="with none, only make the file"
+    )
     args = parser.parse_args()
+    shape = seeded.MODELS.get(args.model)
+    if args.layers and not (shape and shape.layers):
+        parser.error(f"{args.model} is only made whole")
+    kind, layers = (shape.kind, args.layers or shape.layers) if shape else ("Q4_K_M", None)
     # Apart, because making the file imports torch and starts llama.cpp's threads.
-    artifacts = Apart(artifacts_of, args.model, args.kind).call(dict)
-    file = artifacts["GGUF"]
+    artifacts = Apart(artifacts_of, args.model, args.kind or kind, layers).call(dict)
+    print(file := artifacts["GGUF"])
     rates = [work for work in args.work if work in WORK]
-    rows = rate_rows(contenders(args.model, args.kind, file), rates, args.rounds) if rates else []
-    if "perplexity" in args.work and args.model != seeded.GEMMA:
-        rows.append(perplexity_row(args.model, args.kind, file, args.tokens))
+    rows = rate_rows(contenders(file), rates, args.rounds) if rates else []
+    if "perplexity" in args.work and not shape:
+        rows.append(perplexity_row(file, args.tokens))
     if "start" in args.work:
         rows += start_rows(artifacts, args.rounds)
-    report("llm_gguf" if args.model == MODEL else f"llm_gguf_{Path(args.model).name}", rows)
+    if rows:
+        report("llm_gguf" if args.model == MODEL else f"llm_gguf_{Path(args.model).name}", rows)
 
 
 if __name__ == "__main__":

@@ -16,41 +16,51 @@ from measure import THREADS, checkpoint_folder
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path.home() / ".cache" / "msr-bench"
 PACKAGE = "llama-cpp-python"
-GEMMA_TEMPLATE = (
-    "{% for m in messages %}<start_of_turn>{{ m.role }}\n{{ m.content }}<end_of_turn>\n{% endfor %}"
-    "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
-)
+# The converter knows a tokenizer's rule only by the tokens of a published vocabulary, so ours name theirs.
+_CONVERTER = """
+import sys
+sys.path.insert(0, sys.argv.pop(1))
+import convert_hf_to_gguf
+from conversion.base import TextModel
+known = TextModel.get_vocab_base_pre
+TextModel.get_vocab_base_pre = lambda self, it: it.init_kwargs.get("gguf_rule") or known(self, it)
+convert_hf_to_gguf.main()
+"""
 
 
-def load(repo=MODEL, threads=THREADS, n_ctx=2048, kind="Q8_0", **options):
-    """A `Llama` whose `create_chat_completion` uses the checkpoint's own tokenizer and chat template."""
+def load(model=MODEL, threads=THREADS, n_ctx=2048, kind="Q8_0", **options):
+    """A `Llama`, of a file or a repository, that uses the checkpoint's own tokenizer and chat template."""
     # Flash attention is the faster choice on a CPU too, and llama.cpp's own default.
     settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True, "verbose": False}
-    return llama_cpp.Llama(str(gguf_file(repo, kind)), n_ctx=n_ctx, **settings | options)
+    file = model if isinstance(model, Path) else gguf_file(model, kind)
+    return llama_cpp.Llama(str(file), n_ctx=n_ctx, **settings | options)
 
 
-def gguf_file(model=MODEL, kind="Q8_0"):
-    """Of a repository of the hub, or of `seeded.GEMMA`. It is made at first use."""
-    path = CACHE / f"{model.replace('/', '--')}-{kind}.gguf"
+def gguf_file(model=MODEL, kind="Q8_0", layers=None):
+    """Of a repository of the hub, or of one of `seeded.MODELS`. It is made at first use."""
+    path = CACHE / f"{model.replace('/', '--')}{f'-{layers}-layers' if layers else ''}-{kind}.gguf"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
-        if model == seeded.GEMMA:
+        if model in seeded.MODELS:
             with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-                seeded.write_model(Path(scratch), **seeded.GEMMA_3_1B)
-                _write_gemma_tokenizer(Path(scratch))
+                _write_seeded(Path(scratch), seeded.MODELS[model], layers)
                 convert(Path(scratch), path, kind)
         else:
             convert(checkpoint_folder(model), path, kind)
     return path
 
 
-def convert(folder, target, kind):
+def convert(folder, target, kind, *options):
     """As published files are made: by llama.cpp's converter and then, unless for floats, its quantiser."""
     wide, partial = target.with_suffix(".wide"), target.with_suffix(".partial")
     is_wide = kind in ("F32", "F16", "BF16")
-    options = ["--outfile", wide, "--outtype", kind.lower() if is_wide else "f16"]
+    options = ["--outfile", wide, "--outtype", kind.lower() if is_wide else "f16", *options]
+    settings = json.loads((folder / "config.json").read_text())
+    if settings["model_type"].startswith("qwen3_5") and not settings.get("mtp_num_hidden_layers"):
+        # transformers leaves out the layer that guesses ahead.
+        options.append("--no-mtp")
     done = subprocess.run(
-        [sys.executable, source() / "convert_hf_to_gguf.py", folder, *options], capture_output=True, text=True
+        [sys.executable, "-c", _CONVERTER, source(), folder, *options], capture_output=True, text=True
     )
     if done.returncode:
         raise RuntimeError(f"llama.cpp could not convert {folder}:\n{done.stderr[-2000:]}")
@@ -58,6 +68,7 @@ def convert(folder, target, kind):
         return wide.replace(target)
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype, params.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), THREADS
+    params.max_buf_size = 2**28
     if llama_cpp.llama_model_quantize(bytes(wide), bytes(partial), ctypes.byref(params)):
         raise RuntimeError(f"llama.cpp could not quantise {folder} as {kind}")
     wide.unlink()
@@ -80,13 +91,17 @@ def source():
     return folder
 
 
+def vocabulary_keys(name):
+    from msr_llm._loading.gguf.reader import read_header
+
+    return read_header(source() / f"models/ggml-vocab-{name}.gguf")[0]
+
+
 def write_sentencepiece(folder, vocabulary, renamed=None):
     """Writes the `tokenizer.model` that the converter wants, from one of llama.cpp's real vocabularies."""
     from sentencepiece import sentencepiece_model_pb2 as proto
 
-    from msr_llm._loading.gguf.reader import read_header
-
-    keys, _ = read_header(source() / f"models/ggml-vocab-{vocabulary}.gguf")
+    keys = vocabulary_keys(vocabulary)
     tokens, scores, types = (keys[f"tokenizer.ggml.{key}"] for key in ("tokens", "scores", "token_type"))
     if len(set(scores)) == 1:
         # The file has merges instead, and its tokens are in their order.
@@ -103,10 +118,44 @@ def write_sentencepiece(folder, vocabulary, renamed=None):
     (folder / "tokenizer.model").write_bytes(model.SerializeToString())
 
 
-def _write_gemma_tokenizer(folder):
-    """Gemma 4's vocabulary, which is as large, with Gemma 3's marks for turns."""
-    write_sentencepiece(folder, "gemma-4", {"<|turn>": "<start_of_turn>", "<turn|>": "<end_of_turn>"})
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": GEMMA_TEMPLATE}))
+def write_tokenizer(folder, vocabulary, size, controls, template):
+    """Writes a `tokenizer.json` with the first tokens of one of llama.cpp's vocabularies, and `controls`."""
+    from msr_llm._loading.gguf.tokenizer import read_tokenizer
+    from msr_llm._model.gguf import Keys
+
+    keys, prefix = vocabulary_keys(vocabulary), "tokenizer.ggml."
+    tokens, types = keys[f"{prefix}tokens"], keys[f"{prefix}token_type"]
+    if size < len(tokens):
+        tokens, types = (it[: size - len(controls)] for it in (tokens, types))
+        kept = set(tokens)
+        merges = [it for it in keys[f"{prefix}merges"] if kept >= {*it.split(" "), it.replace(" ", "")}]
+        keys |= {f"{prefix}tokens": tokens, f"{prefix}token_type": types, f"{prefix}merges": merges}
+    tokenizer, fields, _ = read_tokenizer(Keys(keys))
+    tokenizer.add_special_tokens(list(controls))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "gguf_rule": keys.get(f"{prefix}pre"),
+        "bos_token": fields["opening"] or None,
+        "eos_token": controls[-1],
+        "extra_special_tokens": controls,
+        "chat_template": template,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def _write_seeded(folder, model, layers):
+    settings, template = model.cut_to(layers), model.template
+    # The converter would widen a whole tensor of bf16 at once.
+    seeded.write_model(folder, "float16", **settings)
+    if template.endswith(".jinja"):
+        template = (source() / "models/templates" / template).read_text()
+    if settings["model_type"] == "gemma3_text":
+        # Gemma 4's vocabulary is as large.
+        write_sentencepiece(folder, "gemma-4", dict(zip(("<|turn>", "<turn|>"), model.controls, strict=True)))
+        (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    else:
+        write_tokenizer(folder, model.vocabulary, settings["vocab_size"], model.controls, template)
 
 
 class Batched:

@@ -23,16 +23,35 @@ class _Reader(gguf.GGUFReader):
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         kind = np.dtype(dtype)
-        if (end := int(offset) + int(count) * kind.itemsize) > len(self.data):
-            raise _CutOff(f"it has {len(self.data):,} bytes, but needs at least {end:,}")
+        self._reach(int(offset) + int(count) * kind.itemsize)
         return np.frombuffer(self.data, kind, int(count), int(offset))
 
+    def _reach(self, end: int) -> None:
+        if end > len(self.data):
+            raise _CutOff(f"it has {len(self.data):,} bytes, but needs at least {end:,}")
+
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        # A plain number, because comparing NumPy's with an enum takes most of the time otherwise.
-        raw_type = int(raw_type)
-        if raw_type == gguf.GGUFValueType.ARRAY and self._get(orig_offs + 4, np.uint64)[0] > _LONGEST_LIST:
+        """A list is one part. The package makes two arrays for each token and merge, which takes seconds."""
+        if raw_type != gguf.GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        kind = gguf.GGUFValueType(self._get(orig_offs, np.uint32)[0])
+        if (count := int(self._get(orig_offs + 4, np.uint64)[0])) > _LONGEST_LIST:
             raise ValueError(f"a list has more than {_LONGEST_LIST:,} items")
-        return super()._get_field_parts(orig_offs, raw_type)
+        end, items, data = int(orig_offs) + 12, [], memoryview(self.data)
+        if kind == gguf.GGUFValueType.STRING:
+            for _ in range(count):
+                start = end + 8
+                self._reach(end := start + int.from_bytes(data[end:start], "little"))
+                items.append(str(data[start:end], "utf-8"))
+        elif kind == gguf.GGUFValueType.ARRAY:
+            for _ in range(count):
+                size, [inner], _, _ = self._get_field_parts(end, kind)
+                end += size
+                items.append(inner)
+        else:
+            values = self._get(end, self.gguf_scalar_to_np[kind], count)
+            end, items = end + values.nbytes, values.tolist()
+        return end - orig_offs, [items], [0], [gguf.GGUFValueType.ARRAY]
 
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
         for field in fields:
@@ -54,7 +73,10 @@ def read_header(path: Path) -> tuple[dict[str, Any], list[gguf.ReaderTensor]]:
         raise ValueError("it is big-endian, which is not supported")
     try:
         reader = _Reader(path)
-        keys = {name: field.contents() for name, field in reader.fields.items()}
+        keys = {
+            name: field.parts[-1] if isinstance(field.parts[-1], list) else field.contents()
+            for name, field in reader.fields.items()
+        }
     except _CutOff as error:
         raise ValueError(f"it is cut off or damaged: {error}") from None
     except NotImplementedError as error:

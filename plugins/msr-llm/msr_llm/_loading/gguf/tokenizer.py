@@ -19,6 +19,7 @@ _SIGNS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _QWEN2 = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
+_QWEN35 = rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 _GPT4O = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+{_ENDINGS}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDINGS}?"
@@ -28,18 +29,21 @@ _GPT4O = (
 _PATTERNS = {
     "gpt-2": [_GPT2],
     **{name: [r"\p{N}", _GPT2] for name in ("smollm", "refact", "starcoder")},
-    **{name: [_LLAMA3] for name in ("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "dbrx")},
+    **{name: [_LLAMA3] for name in ("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "dbrx", "lfm2")},
     **{name: [_QWEN2] for name in ("qwen2", "deepseek-r1-qwen")},
-    "tekken": [_TEKKEN],
+    "qwen35": [_QWEN35],
+    **{name: [_TEKKEN] for name in ("tekken", "pixtral")},
     "gpt-4o": [_GPT4O],
 }
 # These take a word that is a token as it is, without merging, and start a prompt with their first token.
-_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken")
+_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "lfm2", "tekken", "pixtral")
 # Files often name only one of the tokens that end a reply, and some mark the others as plain text.
 _ENDS = (
-    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"),
-    *("<|endoftext|>", "<|end_of_text|>", "<eos>"),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|return|>"),
+    *("<|call|>", "<|tool_response>", "<|endoftext|>", "<|end_of_text|>", "<eos>"),
 )
+# Where there are tokens to end a reply and a call, this one only ends one of a reply's messages.
+_BETWEEN_MESSAGES, _AFTER_MESSAGES = "<|end|>", {"<|return|>", "<|call|>"}
 # Where it is no control token, it is HTML's.
 _END_IF_CONTROL = "</s>"
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -48,14 +52,23 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 def read_tokenizer(all_keys: Keys) -> tuple[Tokenizer, dict[str, Any], list[int]]:
     """Also gives the other fields of a `Vocabulary`, and the tokens that end a reply."""
     keys = all_keys.under("tokenizer.ggml.")
-    if (model := keys.get("model", str)) not in ("gpt2", "llama"):
-        raise ValueError(f"its tokenizer {model!r} is not gpt2 (byte-level BPE) or llama (SentencePiece)")
+    if (model := keys.get("model", str)) not in ("gpt2", "llama", "gemma4"):
+        raise ValueError(
+            f"its tokenizer {model!r} is not gpt2 (byte-level BPE), llama (SentencePiece) or gemma4 (BPE)"
+        )
     tokens = keys.items("tokens", str)
     types = keys.items("token_type", int, len(tokens))
     # Tokens that only fill the embedding's last rows have no text.
     used = max((n + 1 for n, kind in enumerate(types) if kind != TokenType.UNUSED), default=0)
     vocab = {token: number for number, token in enumerate(tokens[:used])}
-    tokenizer = _byte_level(keys, vocab) if model == "gpt2" else _sentencepiece(keys, vocab, tokens, types)
+    if model == "gpt2":
+        tokenizer = _byte_level(keys, vocab)
+    else:
+        merges = _scored_merges(keys, vocab, types) if model == "llama" else _listed_merges(keys, vocab)
+        unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
+        tokenizer = _of_characters(
+            vocab, merges, unknown, keys.get("add_space_prefix", bool, model == "llama")
+        )
     controls: list[str] = []
     added: list[str] = []
     for token, kind in zip(tokens, types, strict=True):
@@ -70,6 +83,8 @@ def read_tokenizer(all_keys: Keys) -> tuple[Tokenizer, dict[str, Any], list[int]
     named = {role: tokens[n] for role in roles if 0 <= (n := keys.get(f"{role}_token_id", int, -1)) < used}
     names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
     opens = keys.get("add_bos_token", bool, model == "llama" or keys.get("pre", str, "") in _WHOLE_WORDS)
+    # Early files of this kind say no, and their models then write nonsense.
+    opens |= model == "gemma4"
     fields = {
         "template": _template(all_keys),
         "special_tokens": {name: named[role] for role, name in names.items() if role in named},
@@ -77,6 +92,8 @@ def read_tokenizer(all_keys: Keys) -> tuple[Tokenizer, dict[str, Any], list[int]
     }
     ends = {named[role] for role in ("eos", "eot", "eom") if role in named}
     ends |= {*_ENDS, _END_IF_CONTROL}.intersection(controls)
+    if ends >= _AFTER_MESSAGES:
+        ends.discard(_BETWEEN_MESSAGES)
     return tokenizer, fields, sorted(vocab[token] for token in ends)
 
 
@@ -86,15 +103,19 @@ def _template(keys: Keys) -> str | dict[str, str]:
     return {"default": default, "tool_use": with_tools} if default and with_tools else default
 
 
-def _byte_level(keys: Keys, vocab: dict[str, int]) -> Tokenizer:
-    if (rule := keys.get("pre", str)) not in _PATTERNS:
-        raise ValueError(f"its pre-tokenizer {rule!r} is not one of {', '.join(_PATTERNS)}")
+def _listed_merges(keys: Keys, vocab: dict[str, int]) -> list[tuple[str, str]]:
     merges = [merge.partition(" ")[::2] for merge in keys.items("merges", str)]
     for left, right in merges:
         if left not in vocab or right not in vocab or left + right not in vocab:
             raise ValueError(f"it is damaged: it merges {left!r} and {right!r}, but lacks a token for that")
-    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=rule in _WHOLE_WORDS))
-    if rule == "qwen2":
+    return merges
+
+
+def _byte_level(keys: Keys, vocab: dict[str, int]) -> Tokenizer:
+    if (rule := keys.get("pre", str)) not in _PATTERNS:
+        raise ValueError(f"its pre-tokenizer {rule!r} is not one of {', '.join(_PATTERNS)}")
+    tokenizer = Tokenizer(models.BPE(vocab, _listed_merges(keys, vocab), ignore_merges=rule in _WHOLE_WORDS))
+    if rule in ("qwen2", "qwen35"):
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[rule]]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -119,22 +140,24 @@ def _reachable(merges: list[tuple[str, str]]) -> list[tuple[str, str]]:
     return [merges[rank] for rank in sorted(last) if rank != never]
 
 
-def _sentencepiece(
-    keys: Keys, vocab: dict[str, int], tokens: Sequence[str], types: Sequence[int]
-) -> Tokenizer:
+def _scored_merges(keys: Keys, vocab: dict[str, int], types: Sequence[int]) -> list[tuple[str, str]]:
     """SentencePiece joins the neighbours that make the piece with the best score, which ranks the merges."""
-    scores = keys.items("scores", float, len(tokens))
+    scores = keys.items("scores", float, len(types))
     pieces = [token for token, number in vocab.items() if types[number] == TokenType.NORMAL]
-    merges = [
+    return [
         (piece[:cut], piece[cut:])
         for piece in sorted(pieces, key=lambda piece: -scores[vocab[piece]])
         for cut in range(len(piece) - 1, 0, -1)
         if piece[:cut] in vocab and piece[cut:] in vocab
     ]
-    merges = _reachable(merges)
-    unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
-    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    spaced = keys.get("add_space_prefix", bool, True)
+
+
+def _of_characters(
+    vocab: dict[str, int], merges: list[tuple[str, str]], unknown: str | None, spaced: bool
+) -> Tokenizer:
+    """It merges across words, and spells in bytes the characters that it lacks."""
+    model = models.BPE(vocab, _reachable(merges), unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    tokenizer = Tokenizer(model)
     tokenizer.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend(_SPACE)] * spaced, normalizers.Replace(" ", _SPACE)]
     )

@@ -6,7 +6,8 @@ BIN := .venv/bin
 # Ray is large, and only replicas need it.
 PLUGINS := $(filter-out plugins/msr-ray,$(wildcard plugins/msr-*))
 PACKAGES := msr_framework $(subst -,_,$(notdir $(wildcard plugins/msr-*)))
-BENCHMARKS := llm_cpu llm_gguf llm_plugin llm_transformers llm_schema llm_draft llm_quality accelerated transcribe piper_cpu voice_chat live plot executor server_load crowd soak
+BENCHMARKS := llm_cpu llm_gguf llm_turns llm_plugin llm_transformers llm_schema llm_draft llm_quality accelerated transcribe piper_cpu voice_chat live plot executor server_load crowd soak
+SHAPES := qwen3.5-0.8b qwen3-30b-a3b gemma-4-e2b gpt-oss-20b
 
 # Tests and benchmarks call these libraries directly too, not only through MSR.
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -45,6 +46,7 @@ oldest: .venv-oldest/.installed
 bench: .venv/.bench
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python tests/benchmarks/$$name.py; done
 	$(BIN)/python tests/benchmarks/llm_gguf.py --model gemma-3-1b
+	set -e; for shape in $(SHAPES); do $(BIN)/python tests/benchmarks/llm_gguf.py --model $$shape --work one eight prompt; done
 
 dist: .venv/.test
 	set -e; for folder in . plugins/msr-*; do $(BIN)/python -m build --outdir dist $$folder; done

@@ -163,12 +163,7 @@ class Batched:
 
     def __init__(self, llama, sequences, n_ctx=1024):
         self._llama = llama
-        params = llama_cpp.llama_context_default_params()
-        params.n_seq_max, params.n_ctx = sequences, sequences * n_ctx
-        params.n_threads = params.n_threads_batch = llama.n_threads
-        params.flash_attn_type = llama.context_params.flash_attn_type
-        self._context = LlamaContext(model=llama._model, params=params, verbose=False)
-        self._batch = LlamaBatch(n_tokens=params.n_batch, embd=0, n_seq_max=1, verbose=False)
+        self._context, self._batch = _context(llama, sequences, n_ctx)
 
     def stream(self, prompts, count, temperature, top_k, top_p):
         """For prompts given as tokens, yields `count` times the next bytes of every reply."""
@@ -193,6 +188,54 @@ class Batched:
             batch.batch.pos[ends[-1]] += length
         self._context.decode(batch)
         return ends
+
+
+class Rewinding:
+    """One chat with a hybrid. As llama.cpp's server does, it copies the state that cannot be cut back."""
+
+    _STATE = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+
+    def __init__(self, llama, n_ctx):
+        self._llama, self._past, self._state, self._length = llama, [], None, 0
+        self._context, self._batch = _context(llama, 1, n_ctx)
+
+    def read(self, past, rest):
+        """Reads a prompt, and keeps the state after its `past`. Gives the number of tokens that it read."""
+        context = self._context.ctx
+        start = self._length = len(self._past) if past[: len(self._past)] == self._past else 0
+        if start:
+            assert llama_cpp.llama_state_seq_set_data_ext(
+                context, self._state, len(self._state), 0, self._STATE
+            )
+        assert self._context.kv_cache_seq_rm(0, start, -1)
+        self._decode(past[start:])
+        size = llama_cpp.llama_state_seq_get_size_ext(context, 0, self._STATE)
+        self._past, self._state = past, (ctypes.c_uint8 * size)()
+        llama_cpp.llama_state_seq_get_data_ext(context, self._state, size, 0, self._STATE)
+        self._decode(rest)
+        return self._length - start
+
+    def stream(self, count, temperature, top_k, top_p):
+        sampler = _sampler(self._length, temperature, top_k, top_p)
+        for _ in range(count):
+            token = llama_cpp.llama_sampler_sample(sampler.sampler, self._context.ctx, -1)
+            yield self._llama.detokenize([token])
+            self._decode([token])
+
+    def _decode(self, tokens):
+        for first in range(0, len(tokens), most := self._context.params.n_batch):
+            self._batch.set_batch(run := tokens[first : first + most], self._length, logits_all=False)
+            self._context.decode(self._batch)
+            self._length += len(run)
+
+
+def _context(llama, sequences, n_ctx):
+    params = llama_cpp.llama_context_default_params()
+    params.n_seq_max, params.n_ctx = sequences, sequences * n_ctx
+    params.n_threads = params.n_threads_batch = llama.n_threads
+    params.flash_attn_type = llama.context_params.flash_attn_type
+    context = LlamaContext(model=llama._model, params=params, verbose=False)
+    return context, LlamaBatch(n_tokens=params.n_batch, embd=0, n_seq_max=1, verbose=False)
 
 
 def _sampler(seed, temperature, top_k, top_p):

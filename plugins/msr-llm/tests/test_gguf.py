@@ -340,10 +340,15 @@ def test_a_prompt_starts_with_one_first_token_if_the_file_asks_for_it(tiny, tmp_
 @pytest.mark.parametrize(
     ("keys", "tensors", "cause"),
     [
-        ({"general.architecture": "mamba"}, {}, "'mamba' is not one of .*llama"),
+        ({"general.architecture": "mamba"}, {}, "'mamba' is not one of gemma2, gemma3, (?!.*(_|smolvlm)).*llama"),
         ({"general.type": "adapter"}, {}, "'adapter'"),
         ({"split.count": 3}, {}, "one of 3 parts"),
-        ({"llama.expert_count": 8}, {}, "mixture of experts"),
+        ({"general.architecture": "qwen2", "qwen2.expert_count": 8}, {}, "mixture of experts"),
+        ({"llama.attention.causal": False}, {}, "not causal"),
+        ({"prism.hadamard.version": 1}, {}, "Hadamard"),
+        ({"llama.nextn_predict_layers": 2}, {}, "leaves it 0 of 2 layers"),
+        ({"llama.attention.head_count_kv": [2, 2, 2]}, {}, "head_count_kv has 3 items, and not 2"),
+        ({"llama.attention.head_count_kv": [0, 0]}, {}, "head_count_kv is not a list of sizes"),
         ({"llama.block_count": None}, {}, "lacks the key llama.block_count"),
         ({"llama.block_count": 1}, {}, "has the tensor 'blk.1"),
         ({"llama.attention.head_count": [4, 4]}, {}, "head_count is not of the type int"),

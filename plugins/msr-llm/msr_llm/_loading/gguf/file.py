@@ -15,13 +15,14 @@ from torch import Tensor
 from msr_framework.modeling import Extent, WeightsFile, cached, stamps_of
 from msr_kernels.blocks import Blocks
 from msr_llm._loading.gguf import kept_tokenizer
-from msr_llm._loading.gguf.settings import checkpoint_names, find_family, read_generation, read_settings
+from msr_llm._loading.gguf.places import Place, find_places
+from msr_llm._loading.gguf.settings import DIVISORS, find_family, read_generation, read_settings
 from msr_llm._loading.settings import library_versions
 from msr_llm._model.family import Family
 from msr_llm._model.gguf import Keys
 
 # Raise this with any change to what `_describe` gives.
-_VERSION = 6
+_VERSION = 7
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
@@ -38,22 +39,32 @@ class GgufFile:
         self.vocabulary: dict[str, Any] = notes["vocabulary"]
         self.end_tokens = frozenset[int](notes["end_tokens"])
         self._index: dict[str, list[Any]] = notes["index"]
-        keys, shapes = Keys(notes["keys"]), {name: entry[1] for name, entry in self._index.items()}
+        shapes = {name: entry[1] for name, entry in self._index.items()}
+        keys = Keys(notes["keys"], tensors=shapes, controls=notes["controls"])
         self.generation = read_generation(keys)
         with _named(self.path):
             claim, self.described = find_family(keys)
             settings = read_settings(
-                keys, self.described, shapes, lambda it: _wide(self._stored(it)).tolist()
+                keys, self.described, shapes, lambda it: _wide(self._stored(it, 0, shapes[it])).tolist()
             )
             self.family = cast(Family, claim.make(settings))
-            self._names = checkpoint_names(self._index, self.family, self.described)
+            own = keys.under(f"{keys.get('general.architecture', str)}.")
+            self._places = find_places(
+                {name: shape for name, shape in shapes.items() if name not in DIVISORS},
+                self.family,
+                self.described,
+                own.get("expert_count", int, 0),
+                own.get("nextn_predict_layers", int, 0),
+            )
+        # The outputs of each part that has been read, by the tensor that joins them.
+        self._joined: dict[str, dict[int, int]] = {}
 
     def tokenizer(self) -> Tokenizer:
         """A new one at each call."""
         return kept_tokenizer.from_bytes(self._tokenizer)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._names
+        return name in self._places
 
     def read(self, name: str, *shape: int) -> Tensor:
         return _wide(self._restored(name, shape)).view(shape)
@@ -63,22 +74,51 @@ class GgufFile:
 
     def _restored(self, name: str, shape: tuple[int, ...]) -> Tensor | Blocks:
         """As the checkpoint had it that the file was made from."""
-        if name not in self._names:
+        if (place := self._places.get(name)) is None:
             raise ValueError(f"{self.path} has no tensor for {name}")
-        if (found := tuple(self._index[self._names[name]][1])) != shape:
-            raise ValueError(f"in {self.path}, {name} has the shape {found}, but its keys imply {shape}")
-        stored = self._stored(self._names[name])
-        if self.described.paired and (".q_proj." in name or ".k_proj." in name):
+        first, found = self._part(name, place, shape[0])
+        # The converter leaves out axes of one.
+        if [size for size in found if size != 1] != [size for size in shape if size != 1]:
+            raise ValueError(
+                f"in {self.path}, {name} has the shape {tuple(found)}, but its keys imply {shape}"
+            )
+        stored = self._stored(place.tensor, first, found)
+        if place.restore is not None:
+            stored = place.restore(_wide(stored).float())
+            if stored.isnan().any():
+                raise ValueError(f"{self.path} is damaged: {place.tensor} has impossible values")
+        elif self.described.paired and (".q_proj." in name or ".k_proj." in name):
             order = torch.arange(shape[0]).view(-1, self.family.shape.head_dim // 2, 2).mT.flatten()
             stored = stored[order.numpy()]
         elif self.described.norm_offset and name.endswith("norm.weight"):
             stored = _wide(stored).float() - self.described.norm_offset
-        return stored
+        return stored if tuple(found) == shape else _wide(stored).view(shape)
 
-    def _stored(self, name: str) -> Tensor | Blocks:
-        kind, shape, part, offset, size = self._index[name]
+    def _part(self, name: str, place: Place, outputs: int) -> tuple[int, list[int]]:
+        """At which of its tensor's values it starts, and its shape."""
+        first, shape = 0, self._index[place.tensor][1]
+        if place.expert is not None:
+            shape = shape[1:]
+            first = place.expert * math.prod(shape)
+        if place.parts == 1 or not shape:
+            return first, shape
+        seen = self._joined.setdefault(place.tensor, {})
+        seen[place.part] = outputs
+        row = shape[0] - (place.parts - place.part) * outputs if place.part else 0
+        spare = shape[0] - sum(seen.values())
+        if row < 0 or spare < 0 or (spare and len(seen) == place.parts):
+            raise ValueError(
+                f"in {self.path}, {place.tensor} has {shape[0]} outputs, which does not fit its keys: "
+                f"they imply {outputs} for {name}"
+            )
+        return first + row * math.prod(shape[1:]), [outputs, *shape[1:]]
+
+    def _stored(self, name: str, first: int, shape: list[int]) -> Tensor | Blocks:
+        """Only the bytes of that part of the tensor are read."""
+        kind, whole, part, offset, size = self._index[name]
         file: WeightsFile = self._files[part]
-        data = file.read(Extent(offset, size))
+        start, length = (count * size // max(math.prod(whole), 1) for count in (first, math.prod(shape)))
+        data = file.read(Extent(offset + start, length))
         if kind in _FLOATS:
             return file.finite(name, torch.from_numpy(data).view(_FLOATS[kind]).view(shape))
         blocks = Blocks(kind, data.reshape(math.prod(shape[:-1]), -1), shape[-1])
@@ -110,6 +150,7 @@ class GgufFile:
             tokenizer, vocabulary, end_tokens = read_tokenizer(keys)
         kept = {key: value for key, value in keys.values.items() if not key.startswith("tokenizer.")}
         notes = {"keys": kept, "index": index, "vocabulary": vocabulary, "end_tokens": end_tokens}
+        notes["controls"] = {it.content: n for n, it in tokenizer.get_added_tokens_decoder().items()}
         return notes, kept_tokenizer.to_bytes(tokenizer)
 
 

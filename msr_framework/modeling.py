@@ -197,10 +197,18 @@ class _Shard(WeightsFile):
             self.entries[name] = kind, shape, Extent(start + first, last - first, rows)
         self.check_filled(extent for _, _, extent in self.entries.values())
 
-    def tensor(self, name: str, mapped: bool) -> Tensor:
+    def entry(self, name: str) -> tuple[str, list[int], Extent]:
         if name not in self.entries:
             raise ValueError(f"{self.path} has no tensor {name}, though the index says so")
-        kind, shape, extent = self.entries[name]
+        return self.entries[name]
+
+    def tensor(self, name: str, mapped: bool, part: int | None) -> Tensor:
+        kind, shape, extent = self.entry(name)
+        if part is not None:
+            if not shape or not 0 <= part < shape[0]:
+                raise ValueError(f"in {self.path}, {name} has the shape {tuple(shape)}, so no part {part}")
+            size = extent.size // shape[0]
+            shape, extent = shape[1:], Extent(extent.offset + part * size, size)
         if kind not in _DTYPES:
             raise ValueError(f"in {self.path}, {name} has the type {kind}, which is not supported")
         if not extent.size:
@@ -240,13 +248,12 @@ class Tensors:
     def names(self) -> list[str]:
         return list(self._files)
 
-    def stored(self, name: str) -> Tensor:
-        """The tensor on the CPU, whatever its shape and dtype."""
-        if name not in self._files:
-            raise ValueError(f"{self._folder} has no tensor {name}")
-        if (path := self._files[name]) not in self._shards:
-            self._shards[path] = _Shard(path)
-        return self._shards[path].tensor(name, self._mapped)
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._shard(name).entry(name)[1])
+
+    def stored(self, name: str, part: int | None = None) -> Tensor:
+        """The tensor on the CPU, whatever its shape and dtype. With `part`, only `tensor[part]` is read."""
+        return self._shard(name).tensor(name, self._mapped, part)
 
     def read(self, name: str, *shape: int) -> Tensor:
         """As `stored`, but it must have this shape, and be fp32, bf16 or fp16."""
@@ -257,6 +264,13 @@ class Tensors:
         if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"{where} is {tensor.dtype}; only fp32, bf16 and fp16 weights are supported")
         return tensor
+
+    def _shard(self, name: str) -> _Shard:
+        if name not in self._files:
+            raise ValueError(f"{self._folder} has no tensor {name}")
+        if (path := self._files[name]) not in self._shards:
+            self._shards[path] = _Shard(path)
+        return self._shards[path]
 
 
 def own_weights(model: _Module, device: torch.device) -> _Module:

@@ -8,7 +8,6 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import msr_llm
-from msr_framework.modeling import Tensors
 from msr_llm._engine.draft import Costs
 from msr_llm._engine.portable.backend import PortableBackend
 from msr_llm._loading.checkpoint import Checkpoint
@@ -50,6 +49,44 @@ LONGROPE = {
     "short_factor": [1 + n / 10 for n in range(12)],
     "long_factor": [1.5 + n for n in range(12)],
 }
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+QWEN3_MOE = EXPERTS | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+MROPE = {"rope_type": "default", "rope_theta": 1e3, "mrope_interleaved": True}
+QWEN3_VL = {"rope_parameters": MROPE | {"mrope_section": [6, 5, 5]}}
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+    "rope_parameters": MROPE | {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5},
+    "initializer_range": 0.1,
+}
+QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"intermediate_size": ..., "shared_expert_intermediate_size": 96}
+GEMMA4 = WINDOW | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "global_head_dim": 64,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+    "pad_token_id": 257,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "proportional", "rope_theta": 1e3, "partial_rotary_factor": 0.25},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
+GEMMA4_E2B = GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *GEMMA4["layer_types"] * 2],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": 259,
+}
+GEMMA4_31B = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 32}
+YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 4.0, "original_max_position_embeddings": 128}
+MINISTRAL3 = YARN | {"factor": 2.0, "original_max_position_embeddings": 256, "llama_4_scaling_beta": 0.5}
 # A model type and its changes to SMALL. Each setting is strong enough to show in the logits of 100 tokens.
 FAMILIES = {
     "llama": ("llama", {}),
@@ -88,14 +125,82 @@ FAMILIES = {
     ),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "initializer_range": 0.1}),
     "smolvlm": ("idefics3", {}),
+    "mixtral": ("mixtral", WINDOW | {"num_local_experts": 4}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3-moe with dense layers": ("qwen3_moe", QWEN3_MOE | {"initializer_range": 0.1}),
+    "qwen3-vl": ("qwen3_vl", QWEN3_VL),
+    "qwen3-vl-moe": ("qwen3_vl_moe", QWEN3_VL | EXPERTS),
+    "qwen3.5": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3.5, wrapped": ("qwen3_5", QWEN3_5),
+    "qwen3.5-moe": ("qwen3_5_moe_text", QWEN3_5_MOE),
+    "qwen3.5-moe, wrapped": ("qwen3_5_moe", QWEN3_5_MOE),
+    "gemma4-e2b": ("gemma4_text", GEMMA4_E2B),
+    "gemma4-e2b, wrapped": ("gemma4", GEMMA4_E2B),
+    "gemma4-31b, wrapped": ("gemma4", GEMMA4_31B | {"use_bidirectional_attention": "vision"}),
+    "gemma4-moe": ("gemma4_text", GEMMA4_31B | GEMMA4_MOE),
+    # Its experts are square, as the published ones are.
+    "gpt-oss": (
+        "gpt_oss",
+        WINDOW
+        | {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 64}
+        | {"rope_parameters": YARN | {"truncate": False}},
+    ),
+    "lfm2": (
+        "lfm2",
+        {
+            "head_dim": ...,
+            "hidden_size": 128,
+            "intermediate_size": 130,
+            "block_multiple_of": 32,
+            "num_hidden_layers": 3,
+            "layer_types": ["conv", "full_attention", "conv"],
+            "initializer_range": 0.07,
+        },
+    ),
+    "lfm2 with biases": (
+        "lfm2",
+        {"layer_types": ["conv", "full_attention"], "conv_bias": True, "block_auto_adjust_ff_dim": False},
+    ),
+    "mistral3": ("mistral3", {"model_type": "mistral", "sliding_window": None}),
+    "ministral3": ("mistral3", {"model_type": "ministral3", "rope_parameters": MINISTRAL3}),
 }
-WRAPPED = ("gemma3", "idefics3")
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 64}
+# The model types that hold a text model, each with the least encoder that it takes.
+WRAPPED = {
+    "gemma3": VISION,
+    "gemma4": VISION | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 16},
+    "idefics3": VISION,
+    "mistral3": VISION | {"head_dim": 8},
+    "qwen3_5": QWEN_VISION,
+    "qwen3_5_moe": QWEN_VISION,
+    "qwen3_vl": QWEN_VISION | {"deepstack_visual_indexes": [0]},
+    "qwen3_vl_moe": QWEN_VISION | {"deepstack_visual_indexes": [0]},
+}
 
 
 def maker_of(model_type):
     wrapped = model_type in WRAPPED
     return transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+
+
+def seed_the_rest(model):
+    """Fresh norms are all ones and fresh biases all zeros, which would hide a decoder that skips them."""
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.add_(0.3 * torch.randn_like(parameter))
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):
+            # A fresh state fades within a token or two, which would hide one that is lost.
+            tensor.uniform_(-5, -1)
+        elif name.endswith(("conv1d.weight", "conv.conv.weight", "_proj_bias")):
+            tensor.normal_(std=0.5)
+        elif name.endswith("layer_scalar"):
+            tensor.uniform_(0.5, 1.5)
+        elif name.endswith("sinks"):
+            tensor.normal_(2, 1)
+        elif tensor.numel() > 1 and tensor.is_floating_point() and tensor.min() == tensor.max():
+            tensor.add_(0.15 * torch.randn_like(tensor))
 
 
 def byte_tokenizer(legible=False):
@@ -153,19 +258,20 @@ def backbone():
 def make_checkpoint(tmp_path_factory):
     """Saves a small seeded model of a family, and gives its folder. A config value of `...` is left out."""
 
-    def make(family="llama", shard_size="1GB", legible=False, **changes):
+    def make(family="llama", shard_size="1GB", legible=False, outer=(), **changes):
+        """`outer` changes the settings around a wrapped text model, such as its `vision_config`."""
+        if not {family, changes.get("model_type", family)} <= set(transformers.CONFIG_MAPPING):
+            pytest.skip(f"this transformers has no {family}")
         folder = tmp_path_factory.mktemp(family)
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.manual_seed(0)
             settings = copy.deepcopy({key: it for key, it in (SMALL | changes).items() if it is not ...})
             if family in WRAPPED:
-                outer = {"image_token_id": 256, "pad_token_id": None, "initializer_range": 0.15}
-                settings = outer | {"text_config": settings, "vision_config": dict(VISION)}
+                settings = {"text_config": settings, "vision_config": dict(WRAPPED[family])}
+                settings |= {"image_token_id": 256, "pad_token_id": None, "initializer_range": 0.15}
+                settings |= copy.deepcopy(dict(outer))
             model = maker_of(family).from_config(transformers.AutoConfig.for_model(family, **settings))
-            # Fresh norms are all ones and fresh biases all zeros, which would hide a decoder that skips them.
-            for parameter in model.parameters():
-                if parameter.dim() == 1:
-                    parameter.add_(0.3 * torch.randn_like(parameter))
+            seed_the_rest(model)
         model.save_pretrained(folder, max_shard_size=shard_size)
         byte_tokenizer(legible).save_pretrained(folder)
         return folder
@@ -239,7 +345,7 @@ def open_backend():
     """A back end on a folder: `kind` is "cuda", a precision for torch, or an instruction set."""
 
     def open_backend(folder, kind, max_seq, rows, threads=2):
-        llama, tensors = Checkpoint(folder).architecture(), Tensors(folder)
+        llama, tensors = Checkpoint(folder).architecture(), Checkpoint(folder).source()
         if kind == "cuda":
             from msr_llm._engine.cuda.backend import CudaBackend
 
@@ -251,10 +357,8 @@ def open_backend():
             return PortableBackend(model, llama.shape, max_seq, rows, *place)
         from msr_llm._engine.native.backend import NativeBackend
         from msr_llm._engine.native.weights import PackedWeights, pack
-        from msr_llm._loading.safetensors import Safetensors
 
-        source = Safetensors(folder)
-        weights = PackedWeights(llama, pack(llama, source, "int8"), kind)
+        weights = PackedWeights(llama, pack(llama, tensors, "int8"), kind)
         return NativeBackend(weights, max_seq, rows, threads)
 
     return open_backend

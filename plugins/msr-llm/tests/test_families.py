@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 
+import attrs
 import pytest
 import torch
 import transformers
@@ -16,6 +17,7 @@ from msr_kernels import cpu
 from msr_llm._config import Sampling
 from msr_llm._engine.backend import Feed, Paged
 from msr_llm._loading.checkpoint import Checkpoint
+from msr_llm._model.layers import capped
 from msr_llm._model.rope import ropes_of, rotary_of
 from msr_llm._model.weights import Weights
 
@@ -76,6 +78,30 @@ def kind(request):
 def load(open_backend, kind):
     name = cpu.instruction_sets()[0] if kind == "native" else kind
     return lambda folder, max_seq: open_backend(folder, name, max_seq, len(LENGTHS))
+
+
+def plain_attention():
+    """An `Attend` for one whole text, which owes nothing to our caches."""
+    held = {}
+
+    def attend(layer, q, k, v, window=None, scale=None, cap=None, sinks=None, sees_ahead=False):
+        k, v = (it.repeat_interleave(q.shape[1] // it.shape[1], 1) for it in held.setdefault(layer, (k, v)))
+        scores = capped(torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[2] ** -0.5), cap)
+        seen = torch.ones(len(q), len(q), dtype=torch.bool).tril().triu(1 - (window or len(q)))
+        powers = scores.double().exp() * seen
+        total = powers.sum(2, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+        return torch.einsum("hqk,khd->qhd", (powers / total).float(), v)
+
+    return attend
+
+
+@torch.inference_mode()
+def test_a_whole_text_has_the_logits_of_transformers(family_folder, reference_logits):
+    checkpoint, text = Checkpoint(family_folder), torch.tensor(tokens(100))
+    model = checkpoint.architecture().load(Weights(checkpoint.source(), torch.device("cpu"), torch.float32))
+    model = attrs.evolve(model, stack=model.stack.reaching(100, text.device))
+    states = model(model.embed(text), torch.arange(100), plain_attention(), tokens=text)
+    assert error(model.logits(states), reference_logits(family_folder, text.tolist())) < ERRORS["fp32"]
 
 
 def test_logits_are_those_of_transformers_alone_and_batched(family_folder, kind, load, reference_logits):

@@ -87,7 +87,9 @@ class Checkpoint:
 
     def source(self, *, mapped: bool = False) -> Safetensors:
         if self.scheme is None:
-            return Safetensors(self.folder, mapped=mapped)
+            maker = next((it.maker() for it in claims(self.model_type)), None)
+            interleaved = isinstance(maker, type) and issubclass(maker, Family) and maker.interleaved_experts
+            return Safetensors(self.folder, mapped=mapped, interleaved=interleaved)
         return GroupedSafetensors(self.folder, self.scheme, mapped=mapped)
 
     def generation(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Checkpoints in safetensors: plain ones, and those that AWQ or GPTQ quantised in groups."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,42 @@ _BLOCK = 32
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
+_EXPERT = re.compile(r"(.*experts\.)(\d+)\.(gate|up|down)_proj\.(weight|bias)")
+
+
 class Safetensors(Tensors):
+    """Experts that are stored in one tensor are read one by one."""
+
+    def __init__(self, folder: Path, *, mapped: bool = False, interleaved: bool = False) -> None:
+        super().__init__(folder, mapped=mapped)
+        self._interleaved = interleaved
+
+    def __contains__(self, name: str) -> bool:
+        return super().__contains__(name) or self._fused(name) is not None
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        if (found := self._fused(name)) is None:
+            return super().read(name, *shape)
+        whole, prefix, index, part = found
+        tensor = self.stored(whole, index)
+        if (
+            tensor.dim() == 2
+            and self.shape(f"{prefix}gate_up_proj")[2] == 2 * self.shape(f"{prefix}down_proj")[1]
+        ):
+            tensor = tensor.T
+        if part != "down":
+            tensor = tensor[part == "up" :: 2] if self._interleaved else tensor.chunk(2)[part == "up"]
+        if tensor.shape != shape:
+            raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}")
+        return tensor.contiguous()
+
+    def _fused(self, name: str) -> tuple[str, str, int, str] | None:
+        if not (match := _EXPERT.fullmatch(name)):
+            return None
+        prefix, index, part, kind = match.groups()
+        whole = f"{prefix}{'down' if part == 'down' else 'gate_up'}_proj{'_bias' * (kind == 'bias')}"
+        return (whole, prefix, int(index), part) if super().__contains__(whole) else None
+
     def matrix(self, name: str, outputs: int, inputs: int) -> Tensor | Blocks:
         return self.read(name, outputs, inputs)
 

@@ -11,6 +11,7 @@ from msr_llm._model.layers import GatedMlp, Norm
 
 # A product's rounding depends on its shape, and no request's result may depend on whose tokens join it.
 _ROWS = 8
+EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
 @attrs.frozen

@@ -41,7 +41,9 @@ def reach_of(rope: Rope) -> int:
 def rotary_of(rope: Rope, head_dim: int) -> Rotary:
     """A GGUF file may add `divisors` of the frequencies, and a `gain`."""
     # A share that was made by dividing may fall just short.
-    width = int(head_dim * rope["partial_rotary_factor"] + 1e-9)
+    turning = int(head_dim * rope["partial_rotary_factor"] + 1e-9)
+    # This kind spreads its frequencies over the whole head, and stills those past its share.
+    width = max(head_dim, turning) if rope["rope_type"] == "proportional" else turning
     if width > head_dim or width % 2:
         raise Unsupported(f"turning {width} dimensions of a head of {head_dim} is not supported")
     frequencies, gain, far = Rotary.plain(width, rope["rope_theta"]).frequencies, 1.0, None
@@ -53,6 +55,8 @@ def rotary_of(rope: Rope, head_dim: int) -> Rotary:
             pass
         case "linear":
             frequencies = frequencies / factor
+        case "proportional":
+            frequencies = frequencies / factor * (torch.arange(width // 2) < turning // 2)
         case "llama3":
             turns, low = first * frequencies / (2 * math.pi), rope["low_freq_factor"]
             # Equal bounds make a step, as in Llama 4.

@@ -1,0 +1,22 @@
+"""The text model of Mistral Small 3.1 and 3.2, Magistral, Devstral Small and Ministral 3."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msr_llm.parts import Family, Unsupported
+
+_TEXT_MODELS = ("mistral", "ministral3")
+
+
+class Mistral3(Family):
+    # As they are published, and as some versions of transformers save them.
+    prefixes = ("language_model.model.", "model.language_model.", "model.language_model.model.", "model.")
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        if (kind := settings.get("text_config", {}).get("model_type", "mistral")) not in _TEXT_MODELS:
+            raise Unsupported(f"its text model {kind!r} is not one of {', '.join(_TEXT_MODELS)}")
+        super().__init__(settings)
+        rope = self.settings["rope_parameters"]
+        if rope.get("llama_4_scaling_beta"):
+            # Past this length its queries grow with their position, and no part does that.
+            self.max_positions = rope["original_max_position_embeddings"]

@@ -1,0 +1,28 @@
+"""Qwen3-VL, dense and with experts: Qwen3's layers, whose positions have a time, a row and a column."""
+
+import attrs
+import torch
+
+from msr_llm._families.qwen3_moe import Qwen3Moe
+from msr_llm.parts import Family, Rotary
+
+
+class Qwen3Vl(Family):
+    prefixes = ("model.language_model.", "model.")
+    head_norms = True
+    sections = (24, 20, 20)
+    """How many frequencies turn with each axis, unless the settings say."""
+
+    def rotary(self) -> Rotary:
+        """The axes take turns, until the row and the column have had their share."""
+        plain = super().rotary()
+        sections = self.settings["rope_parameters"].get("mrope_section", self.sections)
+        if len(sections) != 3:
+            raise ValueError(f"the model's settings are damaged: its mrope_section is {sections!r}")
+        axes = [n % 3 if n // 3 < sections[n % 3] else 0 for n in range(len(plain.frequencies))]
+        return attrs.evolve(plain, axes=torch.tensor(axes))
+
+
+class Qwen3VlMoe(Qwen3Vl, Qwen3Moe):
+    def normalises(self) -> bool:
+        return True

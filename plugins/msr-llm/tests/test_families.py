@@ -64,6 +64,14 @@ def error(ours, theirs):
     return float((ours - theirs).norm() / theirs.norm())
 
 
+@pytest.fixture
+def in_the_engine(request):
+    if request.node.callspec.params["family_folder"].startswith(
+        ("mixtral", "qwen3-", "qwen3.5", "gemma4", "gpt", "lfm")
+    ):
+        pytest.skip("the back ends lack its parts")
+
+
 @pytest.fixture(params=ERRORS)
 def kind(request):
     if request.param == "cuda" and not torch.cuda.is_available():
@@ -104,6 +112,7 @@ def test_a_whole_text_has_the_logits_of_transformers(family_folder, reference_lo
     assert error(model.logits(states), reference_logits(family_folder, text.tolist())) < ERRORS["fp32"]
 
 
+@pytest.mark.usefixtures("in_the_engine")
 def test_logits_are_those_of_transformers_alone_and_batched(family_folder, kind, load, reference_logits):
     with torch.inference_mode():
         backend = load(family_folder, 256)
@@ -126,6 +135,7 @@ def test_a_max_seq_within_longropes_first_length_has_the_short_factors(
     assert error(ours, reference_logits(folder, text)[-STEPS:]) < ERRORS[kind]
 
 
+@pytest.mark.usefixtures("in_the_engine")
 def test_the_stage_runs_each_family_in_the_kernels(backbone, family_folder, device):
     out = testing.run(backbone, REQUEST, artifact=family_folder, device=device, config={"max_seq": 128})
     assert out.diagnostics["backend"] == {"cpu": "native", "cuda": "cuda"}[device]

@@ -77,6 +77,12 @@ class Family:
     embedding_gain, logit_gain = 1.0, 1.0
     logit_cap: float | None = None
     image_token: int | None = None
+    image_mark: int | None = None
+    """What the chat template writes in a picture's place, if that is not the `image_token`."""
+    image_levels = 1
+    """A picture's embeddings have so many levels. Level n is added to the stream after n layers."""
+    image_run = 0
+    """Where a layer `sees_ahead`: the most tokens of one picture."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         """`settings` are those of `config.json`, with transformers' defaults if it knows the model type."""

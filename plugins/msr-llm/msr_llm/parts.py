@@ -7,6 +7,8 @@
   make them from `Weights`, which come from `Tensors`.
 - Further parts: a `Mixture` of experts with its `SharedExpert`, and the activation `Clamped`; a `StateLayer`,
   whose `Mixer` is a `DeltaRule` or a `ShortConv`; and `LayerInputs` for each layer's `InputGate`.
+- How its model replies, where the chat template does not show it: `ThoughtMarks`, and a `CallFormat` with its
+  `Arguments`.
 - A model in plain torch: `Architecture` and `Model`.
 - A stage of your own: `open_engine` runs a `Transformer` as a `TokenEngine`, which makes a `Generation` of
   each `Prompt`. `open_decoder` runs a `Stack` as a `Decoder`, in a loop of your own. A `Sampler` follows a
@@ -44,6 +46,7 @@ _HOMES = {
         "Shape",
         "SteppedMlp",
     ),
+    "msr_llm._model.replies": ("Arguments", "CallFormat", "ThoughtMarks"),
     "msr_llm._model.states": ("DeltaRule", "Mixer", "ShortConv", "StateLayer"),
     "msr_llm._model.stack": ("LayerInputs", "Stack", "read_layer", "read_linear", "read_mlp"),
     "msr_llm._model.weights": ("Weights",),
@@ -87,6 +90,9 @@ if TYPE_CHECKING:
     from msr_llm._model.layers import Rotary as Rotary
     from msr_llm._model.layers import Shape as Shape
     from msr_llm._model.layers import SteppedMlp as SteppedMlp
+    from msr_llm._model.replies import Arguments as Arguments
+    from msr_llm._model.replies import CallFormat as CallFormat
+    from msr_llm._model.replies import ThoughtMarks as ThoughtMarks
     from msr_llm._model.stack import LayerInputs as LayerInputs
     from msr_llm._model.stack import Stack as Stack
     from msr_llm._model.stack import read_layer as read_layer

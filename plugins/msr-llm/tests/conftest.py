@@ -280,6 +280,11 @@ def make_checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def families():
+    return FAMILIES
+
+
+@pytest.fixture(scope="session")
 def family_checkpoint(make_checkpoint):
     """The folder of a row of FAMILIES."""
     return functools.cache(lambda name: make_checkpoint(FAMILIES[name][0], **FAMILIES[name][1]))

@@ -51,7 +51,7 @@ def test_logits_are_close_to_those_of_transformers(tiny, open_backend, precision
 @pytest.mark.parametrize(
     ("changes", "config", "cause"),
     [
-        ({"model_type": "novel"}, {}, "'novel' is not supported.*llama, mistral, phi3, qwen2, qwen3"),
+        ({"model_type": "novel"}, {}, "'novel' is not supported.*llama, mistral, .*qwen2, qwen3"),
         ({"model_type": "vit"}, {}, "'vit' is not supported"),
         ({"model_type": None}, {}, "names no model_type"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "bitsandbytes"),

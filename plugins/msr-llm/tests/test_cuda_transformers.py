@@ -76,9 +76,12 @@ def test_a_model_that_no_graph_can_hold_runs_outside_one_and_spoils_nothing(
     backbone, make_checkpoint, caplog
 ):
     request = {"prompt": "Hi", "sampling": {"max_tokens": 4, "min_tokens": 4}}
-    for family, changes in (("mixtral", {"num_local_experts": 4}), ("olmo2", {})):
+    for family, changes in (
+        ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2, "head_dim": ...}),
+        ("olmo2", {}),
+    ):
         caplog.clear()
         folder = make_checkpoint(family, **SIZES | changes)
         out = testing.run(backbone, request, config={"max_seq": 32}, artifact=folder, device="cuda")
         assert (out.diagnostics["completion_tokens"], out.diagnostics["backend"]) == (4, "transformers")
-        assert ("its own attention" in caplog.text) == (family == "mixtral")
+        assert ("its own attention" in caplog.text) == (family == "olmoe")

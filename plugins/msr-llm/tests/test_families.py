@@ -66,9 +66,9 @@ def error(ours, theirs):
 
 @pytest.fixture
 def in_the_engine(request):
-    if request.node.callspec.params["family_folder"].startswith(
-        ("mixtral", "qwen3-", "qwen3.5", "gemma4", "gpt", "lfm")
-    ):
+    if request.node.callspec.params.get("kind") != "fp32" and request.node.callspec.params[
+        "family_folder"
+    ].startswith(("mixtral", "qwen3-", "qwen3.5", "gemma4", "gpt", "lfm")):
         pytest.skip("the back ends lack its parts")
 
 

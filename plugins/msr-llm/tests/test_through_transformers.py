@@ -31,6 +31,7 @@ OWN_HEADS = {"head_dim": ..., "num_key_value_heads": ...}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 WINDOWS = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"], "pad_token_id": 256}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
 #: Each with the reason in the log, if it does not get our attention.
 BATCHED = {
     "olmo2": ("olmo2", {}, None),
@@ -43,15 +44,20 @@ BATCHED = {
         None,
     ),
     "bloom": ("bloom", OWN_HEADS | {"initializer_range": 0.5}, "does not take our attention"),
-    "mixtral": ("mixtral", {"num_local_experts": 4}, "the shape of a step may depend on its values"),
-    "sinks": ("gpt_oss", WINDOWS | {"num_local_experts": 4}, "its attention takes s_aux"),
+    "experts": ("olmoe", EXPERTS | {"head_dim": ...}, "the shape of a step may depend on its values"),
+    # Its family lacks this activation, which the model never uses.
+    "sinks": (
+        "gpt_oss",
+        WINDOWS | {"num_local_experts": 4, "hidden_act": "relu"},
+        "its attention takes s_aux",
+    ),
     "dynamic rope": ("llama", {"rope_parameters": DYNAMIC}, "it reads a tensor's value"),
 }
 UNBATCHED = {
     "mamba": ("mamba", OWN_HEADS | {"initializer_range": 1.0}, "more state than keys and values"),
-    "lfm2": (
-        "lfm2",
-        {"layer_types": ["conv", "full_attention"], "head_dim": ...},
+    "convolutions": (
+        "lfm2_moe",
+        {"layer_types": ["conv", "full_attention"], "head_dim": ..., "num_dense_layers": 2},
         "more state than keys and values",
     ),
 }
@@ -135,7 +141,7 @@ def test_greedy_text_equals_transformers_alone_and_in_a_batch(backbone, checkpoi
 
 
 @pytest.mark.parametrize(("precision", "least", "most"), [("auto", 1e-3, 0.08), ("int4", 0.03, 0.5)])
-@pytest.mark.parametrize("name", ["olmo2", "gpt2", "mixtral", "sinks", "lfm2"])
+@pytest.mark.parametrize("name", ["olmo2", "gpt2", "experts", "sinks", "convolutions"])
 @torch.inference_mode()
 def test_rounded_weights_give_logits_near_the_exact_ones(
     checkpoint, reference_logits, caplog, name, precision, least, most
@@ -154,7 +160,7 @@ def test_a_large_mean_in_the_final_states_costs_int8_nothing(checkpoint, referen
     assert error_of(opened(folder, "int8").backend(64, 1, None), reference_logits(folder, TOKENS)) < 0.08
 
 
-@pytest.mark.parametrize("family", ["olmo2", "mixtral"])
+@pytest.mark.parametrize("family", ["olmo2", "experts"])
 @torch.inference_mode()
 def test_at_most_one_matrix_is_in_fp32_on_the_way_to_int8(checkpoint, tmp_path, family):
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(family), dtype=torch.bfloat16)

@@ -32,7 +32,7 @@ _FIELDS = {"head_dim": "head_dim", "num_key_value_heads": "kv_heads"}
 
 
 class Gemma4(Family):
-    prefixes = ("model.language_model.", "model.")
+    prefixes = ("model.", "model.language_model.")
     partial_rotary = True
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -61,7 +61,7 @@ class Gemma4(Family):
         if not (width := self._own_width):
             return None
         shape, prefix = self.shape, self.prefix(weights)
-        if self.settings["vocab_size_per_layer_input"] != shape.vocab:
+        if self.settings.get("vocab_size_per_layer_input", shape.vocab) != shape.vocab:
             raise ValueError("a vocab_size_per_layer_input other than the vocab_size is not supported")
         return LayerInputs(
             weights.embedding(f"{prefix}embed_tokens_per_layer", shape.vocab, shape.layers * width),

@@ -2,11 +2,33 @@
 
 import attrs
 
-from msr_llm.parts import Clamped, Family, Layer, Mixture, Weights
+from msr_llm.parts import CallFormat, Clamped, Family, Layer, Mixture, ThoughtMarks, Weights
 
 
 class GptOss(Family):
     interleaved_experts = True
+    thought_marks = ThoughtMarks(
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        again="<|start|>assistant",
+        answer="<|channel|>final<|message|>",
+    )
+    # The template names the tool before the channel, and the model mostly after it.
+    call_format = CallFormat(
+        " to=functions.",
+        "<|channel|>commentary json<|message|>",
+        None,
+        "<|call|>",
+        other_openings=("<|channel|>commentary to=functions.", "<|channel|>analysis to=functions."),
+        other_betweens=(
+            "<|channel|>commentary <|constrain|>json<|message|>",
+            "<|channel|>commentary<|message|>",
+            " <|constrain|>json<|message|>",
+            " json<|message|>",
+            " code<|message|>",
+            "<|message|>",
+        ),
+    )
 
     def layer(self, weights: Weights, index: int) -> Layer:
         sinks = weights.floats(f"{self.prefix(weights, index)}self_attn.sinks", self.shape.heads)

@@ -3,13 +3,33 @@
 from collections.abc import Mapping
 from typing import Any
 
-from msr_llm.parts import Family, GatedMlp, Layer, Norm, ShortConv, StateLayer, Weights, read_linear
+from msr_llm.parts import (
+    Arguments,
+    CallFormat,
+    Family,
+    GatedMlp,
+    Layer,
+    Norm,
+    ShortConv,
+    StateLayer,
+    Weights,
+    read_linear,
+)
 
 
 class Lfm2(Family):
+    # The earlier templates list the tools, but write no calls.
+    call_format = CallFormat(
+        "<|tool_call_start|>[",
+        "(",
+        "), ",
+        ")]<|tool_call_end|>",
+        Arguments(after_key="=", separator=", ", quote='"'),
+    )
+
     def usual(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
         inner = settings["intermediate_size"]
-        if settings["block_auto_adjust_ff_dim"]:
+        if settings.get("block_auto_adjust_ff_dim"):
             inner = 2 * inner // 3
             if (multiplier := settings["block_ffn_dim_multiplier"]) is not None:
                 inner = int(multiplier * inner)

@@ -9,8 +9,8 @@ _TEXT_MODELS = ("mistral", "ministral3")
 
 
 class Mistral3(Family):
-    # As they are published, and as some versions of transformers save them.
-    prefixes = ("language_model.model.", "model.language_model.", "model.language_model.model.", "model.")
+    # As GGUF files are read, as the models are published, and as some versions of transformers save them.
+    prefixes = ("model.", "language_model.model.", "model.language_model.", "model.language_model.model.")
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         if (kind := settings.get("text_config", {}).get("model_type", "mistral")) not in _TEXT_MODELS:

@@ -71,6 +71,7 @@ class Qwen35(Qwen3Vl):
             key_dim=key_dim,
             value_heads=heads,
             value_dim=value_dim,
+            tiled=bool(self.settings.get("tiled_value_heads")),
         )
 
 

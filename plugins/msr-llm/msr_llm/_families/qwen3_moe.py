@@ -12,12 +12,9 @@ class Qwen3Moe(Family):
     head_norms = True
 
     def feed_forward(self, weights: Weights, index: int) -> Callable[[Tensor], Tensor]:
-        if index in (self.settings["mlp_only_layers"] or ()) or (index + 1) % self.size(
-            "decoder_sparse_step"
-        ):
+        own = self.settings
+        step = self.size("decoder_sparse_step") if "decoder_sparse_step" in own else 1
+        if index in (own.get("mlp_only_layers") or ()) or (index + 1) % step:
             return super().feed_forward(weights, index)
         mixture = self.mixture(weights, f"{self.prefix(weights, index)}mlp.")
-        return attrs.evolve(mixture, normalise=self.normalises())
-
-    def normalises(self) -> bool:
-        return bool(self.settings["norm_topk_prob"])
+        return attrs.evolve(mixture, normalise=bool(own.get("norm_topk_prob", True)))

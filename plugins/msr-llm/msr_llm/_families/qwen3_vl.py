@@ -1,5 +1,8 @@
 """Qwen3-VL, dense and with experts: Qwen3's layers, whose positions have a time, a row and a column."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import attrs
 import torch
 
@@ -8,7 +11,7 @@ from msr_llm.parts import Family, Rotary
 
 
 class Qwen3Vl(Family):
-    prefixes = ("model.language_model.", "model.")
+    prefixes = ("model.", "model.language_model.")
     head_norms = True
     sections = (24, 20, 20)
     """How many frequencies turn with each axis, unless the settings say."""
@@ -24,5 +27,5 @@ class Qwen3Vl(Family):
 
 
 class Qwen3VlMoe(Qwen3Vl, Qwen3Moe):
-    def normalises(self) -> bool:
-        return True
+    def usual(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {**settings, "norm_topk_prob": True}

@@ -12,6 +12,7 @@ from msr_llm._model.architecture import Unsupported
 from msr_llm._model.experts import EXPERT_NAMES, Mixture
 from msr_llm._model.gguf import Gguf
 from msr_llm._model.layers import Activation, Attend, Clamped, Layer, Norm, Rotary, Shape, capped
+from msr_llm._model.replies import CallFormat, ThoughtMarks
 from msr_llm._model.rope import reach_of, ropes_of, rotary_of
 from msr_llm._model.stack import LayerInputs, Stack, read_layer, read_mlp, read_qkv
 from msr_llm._model.states import Carry, StateLayer, one_text
@@ -67,6 +68,9 @@ class Family:
     """What the names of the decoder's tensors may start with."""
     gguf: ClassVar[Gguf | None] = None
     """Without it, the family has no GGUF files."""
+    call_format: ClassVar[CallFormat | None] = None
+    thought_marks: ClassVar[ThoughtMarks | None] = None
+    """These two hold only where the chat template agrees with them. By default it is followed."""
     interleaved_experts: ClassVar[bool] = False
     """In a tensor that holds all experts, the outputs of a gate and of what it gates take turns."""
     head_norms = False

@@ -5,7 +5,7 @@
 - Its parts: a `Transformer` has a `Stack` of `Layer`s of a `Shape`, which are made of `Norm`, `Rotary`,
   `GatedMlp` or a `SteppedMlp`, and `Product`s such as `Linear`. `read_layer`, `read_mlp` and `read_linear`
   make them from `Weights`, which come from `Tensors`.
-- Further parts: a `Mixture` of experts with its `SharedExpert`, and the activation `Clamped`; a `StateLayer`,
+- Further parts: a `Mixture` of `Experts` with its `SharedExpert`, and the activation `Clamped`; a `StateLayer`,
   whose `Mixer` is a `DeltaRule` or a `ShortConv`; and `LayerInputs` for each layer's `InputGate`.
 - How its model replies, where the chat template does not show it: `ThoughtMarks`, and a `CallFormat` with its
   `Arguments`.
@@ -35,7 +35,7 @@ _HOMES = {
     "msr_llm._model.architecture": ("Architecture", "Model", "Unsupported"),
     "msr_llm._model.family": ("Family", "Transformer"),
     "msr_llm._model.gguf": ("Gguf", "Keys"),
-    "msr_llm._model.experts": ("Mixture", "SharedExpert"),
+    "msr_llm._model.experts": ("Experts", "Mixture", "SharedExpert"),
     "msr_llm._model.layers": (
         "Clamped",
         "GatedMlp",
@@ -76,6 +76,7 @@ if TYPE_CHECKING:
     from msr_llm._model.architecture import Architecture as Architecture
     from msr_llm._model.architecture import Model as Model
     from msr_llm._model.architecture import Unsupported as Unsupported
+    from msr_llm._model.experts import Experts as Experts
     from msr_llm._model.experts import Mixture as Mixture
     from msr_llm._model.experts import SharedExpert as SharedExpert
     from msr_llm._model.family import Family as Family

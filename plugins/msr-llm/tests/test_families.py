@@ -103,7 +103,6 @@ def plain_attention():
     return attend
 
 
-@torch.inference_mode()
 def test_a_whole_text_has_the_logits_of_transformers(family_folder, reference_logits):
     checkpoint, text = Checkpoint(family_folder), torch.tensor(tokens(100))
     model = checkpoint.architecture().load(Weights(checkpoint.source(), torch.device("cpu"), torch.float32))

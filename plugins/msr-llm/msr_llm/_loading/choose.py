@@ -49,6 +49,11 @@ def choose_architecture(ctx: msr.StageContext, folder: Path, design: Architectur
     small_on_cpu = precision in ("auto", "int8", "int4") and device.type == "cpu"
     dtype = torch.float32 if small_on_cpu or precision == "fp32" else torch.bfloat16
     form = "int8" if small_on_cpu and precision == "auto" else precision
+    # What a family's pictures need of a back end.
+    levels, run = (design.image_levels, design.image_run) if isinstance(design, Family) else (1, 0)
+    pictures: dict[str, Any] = ({"levels": levels} if levels > 1 else {}) | (
+        {"longest_run": run} if run else {}
+    )
 
     def load(source: Any, sliced: bool) -> Model:
         if precision == "int4":
@@ -60,7 +65,9 @@ def choose_architecture(ctx: msr.StageContext, folder: Path, design: Architectur
 
     def in_torch() -> Backend:
         model = _shared(ctx, folder, form, partial(load, sliced=False))
-        return PortableBackend(model, design.shape, *sizes, device, dtype, ctx.config.cache_tokens)
+        return PortableBackend(
+            model, design.shape, *sizes, device, dtype, ctx.config.cache_tokens, longest_run=run
+        )
 
     def without_kernels(reason: Unfit | None = None) -> Choice:
         if reason is not None:
@@ -77,11 +84,11 @@ def choose_architecture(ctx: msr.StageContext, folder: Path, design: Architectur
             return model
 
         model = _shared(ctx, folder, f"{precision} sliced", read)
-        return CudaBackend(model, *sizes, ctx.config.cache_tokens, ctx.config.draft is not None)
+        return CudaBackend(model, *sizes, ctx.config.cache_tokens, ctx.config.draft is not None, **pictures)
 
     def in_kernels(family: Family) -> Backend:
         try:
-            return _native(ctx, folder, family, max_seq) if small_on_cpu else in_cuda()
+            return _native(ctx, folder, family, max_seq, **pictures) if small_on_cpu else in_cuda()
         except Unfit as error:
             fallback = without_kernels(error)
         # Not within `except`, whose traceback holds what the kernels had loaded.
@@ -174,7 +181,7 @@ def _warn(reason: Unfit) -> None:
     _log.warning("the kernels cannot run this model (%s), so it takes the slower portable path", reason)
 
 
-def _native(ctx: msr.StageContext, folder: Path, family: Family, max_seq: int) -> Backend:
+def _native(ctx: msr.StageContext, folder: Path, family: Family, max_seq: int, **pictures: Any) -> Backend:
     from msr_kernels import cpu
     from msr_llm._engine.native.backend import NativeBackend, useful_threads
     from msr_llm._engine.native.weights import PackedWeights
@@ -191,7 +198,7 @@ def _native(ctx: msr.StageContext, folder: Path, family: Family, max_seq: int) -
     weights = _shared(ctx, folder, f"{precision} {best}", read)
     threads = useful_threads(weights, ctx.threads)
     _log.info("using the native step with %s on %d threads", best, threads)
-    return NativeBackend(weights, max_seq, ctx.max_batch, threads, ctx.config.cache_tokens)
+    return NativeBackend(weights, max_seq, ctx.max_batch, threads, ctx.config.cache_tokens, **pictures)
 
 
 def _shared(

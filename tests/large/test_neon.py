@@ -22,9 +22,9 @@ def run_on(tmp_path_factory):
     return lambda cpu: subprocess.check_output([EMULATOR, "-cpu", cpu, program], text=True).split()
 
 
-def test_every_encoding_and_attention_equal_the_plain_kernels(run_on):
+def test_every_encoding_attention_and_state_equals_the_plain_kernels(run_on):
     distances = list(map(float, run_on("neoverse-n1")))
-    assert len(distances) == 10 * 3 + 3 + 2 and all(distance < 1e-5 for distance in distances)
+    assert len(distances) == 11 * 3 + 5 + 2 + 1 and all(distance < 1e-5 for distance in distances)
 
 
 def test_a_processor_without_dot_products_is_told_apart(run_on):

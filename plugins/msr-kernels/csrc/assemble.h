@@ -1,9 +1,11 @@
-/* Completes an instruction set from its `supported`, `load_halves`, `sum_tile`, `dot` and `levels`. */
+/* Completes an instruction set from its `supported`, `load_halves`, `load_bytes`, `sum_tile`, `dot` and
+ * `levels`. */
 #include "attention.h"
 #include "blocks.h"
 #include "draw.h"
 #include "product.h"
 #include "rows.h"
+#include "states.h"
 /* It builds on those. */
 #include "context.h"
 
@@ -17,8 +19,13 @@ const Kernels KERNELS = {
     .quantize_groups = quantize_groups,
     .multiply = multiply,
     .attend = attend,
+    .convolve = convolve,
+    .delta = delta,
+    .gate = gate_row,
+    .score_rows = score_rows,
     .draw = draw,
     .scale = scale_row,
+    .add = add_row,
     .widen = widen,
     .remember = remember,
     .recall = recall,

@@ -17,8 +17,8 @@ INLINE void score(const Attention *a, const float *queries, int heads, int padde
             Floats low = load_halves(keys), high = load_halves(keys + LANES);
             UNROLL
             for (int head = 0; head < heads; head++) {
-                sums[head][0] += queries[head * width + i] * low;
-                sums[head][1] += queries[head * width + i] * high;
+                sums[head][0] += queries[head * a->stride + i] * low;
+                sums[head][1] += queries[head * a->stride + i] * high;
             }
         }
         UNROLL
@@ -61,14 +61,16 @@ INLINE void mix(const Attention *a, int heads, int padded, int offset, int vecto
 INLINE void attend_heads(const Attention *a, int first, int heads) {
     int width = a->head_dim, padded = round_up(a->length, BLOCK), offset = 0;
     float gains[HEADS_AT_ONCE], *out = a->out + first * width;
-    score(a, a->queries + first * width, heads, padded);
+    score(a, a->queries + first * a->stride, heads, padded);
     for (int head = 0; head < heads; head++) {
         float *scores = a->scores + head * padded;
         for (int i = 0; a->cap && i < a->length; i += LANES)
             store(scores + i, capped(load(scores + i), a->cap));
         for (int position = 0; position < a->start; position++) scores[position] = -INFINITY;
         for (int position = a->length; position < padded; position++) scores[position] = -INFINITY;
-        gains[head] = 1 / exponentiate(scores, padded, largest(scores, padded), 1);
+        float top = largest(scores, padded), sink = a->sinks ? a->sinks[first + head] : -INFINITY;
+        top = sink > top ? sink : top;
+        gains[head] = 1 / (exponentiate(scores, padded, top, 1) + exponential(splat(sink - top))[0]);
     }
     int vectors = heads <= 2 || LANES == 16 ? 4 : 2; /* as many sums as fit the registers */
     for (; offset + vectors * LANES <= width; offset += vectors * LANES)

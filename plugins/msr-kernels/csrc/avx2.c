@@ -89,8 +89,12 @@ INLINE Bits dot(const Bits *w, const int8_t *x, int count, int bits) {
     return (Bits)total;
 }
 
-INLINE Bits levels(Bits nibbles) {
-    __m256i table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)IQ4_LEVELS));
+INLINE Bits load_bytes(const uint8_t *from) {
+    return (Bits)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from));
+}
+
+INLINE Bits levels(Bits nibbles, const int8_t *entries, int offset) {
+    __m256i table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)entries));
     return (Bits)_mm256_shuffle_epi8(table, (__m256i)nibbles);
 }
 

@@ -78,8 +78,13 @@ INLINE Bits dot(const Bits *w, const int8_t *x, int count, int bits) {
     return (Bits)total;
 }
 
-INLINE Bits levels(Bits nibbles) {
-    Bits table = (Bits)_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)IQ4_LEVELS)) ^ 0x80808080;
+INLINE Bits load_bytes(const uint8_t *from) {
+    return (Bits)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)from));
+}
+
+INLINE Bits levels(Bits nibbles, const int8_t *entries, int offset) {
+    Bits table =
+        (Bits)_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)entries)) ^ offset * 0x01010101u;
     return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)nibbles);
 }
 

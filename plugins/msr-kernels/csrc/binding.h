@@ -3,6 +3,21 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <stdbool.h>
+
+#include "kernels.h"
+
+/* Far past any model's sizes. They keep every count of the step within an int. */
+enum { MOST_HEADS = 1 << 12, MOST = 1 << 16, WIDEST = 1 << 26, LONGEST = 1 << 28 };
+
+static inline bool require(bool holds, const char *problem) {
+    if (!holds) PyErr_SetString(PyExc_ValueError, problem);
+    return holds;
+}
+
+static inline bool below(int value, int limit) { return 0 <= value && value < limit; }
+static inline bool counts(Py_ssize_t value, int most) { return 0 < value && value <= most; }
+static inline bool whole_panels(int size) { return counts(size, WIDEST) && size % PANEL == 0; }
 
 /* A converter for PyArg_ParseTuple, from an instruction set's name to its `const Kernels *`. */
 int find_kernels(PyObject *name, void *found);
@@ -16,6 +31,8 @@ static inline int find_address(PyObject *tensor, void *found) {
     return !PyErr_Occurred();
 }
 
-/* These add the functions that are called between torch's operators. Not 0 if that failed. */
+/* These add the step's functions, and those that are called between torch's operators. Not 0 if that failed.
+ */
+int add_session(PyObject *module);
 int add_linear(PyObject *module);
 int add_context(PyObject *module);

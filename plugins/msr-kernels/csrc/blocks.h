@@ -1,18 +1,20 @@
 /* One tile of a product with weights in blocks.
  *
  * A tile holds each block of its outputs as planes of TILE values, one for each output: the fp16 scales, the
- * words of packed scales, and then `bits` words for each group. So a vector's lanes are outputs, and no sum
- * runs across lanes. A group's word n holds inputs 4n to 4n + 3, a byte each. Below 8 bits, four words hold
- * the low nibbles of words n and n + 4, and the words after them hold the higher bits.
+ * words of packed scales or the byte of an exponent, and then `bits` words for each group. So a vector's
+ * lanes are outputs, and no sum runs across lanes. A group's word n holds inputs 4n to 4n + 3, a byte each.
+ * Below 8 bits, four words hold the low nibbles of words n and n + 4, and the words after them the higher
+ * bits.
  *
  * The including file defines `dot`, which sums the products of `count` such words with their inputs, and
  * BYTE_OFFSET, which is 128 if it takes 8-bit weights as unsigned and else 0. Its `levels` turns each byte
- * into that entry of IQ4_LEVELS, plus BYTE_OFFSET.
+ * into that entry of a table, plus `offset`.
  */
 
 enum { MAX_GROUPS = 8, NEAR = 1024, FAR = 16384 };
 
-/* In two stages. The first is pages ahead, because mapped weights have small pages that are slow to look up. */
+/* In two stages. The first is pages ahead, because mapped weights have small pages that are slow to look up.
+ */
 INLINE void fetch_ahead(const int8_t *w, size_t bytes) {
     UNROLL
     for (size_t line = 0; line < bytes; line += 64) {
@@ -31,11 +33,18 @@ INLINE Floats floats(Bits whole) { return __builtin_convertvector((Ints)whole, F
 
 /* The bits of a weight once it is unpacked. */
 INLINE int unpacked_bits(Encoding encoding) {
-    return encoding == IQ4_NL || encoding == IQ4_XS ? 8 : BLOCK_TYPES[encoding].bits;
+    return encoding == IQ4_NL || encoding == IQ4_XS ? 8 : encoding == MXFP4 ? 5 : BLOCK_TYPES[encoding].bits;
 }
 
 INLINE void read_scales(Encoding encoding, const int8_t *header, int lane, Scales *s) {
     BlockType type = BLOCK_TYPES[encoding];
+    if (encoding == MXFP4) {
+        /* The byte is a float's exponent. */
+        Floats scale = (Floats)(load_bytes((const uint8_t *)header + lane) << 23) * 0.5f;
+        store(s->scale[0] + lane, scale);
+        store(s->offset[0] + lane, scale * (float)MXFP4_ZERO);
+        return;
+    }
     const Half *halves = (const Half *)header + lane;
     const uint32_t *words = (const uint32_t *)header + type.halves * TILE / 2 + lane;
     Floats first = load_halves(halves), second = load_halves(halves + (type.halves - 1) * TILE);
@@ -86,7 +95,8 @@ INLINE void unpack(Encoding encoding, const uint32_t *planes, Bits *w) {
             continue;
         }
         w[n] = *(const Bits *)(planes + n % 4 * TILE) >> n / 4 * 4 & 0x0f0f0f0f;
-        if (unpacked_bits(encoding) == 8) w[n] = levels(w[n]);
+        if (unpacked_bits(encoding) == 8) w[n] = levels(w[n], IQ4_LEVELS, BYTE_OFFSET);
+        if (encoding == MXFP4) w[n] = levels(w[n], MXFP4_LEVELS, 0);
         if (bits == 4) continue;
         Bits high = *(const Bits *)(planes + (bits == 5 ? 4 : 4 + n / 4) * TILE);
         int at = bits == 5 ? n : n % 4 * 2;
@@ -152,6 +162,7 @@ static TARGET __attribute__((noinline)) void sum_blocks(Encoding encoding, const
         ENCODED(Q5_0)
         ENCODED(IQ4_NL)
         ENCODED(IQ4_XS)
+        ENCODED(MXFP4)
         default: break;
     }
 }

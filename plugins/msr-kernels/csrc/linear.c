@@ -18,8 +18,9 @@ enum {
 };
 
 static const char *const NAMES[ENCODINGS] = {
-    [INT8] = "int8", [Q4_0] = "Q4_0", [Q4_1] = "Q4_1", [Q8_0] = "Q8_0",     [Q4_K] = "Q4_K",
-    [Q5_K] = "Q5_K", [Q6_K] = "Q6_K", [Q5_0] = "Q5_0", [IQ4_NL] = "IQ4_NL", [IQ4_XS] = "IQ4_XS",
+    [INT8] = "int8",     [Q4_0] = "Q4_0",     [Q4_1] = "Q4_1",   [Q8_0] = "Q8_0",
+    [Q4_K] = "Q4_K",     [Q5_K] = "Q5_K",     [Q6_K] = "Q6_K",   [Q5_0] = "Q5_0",
+    [IQ4_NL] = "IQ4_NL", [IQ4_XS] = "IQ4_XS", [MXFP4] = "MXFP4",
 };
 
 typedef struct {
@@ -39,7 +40,6 @@ typedef struct {
     Group *groups;         /* in place of those two for weights in blocks */
 } Pass;
 
-static int least(int a, int b) { return a < b ? a : b; }
 static int tiles_of(const Packed *packed) { return round_up(packed->outputs, TILE) / TILE; }
 
 static void quantize_token(const void *job, int token, int thread) {
@@ -196,12 +196,9 @@ static PyObject *encodings(PyObject *module, PyObject *unused) {
 }
 
 static PyMethodDef METHODS[] = {
-    {"encodings", encodings, METH_NOARGS, NULL},
-    {"use_openmp", use_openmp, METH_O, NULL},
-    {"matrix", matrix, METH_VARARGS, NULL},
-    {"multiply", multiply, METH_VARARGS, NULL},
-    {"norm", norm, METH_VARARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {"encodings", encodings, METH_NOARGS, NULL}, {"use_openmp", use_openmp, METH_O, NULL},
+    {"matrix", matrix, METH_VARARGS, NULL},      {"multiply", multiply, METH_VARARGS, NULL},
+    {"norm", norm, METH_VARARGS, NULL},          {NULL, NULL, 0, NULL},
 };
 
 int add_linear(PyObject *module) { return PyModule_AddFunctions(module, METHODS); }

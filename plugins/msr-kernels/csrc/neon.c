@@ -92,7 +92,11 @@ INLINE Bits dot(const Bits *w, const int8_t *x, int count, int bits) {
     return (Bits)total;
 }
 
-INLINE Bits levels(Bits nibbles) { return (Bits)vqtbl1q_s8(vld1q_s8(IQ4_LEVELS), (uint8x16_t)nibbles); }
+INLINE Bits load_bytes(const uint8_t *from) { return (Bits){from[0], from[1], from[2], from[3]}; }
+
+INLINE Bits levels(Bits nibbles, const int8_t *entries, int offset) {
+    return (Bits)vqtbl1q_s8(vld1q_s8(entries), (uint8x16_t)nibbles);
+}
 
 #include "assemble.h"
 #endif

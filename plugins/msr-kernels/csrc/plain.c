@@ -38,10 +38,12 @@ INLINE Bits dot(const Bits *w, const int8_t *x, int count, int bits) {
     return (Bits)total;
 }
 
-INLINE Bits levels(Bits nibbles) {
+INLINE Bits load_bytes(const uint8_t *from) { return (Bits){from[0], from[1], from[2], from[3]}; }
+
+INLINE Bits levels(Bits nibbles, const int8_t *entries, int offset) {
     int8_t bytes[sizeof nibbles];
     memcpy(bytes, &nibbles, sizeof bytes);
-    for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = IQ4_LEVELS[bytes[i]];
+    for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = entries[bytes[i]];
     memcpy(&nibbles, bytes, sizeof bytes);
     return nibbles;
 }

@@ -1,23 +1,22 @@
 /* One tile of a matrix product. The including file defines `sum_tile`, which gives INT8's integer sums. */
 
-static TARGET void finish_token(const Product *product, int tile, int token, const float *sums) {
-    float *y = product->y + (size_t)token * product->y_stride;
-    int first = tile * TILE;
-    const float *bias = product->matrix->bias + first;
-    Epilogue epilogue = product->epilogue;
-    if (epilogue >= GATE_SILU) {
-        for (int i = 0; i < PANEL; i += LANES) {
-            Floats gate = load(sums + i) + load(bias + i),
-                   up = load(sums + PANEL + i) + load(bias + PANEL + i);
-            gate = epilogue == GATE_SILU ? silu(gate) : epilogue == GATE_GELU ? gelu(gate) : gelu_tanh(gate);
-            store(y + tile * PANEL + i, gate * up);
+INLINE void finish(const Product *product, int tile, int first, int tokens, float (*sums)[TILE]) {
+    const Matrix *matrix = product->matrix;
+    int column = tile * TILE;
+    for (int token = 0; token < tokens; token++) {
+        float *y = product->y + (size_t)(first + token) * product->y_stride, *sum = sums[token];
+        for (int i = 0; matrix->bias && i < TILE; i += LANES)
+            store(sum + i, load(sum + i) + load(matrix->bias + column + i));
+        if (product->epilogue == GATE) {
+            for (int i = 0; i < PANEL; i += LANES)
+                store(y + tile * PANEL + i, gated(product->gate, load(sum + i), load(sum + PANEL + i)));
+            continue;
         }
-        return;
-    }
-    for (int i = 0; i < TILE && first + i < product->matrix->outputs; i += LANES) {
-        Floats value = load(sums + i) + load(bias + i);
-        if (epilogue == ADD) value += load(y + first + i);
-        store(y + first + i, value);
+        for (int i = 0; i < TILE && column + i < matrix->outputs; i += LANES) {
+            Floats value = load(sum + i);
+            if (product->epilogue == ADD) value += load(y + column + i);
+            store(y + column + i, value);
+        }
     }
 }
 
@@ -46,6 +45,6 @@ static TARGET void multiply(const Product *product, int tile) {
         else
             sum_blocks(part->encoding, weights, product->groups + first, product->tokens, inputs, tokens,
                        sums);
-        for (int token = 0; token < tokens; token++) finish_token(product, tile, first + token, sums[token]);
+        finish(product, tile, first, tokens, sums);
     }
 }

@@ -7,9 +7,9 @@
 static const struct {
     int halves, words, weights;
 } FIELDS[ENCODINGS] = {
-    [Q4_0] = {0, 0, 2},  [Q4_1] = {0, 0, 4},   [Q8_0] = {0, 0, 2},
-    [Q4_K] = {0, 4, 16}, [Q5_K] = {0, 4, 48},  [Q6_K] = {208, 192, 0},
-    [Q5_0] = {0, 0, 6},  [IQ4_NL] = {0, 0, 2}, [IQ4_XS] = {0, 4, 8},
+    [Q4_0] = {0, 0, 2},   [Q4_1] = {0, 0, 4},     [Q8_0] = {0, 0, 2}, [Q4_K] = {0, 4, 16},
+    [Q5_K] = {0, 4, 48},  [Q6_K] = {208, 192, 0}, [Q5_0] = {0, 0, 6}, [IQ4_NL] = {0, 0, 2},
+    [IQ4_XS] = {0, 4, 8}, [MXFP4] = {0, 0, 1},
 };
 
 static void read_group(Encoding encoding, const uint8_t *restrict block, int group, uint8_t *restrict q) {
@@ -59,6 +59,7 @@ void pack_blocks(Encoding encoding, const uint8_t *rows, int outputs, int inputs
                 memcpy(to + 2 * lane, rows + FIELDS[encoding].halves + 2 * i, 2);
             for (int i = 0; i < type.words; i++, to += 4 * TILE)
                 memcpy(to + 4 * lane, rows + FIELDS[encoding].words + 4 * i, 4);
+            for (int i = 0; i < type.bytes; i++, to += TILE) to[lane] = rows[i];
             for (int group = 0; group < type.groups; group++, to += 4 * TILE * type.bits) {
                 read_group(encoding, rows, group, q);
                 write_group(type.bits, q, to + 4 * lane);

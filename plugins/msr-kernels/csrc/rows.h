@@ -33,6 +33,32 @@ static TARGET void scale_row(float *x, int count, float gain, float cap) {
     }
 }
 
+static TARGET void add_row(const float *x, float gain, int count, float *sum) {
+    for (int i = 0; i < count; i += LANES) store(sum + i, load(sum + i) + load(x + i) * gain);
+}
+
+static TARGET void gate_row(Gate gate, const float *gates, const float *x, int count, float *out) {
+    for (int i = 0; i < count; i += LANES) store(out + i, gated(gate, load(gates + i), load(x + i)));
+}
+
+INLINE void score_as(const void *rows, Format format, const float *x, size_t inputs, float *out) {
+    Floats sums[SCORED] = {0};
+    for (size_t i = 0; i < inputs; i += LANES) {
+        UNROLL
+        for (int row = 0; row < SCORED; row++)
+            sums[row] += load_as(rows, format, row * inputs + i) * load(x + i);
+    }
+    UNROLL
+    for (int row = 0; row < SCORED; row++) out[row] = lane_sum(sums[row]);
+}
+
+static TARGET void score_rows(const void *rows, Format format, const float *x, int inputs, float *out) {
+    if (format == BF16)
+        score_as(rows, BF16, x, inputs, out);
+    else
+        score_as(rows, FP32, x, inputs, out);
+}
+
 static TARGET float quantize(const float *x, int count, int16_t *out) {
     Floats top = {0}, sum = {0};
     for (int i = 0; i < count; i += LANES) {

@@ -32,18 +32,29 @@ INLINE int32_t four_bytes(const int8_t *x) {
     return bytes;
 }
 
-INLINE float lane_sum(Floats x) {
-    float sum = 0;
+/* Each lane changes places with the one that is `distance` away, a power of two. */
+INLINE Floats swapped(Floats x, int distance) {
+#if defined(__clang__)
+    Floats other;
     UNROLL
-    for (int lane = 0; lane < LANES; lane++) sum += x[lane];
-    return sum;
+    for (int lane = 0; lane < LANES; lane++) other[lane] = x[lane ^ distance];
+    return other;
+#else
+    static const int32_t ORDER[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return __builtin_shuffle(x, *(const Ints *)ORDER ^ distance);
+#endif
+}
+
+INLINE float lane_sum(Floats x) {
+    UNROLL
+    for (int step = 1; step <= __builtin_ctz(LANES); step++) x += swapped(x, LANES >> step);
+    return x[0];
 }
 
 INLINE float lane_max(Floats x) {
-    float best = x[0];
     UNROLL
-    for (int lane = 1; lane < LANES; lane++) best = x[lane] > best ? x[lane] : best;
-    return best;
+    for (int step = 1; step <= __builtin_ctz(LANES); step++) x = larger(swapped(x, LANES >> step), x);
+    return x[0];
 }
 
 /* e^x = 2^n e^r with |r| <= ln(2) / 2, and Taylor's series for e^r. Results too small to matter are 0. */
@@ -58,6 +69,7 @@ INLINE Floats exponential(Floats x) {
     return where(vanishes, splat(0), series * (Floats)((Bits)(n + 127) << 23));
 }
 
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 INLINE Floats silu(Floats x) { return x / (1 + exponential(-x)); }
 
 /* 1 + tanh(u) is twice the logistic function of 2u. */
@@ -72,6 +84,21 @@ INLINE Floats gelu(Floats x) {
                          t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
     Floats tail = series * 0.398942280f * exponential(x * x * -0.5f);
     return x * where(x > 0, 1 - tail, tail);
+}
+
+INLINE Floats gated(Gate how, Floats gate, Floats x) {
+    switch (how.activation) {
+        case SILU: return silu(gate) * x;
+        case GELU: return gelu(gate) * x;
+        case GELU_TANH: return gelu_tanh(gate) * x;
+        case SIGMOID: return sigmoid(gate) * x;
+        default: break;
+    }
+    /* In this order, what is not a number stays so. */
+    Floats limit = splat(how.limit);
+    gate = where(gate > limit, limit, gate);
+    x = where(x > limit, limit, where(x < -limit, -limit, x));
+    return gate * sigmoid(gate * how.slope) * (x + 1);
 }
 
 /* cap * tanh(x / cap) */

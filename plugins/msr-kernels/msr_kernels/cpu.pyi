@@ -10,6 +10,8 @@ TILE: int
 BLOCK: int
 MAX_HEAD_DIM: int
 MAX_PARTS: int
+MAX_AXES: int
+SCORED: int
 MAP_NORESERVE: int
 
 def instruction_sets() -> list[str]:
@@ -36,13 +38,16 @@ def open(
     weights: NDArray[Any],
     layout: bytes,
     layers: tuple[tuple[Any, ...], ...],
-    ropes: tuple[tuple[NDArray[Any], float], ...],
+    input_width_product_gain_gain: tuple[int, float, float],
+    ropes: tuple[tuple[NDArray[Any], bytes, float], ...],
     caches: tuple[tuple[int, int, NDArray[Any], NDArray[Any]], ...],
+    slots_states: tuple[int, NDArray[Any]],
     /,
 ) -> Session:
     """Starts the threads, which end when the session is dropped.
 
-    A layer is the fields of `Plan` in csrc/decoder.h, and a rope is its fp32 frequencies and its gain.
+    A layer is the fields of `Plan` in csrc/decoder.h, and a rope is its fp32 frequencies, their axes
+    and its gain.
     Each window has a cache: that window, its number of blocks, their memory, and the rows' int32 table.
     """
 
@@ -64,8 +69,13 @@ def begin(
 def allow(session: Session, row: int, mask: bytes, /) -> None:
     """Limits the row's next draw to the tokens whose bits are set."""
 
-def step(session: Session, entries: bytes, embeds: bytes, choices: bytes, /) -> bytes:
-    """Runs a pass if there are entries, and draws an int32 token for each line of logits and row chosen."""
+def step(
+    session: Session, entries: bytes, levels: int, embeds: bytes, listed: bytes, choices: bytes, /
+) -> bytes:
+    """Runs a pass if there are entries, and draws an int32 token for each line of logits and row chosen.
+
+    The arguments from `entries` to `listed` are `Inputs` in csrc/decoder.h.
+    """
 
 def logits(session: Session, /) -> bytearray:
     """A line of fp32 logits, in whole tiles, for each wanted entry of the last pass."""

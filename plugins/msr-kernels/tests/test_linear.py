@@ -85,7 +85,7 @@ def test_each_output_is_close_where_few_rows_use_a_column(code):
     assert max(map(error, found.T, wanted.T)) < 0.02
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4"])
 def test_blocks_keep_their_values(code, kind):
     blocks, bias, x = Blocks.quantize(seeded(45, 96), kind), seeded(45), seeded(400, 96)
     product = msr_kernels.linear(blocks, bias)

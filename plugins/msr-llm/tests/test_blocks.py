@@ -114,7 +114,7 @@ def test_a_tied_embedding_in_blocks_is_held_once(tied_wide):
         RandomBlocks(tied_wide, {"embed": "Q8_0", "": "Q5_0"}),
     )
     packed = pack(family, source, "int8")
-    assert packed.table_start < packed.step_bytes == len(packed.data)
+    assert packed.tables[0].start < packed.step_bytes == len(packed.data)
     [ours], theirs = (
         native(tied_wide, source, "plain").forward([Feed(0, 0, TOKENS)]),
         in_torch(tied_wide, source),

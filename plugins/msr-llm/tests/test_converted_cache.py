@@ -70,7 +70,7 @@ def test_other_settings_do_not_get_the_weights_that_were_packed_before(tiny):
     family = checkpoint.architecture()
     other = type(family)({**family.settings, "hidden_act": "gelu"})
     first, second = (packed_once(tiny, it, checkpoint.source(), "int8").plan for it in (family, other))
-    assert first.layers[0].activation != second.layers[0].activation
+    assert first.layers[0].mlp.activation != second.layers[0].mlp.activation
 
 
 SECOND_START = f"""

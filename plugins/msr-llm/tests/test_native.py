@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import msr_kernels
 from msr_framework import testing
 from msr_framework.modeling import Tensors
-from msr_kernels import cpu
+from msr_kernels import _linear, cpu
 from msr_llm._config import Sampling
 from msr_llm._engine.backend import Feed
 from msr_llm._engine.portable.backend import PortableBackend
@@ -129,8 +129,9 @@ def test_logits_that_are_not_finite_are_an_error(native, tiny):
 def test_an_index_out_of_range_is_refused(native, tiny, entry, choice):
     backend = native(tiny, "plain")
     backend.reserve(0, 0, 32)
+    entries = struct.pack("6i", *entry, 1, entry[1], -1, -1) + bytes(4 * cpu.MAX_AXES)
     with pytest.raises(ValueError, match="out of range"):
-        cpu.step(backend._session, struct.pack("3i", *entry, 1), bytes(4 * 64), struct.pack("2i", *choice))
+        cpu.step(backend._session, entries, 1, bytes(4 * 64), b"", struct.pack("2i", *choice))
 
 
 def test_workers_that_have_gone_to_sleep_wake_for_the_next_step(native, tiny):
@@ -143,6 +144,8 @@ def test_workers_that_have_gone_to_sleep_wake_for_the_next_step(native, tiny):
 
 
 def test_without_the_extension_the_portable_path_runs_and_says_so(backbone, tiny, monkeypatch, caplog):
+    # Or later tests would be left with the answer that it keeps.
+    monkeypatch.setattr(_linear, "is_built", lambda: False)
     monkeypatch.delattr(msr_kernels, "cpu")
     monkeypatch.setitem(sys.modules, "msr_kernels.cpu", None)
     with caplog.at_level(logging.WARNING):

@@ -1,5 +1,6 @@
 """The native step on descriptions of our own, against the same parts called in torch."""
 
+import math
 import zlib
 from functools import partial
 
@@ -12,9 +13,12 @@ from msr_kernels.blocks import Blocks
 from msr_llm._engine.backend import Feed, Unfit
 from msr_llm._engine.native.backend import NativeBackend
 from msr_llm._engine.native.weights import PackedWeights, pack
+from msr_llm._engine.portable.backend import PortableBackend
+from msr_llm._model.experts import Mixture, SharedExpert
 from msr_llm._model.family import Family, Transformer
-from msr_llm._model.layers import GatedMlp, Layer, Norm, Rotary, Shape, capped
-from msr_llm._model.stack import Stack
+from msr_llm._model.layers import Clamped, GatedMlp, InputGate, Layer, Norm, Rotary, Shape, capped
+from msr_llm._model.stack import LayerInputs, Stack
+from msr_llm._model.states import DeltaRule, ShortConv, StateLayer
 from msr_llm._model.weights import Weights
 
 SHAPE = Shape(vocab=100, hidden=64, intermediate=96, layers=2, heads=4, kv_heads=2, head_dim=32, eps=1e-5)
@@ -45,41 +49,101 @@ class Seeded:
 
 
 class Described(Family):
-    """Each argument is one layer's options, and `whole` has the model's."""
+    """Each argument is one layer's options, `inputs` has those of `LayerInputs`, and `whole` the model's."""
 
-    def __init__(self, *layers, **whole):
+    def __init__(self, *layers, inputs=None, **whole):
         self.shape, self.options, self.whole = attrs.evolve(SHAPE, layers=len(layers)), layers, whole
+        self.inputs = inputs
 
     def load(self, weights):
-        layers = [self.described(weights, n, **options) for n, options in enumerate(self.options)]
+        layers = [Maker(weights, n).layer(self.shape, **options) for n, options in enumerate(self.options)]
         stack = Stack(self.shape, layers, Norm(weights.read("norm", 64), 0.1, 0.5), Rotary.plain(32, 1e4))
+        if self.inputs is not None:
+            own, width = Maker(weights, "own"), 32 * len(layers)
+            parts = weights.embedding("own", 100, width), own.linear("product", width), own.norm("norm", 32)
+            stack = attrs.evolve(stack, inputs=LayerInputs(*parts, **self.inputs))
         head = weights.linear({"head": 100}, 64, bias=True)
         return Transformer(weights.embedding("table", 100, 64), stack, head, **self.whole)
 
-    def described(
-        self, weights, n, sizes=None, norms=(), offset=0, bias=False, activation="silu", loud=1, **more
-    ):
-        shape = attrs.evolve(self.shape, **sizes or {})
 
-        def norm(name, gain=1):
-            size = shape.head_dim if name in ("q_norm", "k_norm") else 64
-            # Each has an epsilon of its own, large enough to show.
-            return Norm(gain * weights.read(f"{n}.{name}.norm", size) - offset, 0.01 * len(name), offset)
+@attrs.define
+class Maker:
+    """Of the parts of layer `n`."""
 
-        def linear(name, outputs, inputs):
-            return weights.linear({f"{n}.{name}": outputs}, inputs, bias)
+    weights: Weights
+    n: int
+    bias: bool = False
+    offset: float = 0
 
-        inner = shape.intermediate
+    def values(self, name, *shape):
+        return self.weights.read(f"{self.n}.{name}", math.prod(shape)).view(shape)
+
+    def norm(self, name, size=64, gain=1):
+        # Each has an epsilon of its own, large enough to show.
+        return Norm(gain * self.values(f"{name}.norm", size) - self.offset, 0.01 * len(name), self.offset)
+
+    def linear(self, name, outputs, inputs=64):
+        return self.weights.linear({f"{self.n}.{name}": outputs}, inputs, self.bias)
+
+    def mlp(self, inner, activation):
+        return GatedMlp(self.linear("gate_up", 2 * inner), self.linear("down", 64, inner), activation)
+
+    def mixture(self, count, chosen, activation="silu", having=(), dtype=torch.float32, **more):
+        """`having` names its optional tensors and norms."""
         parts = {
-            "attention_norm": norm("attention_norm"),
-            "qkv": linear("qkv", (shape.heads + 2 * shape.kv_heads) * shape.head_dim, 64),
-            "q_norm": None,
-            "k_norm": None,
-            "out": linear("out", 64, shape.heads * shape.head_dim),
-            "mlp_norm": norm("mlp_norm", loud),
-            "mlp": GatedMlp(linear("gate_up", 2 * inner, 64), linear("down", 64, inner), activation),
+            "router_bias": self.values("router_bias", count),
+            "gains": 1 + self.values("gains", count),
+            "before": 1 + self.values("before", 64),
+            "after": self.norm("after"),
         }
-        return Layer(index=n, shape=shape, **parts | {name: norm(name) for name in norms} | more)
+        shared = {
+            "gate": self.values("shared gate", 1, 64),
+            "before": 1 + self.values("shared before", 64),
+            "after": self.norm("shared after"),
+        }
+        if shared := {name: it for name, it in shared.items() if f"shared {name}" in having}:
+            more["shared"] = SharedExpert(self.mlp(96, "gelu"), **shared)
+        experts = self.weights.experts(f"{self.n}.", count, 64, 32, activation)
+        router = self.values("router", count, 64).to(dtype).float()
+        return Mixture(
+            router, experts, chosen, **{name: parts[name] for name in parts.keys() & having}, **more
+        )
+
+    def conv(self, channels, taps):
+        into, out = self.linear("into", 3 * channels), self.linear("out", 64, channels)
+        bias = self.values("tap_bias", channels) if self.bias else None
+        return ShortConv(into, self.values("taps", channels, taps), out, bias)
+
+    def delta(self, key_heads, key_dim, heads, width, tiled=False):
+        channels = 2 * key_heads * key_dim + heads * width
+        sizes = {"qkv": channels, "gates": heads * width, "strengths": heads, "steps": heads}
+        into = self.weights.linear({f"{self.n}.{name}": size for name, size in sizes.items()}, 64)
+        taps, decay = 2 * self.values("taps", channels, 4), -self.values("decay", heads).abs()
+        rest = (
+            self.values("step_bias", heads),
+            self.norm("result", width),
+            self.linear("out", 64, heads * width),
+        )
+        return DeltaRule(into, taps, decay, *rest, key_heads, key_dim, heads, width, tiled)
+
+    def layer(self, shape, sizes=None, norms=(), offset=0, bias=False, activation="silu", loud=1, **more):
+        shape, self.bias, self.offset = attrs.evolve(shape, **sizes or {}), bias, offset
+        first, second = self.norm("attention_norm"), self.norm("mlp_norm", gain=loud)
+        mixture = more.pop("mixture", None)
+        mlp = self.mlp(shape.intermediate, activation) if mixture is None else self.mixture(**mixture)
+        if "conv" in more or "delta" in more:
+            mixer = self.conv(*more["conv"]) if "conv" in more else self.delta(*more["delta"])
+            return StateLayer(self.n, first, mixer, second, mlp)
+        if more.get("sinks"):
+            more["sinks"] = 6 * self.values("sinks", shape.heads)
+        if gate := more.get("input_gate"):
+            products = self.linear("input gate", 32), self.linear("input down", 64, 32)
+            more["input_gate"] = InputGate(*products, self.norm("input"), gate)
+        parts = {"q_norm": None, "k_norm": None, "out": self.linear("out", 64, shape.heads * shape.head_dim)}
+        parts |= {name: self.norm(name, 64 if "after" in name else shape.head_dim) for name in norms}
+        parts |= {"attention_norm": first, "mlp_norm": second, "mlp": mlp}
+        layer = Layer(index=self.n, shape=shape, qkv=None, **parts | more)
+        return attrs.evolve(layer, qkv=self.linear("qkv", sum(layer.qkv_heads) * shape.head_dim))
 
 
 def sized(heads, kv_heads, head_dim, **more):
@@ -98,6 +162,14 @@ EVERYTHING = Described(
     logit_gain=3,
     logit_cap=4,
 )
+ALL_OF_A_MIXTURE = ("router_bias", "gains", "before", "after", "shared gate", "shared before", "shared after")
+HYBRID = Described(
+    {"delta": (2, 32, 4, 80), "mixture": {"count": 9, "chosen": 3, "having": ALL_OF_A_MIXTURE}},
+    sized(6, 1, 32) | {"window": 20, "gated": True, "sinks": True, "input_gate": "gelu_tanh"},
+    {"conv": (64, 3), "mixture": {"count": 4, "chosen": 2, "activation": Clamped(1.7, 0.8)}},
+    sized(2, 1, 32) | {"window": 20, "shares": 1, "input_gate": "silu", "stream_gain": 0.7},
+    inputs={},
+)
 DESCRIPTIONS = {
     "heads": Described(sized(1, 1, 512), sized(5, 1, 80, intermediate=48), sized(6, 3, 96), sized(4, 1, 256)),
     "ropes": Described({"rotary": Rotary(NEAR[:5], 1.3)}, {"rotary": Rotary(torch.empty(0))}, {}),
@@ -110,12 +182,38 @@ DESCRIPTIONS = {
     # Its feed-forward part and its stream hold values far past fp16's largest, as Gemma's do.
     "loud": Described({"loud": 2000, "activation": "gelu_tanh"}, {"loud": 2000, "activation": "gelu"}, {}),
     "everything": EVERYTHING,
+    "sinks and gates": Described(
+        {"sinks": True, "window": 3}, sized(5, 1, 48) | {"gated": True, "sinks": True, "norms": ALL_NORMS}
+    ),
+    "values": Described({"norms": ["v_norm"]}, {"values_are_keys": True, "norms": [*ALL_NORMS, "v_norm"]}),
+    "shared caches": Described(
+        {"window": 9}, {}, {"shares": 0, "window": 9}, {}, {"shares": 1, "norms": ["q_norm"]}, {"shares": 3}
+    ),
+    "own inputs": Described(
+        {"input_gate": "gelu_tanh", "stream_gain": 0.5},
+        {"stream_gain": 3},
+        {"input_gate": "silu", "shares": 0, "gain": 0.5},
+        inputs={"table_gain": 5, "product_gain": 0.2, "gain": 0.7, "stand_ins": {TOKENS[4]: 1, TOKENS[9]: 2}},
+        embedding_gain=8,
+    ),
+    "clamped": Described({"activation": Clamped(1.7, 0.8), "bias": True}),
+    "mixtures": Described(
+        {"mixture": {"count": 17, "chosen": 4, "normalise": False, "dtype": torch.bfloat16}},
+        {"mixture": {"count": 2, "chosen": 2, "activation": Clamped(1.7, 0.8), "having": ["shared gate"]}},
+    ),
+    "all of a mixture": Described(
+        {"mixture": {"count": 8, "chosen": 3, "having": ALL_OF_A_MIXTURE}, "norms": ALL_NORMS, "gain": 0.6}
+    ),
+    "convolutions": Described({"conv": (528, 3), "bias": True}, {}, {"conv": (64, 1)}, {"conv": (32, 4)}),
+    "delta rules": Described(
+        {"delta": (2, 32, 6, 80)}, {"delta": (2, 48, 4, 16, True)}, {"delta": (1, 16, 1, 128)}
+    ),
 }
 
 
-def native(family, instructions, source=None, max_seq=256, rows=3, threads=2):
+def native(family, instructions, source=None, max_seq=256, rows=3, threads=2, **more):
     weights = PackedWeights(family, pack(family, source or Seeded(), "int8"), instructions)
-    return NativeBackend(weights, max_seq, rows, threads)
+    return NativeBackend(weights, max_seq, rows, threads, **more)
 
 
 def read(backend, row, tokens, piece):
@@ -124,17 +222,19 @@ def read(backend, row, tokens, piece):
     return torch.stack([backend.forward([feed])[0] for feed in feeds])
 
 
-def attend(_, q, k, v, window=None, scale=None, cap=None):
-    k, v = (it.repeat_interleave(q.shape[1] // it.shape[1], 1) for it in (k, v))
-    scores = capped(torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[2] ** -0.5), cap)
-    seen = torch.ones(len(q), len(q), dtype=torch.bool).tril().triu(1 - (window or len(q)))
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(2), v)
-
-
 def in_torch(family, weights):
-    model = family.load(weights)
+    model, cache, tokens = family.load(weights), {}, torch.tensor(TOKENS)
+
+    def attend(layer, q, k, v, window=None, scale=None, cap=None, sinks=None):
+        k, v = (it.repeat_interleave(q.shape[1] // it.shape[1], 1) for it in cache.setdefault(layer, (k, v)))
+        scores = capped(torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[2] ** -0.5), cap)
+        seen = torch.ones(len(q), len(q), dtype=torch.bool).tril().triu(1 - (window or len(q)))
+        scores = scores.masked_fill(~seen, -torch.inf).double().exp()
+        shares = scores / (scores.sum(2, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None]))
+        return torch.einsum("hqk,khd->qhd", shares.float(), v)
+
     stack = model.stack.reaching(256, CPU)
-    return model.logits(stack(model.embed(torch.tensor(TOKENS)), torch.arange(len(TOKENS)), attend))
+    return model.logits(stack(model.embed(tokens), torch.arange(len(TOKENS)), attend, tokens=tokens))
 
 
 def error(ours, theirs):
@@ -185,6 +285,81 @@ def test_no_bit_depends_on_the_pass_with_any_part(kind, instructions):
     assert torch.equal(torch.stack(backend.forward(feeds)), alone[[8, 199, 199]])
 
 
+@every_instruction_set
+@pytest.mark.parametrize("kind", ["MXFP4", "Q8_0"])
+def test_experts_and_states_run_in_blocks(kind, instructions):
+    theirs = in_torch(HYBRID, Weights(Seeded(kind), CPU, torch.float32))[4::5]
+    ours = read(native(HYBRID, instructions, Seeded(kind)), 0, TOKENS, 5)
+    # Inputs of eight bits send a token to another expert now and then.
+    assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).quantile(0.7) < 0.05
+
+
+@every_instruction_set
+@pytest.mark.parametrize("kind", [None, "MXFP4"])
+def test_no_bit_depends_on_the_pass_with_experts_and_states(kind, instructions):
+    start = partial(native, HYBRID, instructions, Seeded(kind))
+    alone, backend = read(start(threads=1), 0, TOKENS, 1), start(threads=3, longest_run=100)
+    for piece in (2, 100, 40):
+        backend.keep(1, 0)
+        backend.mark(1, [160])
+        assert torch.equal(read(backend, 1, TOKENS, piece), alone[piece - 1 :: piece])
+    backend.copy_prefix(1, 2, 160)
+    backend.copy_prefix(1, 0, 160)
+    backend.keep(1, 0)
+    feeds = [Feed(0, 160, TOKENS[160:161]), Feed(1, 0, TOKENS[:9], sample=False), Feed(2, 160, TOKENS[160:])]
+    assert torch.equal(torch.stack(backend.forward(feeds)), alone[[160, 199]])
+
+
+@pytest.mark.parametrize("right", range(3))
+def test_a_state_goes_on_from_any_guess(right):
+    alone, backend = read(native(HYBRID, "plain"), 0, TOKENS[:20], 1), native(HYBRID, "plain")
+    read(backend, 0, TOKENS[:10], 10)
+    guesses = [*TOKENS[11 : 11 + right], 0, 0][:2]
+    checked = torch.stack(backend.forward([Feed(0, 10, TOKENS[10:11], guesses=guesses)]))
+    assert torch.equal(checked[: right + 1], alone[10 : 11 + right])
+    backend.keep(0, 11 + right)
+    assert torch.equal(backend.forward([Feed(0, 11 + right, TOKENS[11 + right : 20])])[0], alone[19])
+
+
+@every_instruction_set
+def test_a_picture_has_its_axes_levels_and_sight_ahead(instructions, rounded_weights):
+    turned = {"rotary": Rotary(NEAR, axes=torch.arange(12) % 3), "input_gate": "silu"}
+    ahead = turned | {"sees_ahead": True}
+    family = Described(
+        ahead | {"window": 30}, turned, ahead, turned | {"shares": 1}, inputs={"stand_ins": {7: 0}}
+    )
+    generator = torch.Generator().manual_seed(0)
+    embeds = torch.randn(150, 5, 64, generator=generator) / 4
+    positions = torch.randint(20, (150, 3), generator=generator)
+    picture = Feed(0, 9, [7] * 150, embeds=embeds, positions=positions, together=[range(9, 159)])
+    passes = [[Feed(0, 0, TOKENS[:9])], [Feed(1, 0, TOKENS[:4]), picture], [Feed(0, 159, [3], shift=-139)]]
+    model = family.load(rounded_weights(Seeded()))
+    backends = (
+        native(family, instructions, levels=5, longest_run=150),
+        PortableBackend(model, family.shape, 256, 2, CPU, torch.float32, longest_run=150),
+    )
+    assert (
+        error(*(torch.stack([it for feeds in passes for it in one.forward(feeds)]) for one in backends))
+        < 2e-3
+    )
+
+
+def test_an_input_that_is_not_a_number_chooses_experts_and_shows():
+    family = Described({"conv": (32, 2), "mixture": {"count": 9, "chosen": 3}})
+    feeds = [Feed(0, 0, [0], embeds=torch.full((1, 64), torch.nan)), Feed(1, 0, [0])]
+    spoilt, sound = native(family, "plain").forward(feeds)
+    assert spoilt.isnan().all() and sound.isfinite().all()
+
+
+def test_experts_of_different_types_are_refused():
+    class Unlike(Seeded):
+        def matrix(self, name, *shape):
+            return Seeded("Q4_0" if name.startswith("0.1.") else "Q8_0").matrix(name, *shape)
+
+    with pytest.raises(Unfit, match="different types"):
+        pack(Described({"mixture": {"count": 3, "chosen": 1}}), Unlike(), "int8")
+
+
 def test_a_page_that_a_window_needs_must_be_there():
     backend = native(Described({"window": 40}), "plain")
     read(backend, 0, TOKENS, 40)
@@ -213,6 +388,11 @@ class LoudNorm(Norm):
         (sized(1, 1, 528), "head size, 528"),
         (sized(2, 2, 40), "head size, 40"),
         (sized(2, 2, 32, intermediate=100), "intermediate size, 100"),
+        ({"shares": 0, "window": 5}, "layer 1 shares no earlier layer's cache"),
+        ({"rotary": Rotary(NEAR, axes=torch.arange(12))}, "layer 1's rotary has more than 4 axes"),
+        ({"delta": (1, 24, 1, 16)}, "head size, 24"),
+        ({"conv": (40, 3)}, "number of channels, 40"),
+        ({"input_gate": "silu"}, "layer 1's input_gate's gate is 32 by 64"),
     ],
 )
 def test_a_part_without_a_kernel_is_named(options, named):
@@ -221,25 +401,23 @@ def test_a_part_without_a_kernel_is_named(options, named):
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("layer", "part", "change"),
     [
-        {"heads": 8},
-        {"heads": 2**30},
-        {"kv_heads": 3},
-        {"head_dim": 16},
-        {"head_dim": 1024},
-        {"intermediate": 2**30},
-        {"intermediate": -96},
-        {"window": -1},
-        {"rope": 1},
-        {"activation": 3},
-        {"after_mlp": True},
+        *((1, "attention", {"heads": it}) for it in (0, 8, 2**30)),
+        *((1, "attention", {"head_dim": it}) for it in (16, 1024)),
+        *((1, "attention", it) for it in ({"kv_heads": 4}, {"window": -1}, {"rope": 1}, {"gated": False})),
+        *((3, "attention", {"shares": it}) for it in (-2, -1, 0, 3)),
+        *((1, "mlp", it) for it in ({"width": 2**30}, {"width": -96}, {"width": 0}, {"activation": 5})),
+        *((0, "state", it) for it in ({"taps": 5}, {"key_heads": 1}, {"value_heads": 0}, {"key_dim": 16})),
+        *((0, "mixture", it) for it in ({"experts": 10}, {"chosen": 10}, {"chosen": -1}, {"format": 1})),
+        (0, "expert", {"width": 64}),
+        (1, "input_gate", {"width": 64}),
     ],
     ids=str,
 )
-def test_the_c_step_refuses_a_plan_that_does_not_fit_its_weights(change):
-    family = Described({})
-    packed = pack(family, Seeded(), "int8")
-    plan = packed.plan._replace(layers=[packed.plan.layers[0]._replace(**change)])
+def test_the_c_step_refuses_a_plan_that_does_not_fit_its_weights(layer, part, change):
+    packed = pack(HYBRID, Seeded(), "int8")
+    plan = packed.plan.layers[layer]
+    packed.plan.layers[layer] = plan._replace(**{part: getattr(plan, part)._replace(**change)})
     with pytest.raises(ValueError, match=r"not fit|not support"):
-        NativeBackend(PackedWeights(family, packed._replace(plan=plan), "plain"), 32, 1, 1)
+        NativeBackend(PackedWeights(HYBRID, packed, "plain"), 32, 1, 1)

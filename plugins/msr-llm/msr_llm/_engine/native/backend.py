@@ -1,6 +1,5 @@
 """The backend whose whole step, sampling included, is one call into C."""
 
-import mmap
 from array import array
 from collections.abc import Sequence
 from functools import partial
@@ -13,28 +12,30 @@ from torch import Tensor
 from msr_kernels import cpu
 from msr_llm._config import Sampling
 from msr_llm._engine.backend import Feed
-from msr_llm._engine.native.plan import LayerPlan
-from msr_llm._engine.native.weights import PackedWeights
-from msr_llm._engine.pages import Pages, Pool, pages_for, pages_wanted
+from msr_llm._engine.native.plan import NONE, AttentionPlan
+from msr_llm._engine.native.weights import PackedWeights, reserved
+from msr_llm._engine.pages import Pages, Pool, StatePool, pages_for, pages_wanted, slots_wanted
 from msr_llm._engine.sampler import seed_of
 
 # With less of a layer than this to read, a thread costs more in hand-overs than it saves.
 _LEAST_BYTES_PER_THREAD = 256 * 1024
+# A feed of a mixture gives each expert about this many tokens, or reading the experts would take longest.
+_TOKENS_PER_EXPERT, _LONGEST_FEED = 16, 512
+#: A pass's entries, the levels of their embeddings, those, and their lines of the table of `LayerInputs`.
+_Inputs = tuple[bytes, int, bytes, bytes]
 
 
 def useful_threads(weights: PackedWeights, available: int) -> int:
     return max(1, min(available, len(weights.data) // weights.shape.layers // _LEAST_BYTES_PER_THREAD))
 
 
-def _cache(layers: Sequence[LayerPlan], pages: int) -> NDArray[np.uint8]:
+def _cache(layers: Sequence[AttentionPlan], pages: int) -> NDArray[np.uint8]:
     """Each page has the fp16 keys and values of all these layers."""
     unit = min(layer.head_dim for layer in layers)
     # An odd number of heads spreads one head's pages over the sets of the processor's caches.
     heads = pages_for(sum(layer.kv_heads * layer.head_dim for layer in layers), unit) | 1
-    page_bytes = heads * unit * 2 * cpu.BLOCK * 2
     # Freed pages are used first, so only as many are resident as were ever needed at once.
-    memory = mmap.mmap(-1, pages * page_bytes, flags=mmap.MAP_PRIVATE | cpu.MAP_NORESERVE)
-    return np.frombuffer(memory, np.uint8).reshape(pages, page_bytes)
+    return reserved(pages * heads * unit * 2 * cpu.BLOCK * 2).reshape(pages, -1)
 
 
 def _copy(cache: NDArray[np.uint8], old: int, new: int) -> None:
@@ -55,31 +56,44 @@ class NativeBackend:
         max_batch: int,
         threads: int,
         cache_tokens: int | None = None,
+        levels: int = 1,
+        longest_run: int = 0,
     ) -> None:
-        self._weights = weights
-        plan, shape, fed = weights.plan, weights.shape, self.max_feed_tokens
-        pools, caches = [], []
-        for window in sorted({layer.window for layer in plan.layers}):
+        self._weights, self._levels, self.longest_run = weights, levels, longest_run
+        plan, shape = weights.plan, weights.shape
+        if ratios := [it.mixture.experts // it.mixture.chosen for it in plan.layers if it.mixture.experts]:
+            wanted = min(_TOKENS_PER_EXPERT * max(ratios), _LONGEST_FEED)
+            self.max_feed_tokens = max(self.max_feed_tokens, wanted)
+            self.prompt_tokens_per_step = max(self.prompt_tokens_per_step, wanted)
+            # Each further token brings experts of its own to read.
+            self.cheap_tokens = 2
+        fed, pools, caches = max(self.max_feed_tokens, longest_run), [], []
+        writers = [it.attention for it in plan.layers if it.attention.heads and it.attention.shares == NONE]
+        for window in sorted({layer.window for layer in writers}):
             count = pages_wanted(max_batch, max_seq, cache_tokens, cpu.BLOCK, window or None, fed)
-            cache = _cache([layer for layer in plan.layers if layer.window == window], count)
+            cache = _cache([layer for layer in writers if layer.window == window], count)
             table = np.empty((max_batch, pages_for(max_seq, cpu.BLOCK)), np.int32)
             pools.append(Pool(count, cpu.BLOCK, table, partial(_copy, cache), window or None, fed))
             caches.append((window, count, cache, table))
-        self._pages = Pages(pools)
+        self.keeps_states = any(it.state.channels for it in plan.layers)
+        state_bytes, guesses = 4 * sum(it.state.size for it in plan.layers), self.cheap_tokens
+        slots = slots_wanted(max_batch, state_bytes, cache_tokens, guesses) if self.keeps_states else 0
+        self._pages = Pages(pools, StatePool(slots, max_batch, guesses) if slots else None)
         #: The line of the last pass's logits that follows each row's own tokens.
         self._lines: dict[int, int] = {}
+        self._stand_ins = dict(plan.inputs.stand_ins)
         wanted = max_batch + self.cheap_tokens
-        tokens = wanted + self.prompt_tokens_per_step + self.max_feed_tokens
-        rotaries = [rope.reaching(max_seq) for rope in plan.ropes]
         self._session = cpu.open(
             weights.instructions,
             (shape.vocab, shape.hidden, plan.logit_gain, plan.logit_cap),
-            (max_batch, max_seq, tokens, wanted, threads),
+            (max_batch, max_seq, wanted + self.prompt_tokens_per_step + fed, wanted, threads),
             weights.data,
             weights.layout,
             tuple(plan.layers),
-            tuple((rotary.frequencies.numpy(), rotary.gain) for rotary in rotaries),
+            (plan.inputs.width, plan.inputs.product_gain, plan.inputs.gain),
+            tuple((it.reaching(max_seq).frequencies.numpy(), bytes(it.axes), it.gain) for it in plan.ropes),
             tuple(caches),
+            (slots, reserved(slots * state_bytes, huge_pages=True)),
         )
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
@@ -129,7 +143,7 @@ class NativeBackend:
         return self._draw(inputs, [(feed.row, 0, feed.allowed) for feed in feeds if feed.sample])
 
     def draw_after(self, row: int, guesses: int, allowed: NDArray[np.int32] | None) -> int:
-        return self._draw((b"", b""), [(row, guesses, allowed)])[0]
+        return self._draw((b"", 1, b"", b""), [(row, guesses, allowed)])[0]
 
     def likeliest(self, feeds: Sequence[Feed]) -> list[tuple[int, float]]:
         lines = [line.numpy() for line in self.forward(feeds)]
@@ -145,9 +159,7 @@ class NativeBackend:
     def close(self) -> None:
         del self._session, self._pages
 
-    def _draw(
-        self, inputs: tuple[bytes, bytes], draws: Sequence[tuple[int, int, NDArray[np.int32] | None]]
-    ) -> list[int]:
+    def _draw(self, inputs: _Inputs, draws: Sequence[tuple[int, int, NDArray[np.int32] | None]]) -> list[int]:
         choices = array("i")
         for row, guesses, allowed in draws:
             choices.extend((self._lines[row] + guesses, row))
@@ -158,21 +170,46 @@ class NativeBackend:
             raise FloatingPointError("the model's logits are not finite")
         return tokens
 
-    def _inputs(self, feeds: Sequence[Feed]) -> tuple[bytes, bytes]:
-        """A pass's entries and their embeddings."""
+    def _inputs(self, feeds: Sequence[Feed]) -> _Inputs:
         entries, line = array("i"), 0
-        embeds: list[bytes] = []
+        layered = self._levels > 1 and any(it.embeds is not None and it.embeds.dim() == 3 for it in feeds)
+        levels, embeds, listed = self._levels if layered else 1, list[bytes](), list[bytes]()
         for feed in feeds:
-            last = feed.start + len(feed.tokens) - 1
-            end = last + 1 + len(feed.guesses)
-            if not self.reserve(feed.row, feed.start, end):
+            tokens = (*feed.tokens, *feed.guesses)
+            if not self.reserve(feed.row, feed.start, feed.start + len(tokens)):
                 raise MemoryError("the cache has no room for this pass")
-            for position in range(feed.start, end):
-                entries.extend((feed.row, position, feed.sample and position >= last))
-            if feed.embeds is None:
-                embeds += map(self._weights.embedding, (*feed.tokens, *feed.guesses))
+            self._add_entries(feed, entries)
+            if feed.embeds is None and not layered:
+                embeds += map(self._weights.embedding, tokens)
             else:
-                embeds.append(feed.embeds.float().numpy().tobytes())
+                embeds.append(_in_levels(self.embed(tokens) if feed.embeds is None else feed.embeds, levels))
+            if self._weights.listed is not None:
+                listed += map(self._weights.listed, map(self._stand_ins.get, tokens, tokens))
             self._lines[feed.row] = line
-            line += (end - last) * feed.sample
-        return entries.tobytes(), b"".join(embeds)
+            line += (1 + len(feed.guesses)) * feed.sample
+        return entries.tobytes(), levels, b"".join(embeds), b"".join(listed)
+
+    def _add_entries(self, feed: Feed, entries: "array[int]") -> None:
+        """`Entry` in csrc/decoder.h."""
+        row, start, count, guesses = feed.row, feed.start, len(feed.tokens), len(feed.guesses)
+        slots = self._pages.slots(row, start, count, guesses) if self.keeps_states else [NONE] * (2 + guesses)
+        source, last = slots[0], start + count - 1
+        turns = None if feed.positions is None else _in_axes(feed.positions)
+        for place in range(start, last + 1 + guesses):
+            target = slots[1 + max(place - last, 0)]
+            seen = next((run[-1] for run in feed.together if place in run), place) if feed.together else place
+            entries.extend((row, place, feed.sample and place >= last, seen, source, target))
+            entries.extend((place + feed.shift,) * cpu.MAX_AXES if turns is None else turns[place - start])
+            source = target
+
+
+def _in_levels(embeds: Tensor, levels: int) -> bytes:
+    """fp32 `[tokens, levels, hidden]`, with zeros for the levels that they lack."""
+    given = embeds.float().numpy().reshape(len(embeds), -1, embeds.shape[-1])
+    return np.pad(given, ((0, 0), (0, levels - given.shape[1]), (0, 0))).tobytes()
+
+
+def _in_axes(positions: Tensor) -> list[list[int]]:
+    """`[tokens, MAX_AXES]`. The last axis that is given stands for any that are not."""
+    given = positions.reshape(len(positions), -1)
+    return given[:, [min(axis, given.shape[1] - 1) for axis in range(cpu.MAX_AXES)]].tolist()

@@ -1,29 +1,44 @@
 """Packs a checkpoint into the one block of memory that the native step reads from start to end."""
 
+import contextlib
 import functools
+import itertools
+import mmap
+import sys
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from msr_kernels import cpu
 from msr_kernels.blocks import Blocks, Source
-from msr_llm._engine.native.plan import Matrix, Plan, Stored, Unread, plan_of
+from msr_llm._engine.backend import Unfit
+from msr_llm._engine.native.fit import FORMATS, Matrix, Piece, Stored, Unread, plan_of, sizes_of
+from msr_llm._engine.native.plan import Plan
 from msr_llm._model.family import Family
-from msr_llm._model.layers import GatedMlp, Norm
 
 #: Raise it whenever `pack` would give other bytes, since packed weights are kept on disk.
-VERSION = 4
+VERSION = 5
 ENCODINGS = cpu.encodings()
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _FLOAT_KINDS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _CACHE_LINE = 64
 _GROUP = 32
-_RECENT_TOKENS = 1024
+# Of a table's lines in fp32.
+_RECENT_BYTES = 8 * 2**20
+
+
+class Table(NamedTuple):
+    """A line for each token, somewhere in the packed data."""
+
+    start: int
+    end: int
+    kind: str
+    width: int
 
 
 class Packed(NamedTuple):
@@ -34,9 +49,8 @@ class Packed(NamedTuple):
     plan: Plan
     #: How much of `data` the step reads.
     step_bytes: int
-    #: The embedding ends `data`. It follows what the step reads, unless it is the head itself.
-    table_start: int
-    table_kind: str
+    #: The embedding, and that of any `LayerInputs`. They follow what the step reads, unless one is the head.
+    tables: list[Table]
     #: Where `data` is mapped from the cache: lets the pages that follow the step's leave the process.
     release: Callable[[], object] = lambda: None
 
@@ -45,16 +59,24 @@ class PackedWeights:
     def __init__(self, family: Family, packed: Packed, instructions: str) -> None:
         self.shape, self.plan, self.instructions = family.shape, packed.plan, instructions
         self.data, self.layout = packed.data[: packed.step_bytes], packed.layout
-        table, gain = packed.data[packed.table_start :], np.float32(packed.plan.embedding_gain)
-        read = _reader(packed.table_kind, table, self.shape.vocab, self.shape.hidden)
+        (embedding, *inputs), vocab = packed.tables, self.shape.vocab
+        #: A token's embedding in fp32.
+        self.embedding = _lines(packed, embedding, vocab, self.plan.embedding_gain)
+        #: The same from the table of `LayerInputs`, if there is one.
+        self.listed = _lines(packed, inputs[0], vocab, self.plan.inputs.table_gain) if inputs else None
 
-        def embedding(token: int) -> bytes:
-            row = (read(token) * gain).tobytes()
-            packed.release()
-            return row
 
-        #: A token's embedding in fp32. Recent ones are kept, for the reason that `_reader` gives.
-        self.embedding = functools.lru_cache(_RECENT_TOKENS)(embedding)
+def _lines(packed: Packed, table: Table, vocab: int, gain: float) -> Callable[[int], bytes]:
+    """Recent ones are kept, for the reason that `_reader` gives."""
+    read = _reader(table.kind, packed.data[table.start : table.end], vocab, table.width)
+
+    @functools.lru_cache(_RECENT_BYTES // (4 * table.width))
+    def line(token: int) -> bytes:
+        found = (read(token) * np.float32(gain)).tobytes()
+        packed.release()
+        return found
+
+    return line
 
 
 def _reader(kind: str, table: NDArray[Any], vocab: int, hidden: int) -> Callable[[int], NDArray[np.float32]]:
@@ -81,31 +103,29 @@ def raw(tensor: Tensor) -> NDArray[Any]:
 def pack(family: Family, source: Source, precision: str) -> Packed:
     """`precision`, int8 or int4, is for the matrices that are stored as floats. Blocks stay as they are.
 
-    A model that the step cannot run raises `Unfit` before anything is converted.
+    A model that the step cannot run raises `Unfit`: for one of its parts, before anything is converted.
     """
     model: Any = family.load(Stored(source))
-    plan, parts = plan_of(model, family.shape)
-    table: Matrix = model.embedding
-    packer = _Packer(
-        sum(map(_most_bytes, [*parts, model.head])) + 4 * _whole_tiles(len(table)) * family.shape.hidden
-    )
-    for part in parts:
-        if isinstance(part, Norm):
-            packer.add_norm(part)
-        elif isinstance(part, Unread):
-            packer.add_matrix(_encoded(part, precision), part.bias)
+    plan, pieces = plan_of(model, family.shape)
+    embedding, inputs = model.embedding, [] if model.stack.inputs is None else [model.stack.inputs.table]
+    packer = _Packer(sum(map(_most_bytes, [*pieces, model.head, embedding, *inputs])))
+    for piece in pieces:
+        if isinstance(piece, Unread):
+            packer.add_product(piece, precision)
+        elif isinstance(piece, list):
+            packer.add_experts(piece, precision)
         else:
-            mlp: Any = part
-            packer.add_matrix(*_alternating(_encoded(mlp.gate_up, precision), mlp.gate_up.bias))
-            packer.add_matrix(_encoded(mlp.down, precision), mlp.down.bias)
+            packer.add_values(piece)
     # Four bits cost the most quality here, and save the least.
     head = _encoded(model.head, "int8")
-    table_start = packer.add_matrix(head, model.head.bias)
+    start = packer.add_matrix(head, model.head.bias)
     step_bytes = packer.used
-    if not (isinstance(table, Blocks) and head[0] is table):
-        table_start = packer.add_table(table)
-    kind = table.kind if isinstance(table, Blocks) else _FLOAT_KINDS[table.dtype]
-    return Packed(packer.data[: packer.used], packer.layout.tobytes(), plan, step_bytes, table_start, kind)
+    if isinstance(embedding, Blocks) and head[0] is embedding:
+        tables = [Table(start, step_bytes, embedding.kind, embedding.inputs)]
+    else:
+        tables = [packer.add_table(embedding)]
+    tables += map(packer.add_table, inputs)
+    return Packed(packer.data[: packer.used], packer.layout.tobytes(), plan, step_bytes, tables)
 
 
 def _floats(matrix: Matrix) -> Tensor:
@@ -120,8 +140,9 @@ def _encoded(product: Unread, precision: str) -> list[Matrix]:
         fits = whole.shape[1] % _GROUP == 0
         return [Blocks.quantize(whole, "Q4_1") if precision == "int4" and fits else whole]
     blocks = [part if isinstance(part, Blocks) and part.kind in ENCODINGS else _q8(part) for part in parts]
-    apart = len(blocks) <= cpu.MAX_PARTS and not any(len(part) % cpu.TILE for part in blocks[:-1])
-    return [*blocks] if apart else [_joined(blocks)]
+    ends = [n + 1 for n, end in enumerate(itertools.accumulate(map(len, blocks[:-1]))) if end % cpu.TILE == 0]
+    bounds = [0, *ends[: cpu.MAX_PARTS - 1], len(blocks)]
+    return [_joined(blocks[first:end]) for first, end in itertools.pairwise(bounds)]
 
 
 def _q8(matrix: Matrix) -> Blocks:
@@ -129,6 +150,8 @@ def _q8(matrix: Matrix) -> Blocks:
 
 
 def _joined(parts: list[Blocks]) -> Blocks:
+    if len(parts) == 1:
+        return parts[0]
     if len({part.kind for part in parts}) > 1:
         parts = list(map(_q8, parts))
     return Blocks(parts[0].kind, np.concatenate([part.data for part in parts]), parts[0].inputs)
@@ -142,68 +165,98 @@ def _alternating(parts: list[Matrix], bias: Tensor | None) -> tuple[list[Matrix]
     return [whole[order]], None if bias is None else bias[order]
 
 
+def reserved(size: int, huge_pages: bool = False) -> NDArray[np.uint8]:
+    """Zeros, of which only the pages that are written take any memory."""
+    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | cpu.MAP_NORESERVE)
+    if huge_pages and sys.platform == "linux":
+        # A kernel may have been built without them.
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)[:size]
+
+
 class _Packer:
+    """Only one matrix is held twice at a time. csrc/decoder.h says what the layout is."""
+
     def __init__(self, most_bytes: int) -> None:
-        # NumPy asks for huge pages, and what is not written is never resident.
-        memory = np.zeros(most_bytes + _CACHE_LINE, np.uint8)
-        self.data: NDArray[Any] = memory[-memory.ctypes.data % _CACHE_LINE :]
-        self.used, self.layout = 0, array("i")
+        self.data, self.used, self.layout = reserved(most_bytes, huge_pages=True), 0, array("i")
 
-    def add_norm(self, norm: Norm) -> None:
-        self._take(4 * cpu.PANEL).view(np.float32)[0] = norm.eps
-        self._take(4 * len(norm.weight))[:] = raw(norm.weight.float() + norm.offset)
+    def add_values(self, values: Tensor | None) -> None:
+        if values is None:
+            self._take_any(0)
+        else:
+            self._take_any(values.nbytes)[:] = raw(values.flatten())
 
-    def add_matrix(self, parts: Sequence[Matrix], bias: Tensor | None) -> int:
+    def add_product(self, product: Unread, precision: str) -> None:
+        parts = _encoded(product, precision)
+        self.add_matrix(*(_alternating(parts, product.bias) if product.gated else (parts, product.bias)))
+
+    def add_experts(self, experts: list[list[Unread]], precision: str) -> None:
+        start, layouts = len(self.layout), set()
+        for products in experts:
+            del self.layout[start:]
+            for product in products:
+                self.add_product(product, precision)
+            layouts.add(self.layout[start:].tobytes())
+            if len(layouts) > 1:
+                raise Unfit("the experts of one layer are stored in different types")
+
+    def add_matrix(self, parts: list[Matrix], bias: Tensor | None) -> int:
         """Gives the place of its first tile."""
-        padded = _whole_tiles(sum(map(len, parts)))
+        outputs = sum(map(len, parts))
+        self.add_values(None if bias is None else F.pad(bias.float(), (0, -outputs % cpu.TILE)))
         # Blocks hold their own scales.
-        scale, biases = self._take(0 if isinstance(parts[0], Blocks) else 4 * padded), self._take(4 * padded)
-        if bias is not None:
-            biases[: 4 * len(bias)] = raw(bias.float())
+        scale = self._take_any(0 if isinstance(parts[0], Blocks) else 4 * _whole_tiles(outputs))
         start = self.used
         for part in parts:
-            outputs, encoding = _whole_tiles(len(part)), 0
+            padded, encoding = _whole_tiles(len(part)), 0
             if isinstance(part, Blocks):
                 encoding = self._add_tiles(part)
             else:
                 best, inputs = cpu.instruction_sets()[0], part.shape[1]
-                tiles = self._take(outputs * inputs)
-                cpu.pack(best, raw(part), _FORMATS[part.dtype], len(part), inputs, tiles, scale)
-            self.layout.extend((encoding, outputs // cpu.TILE))
+                tiles = self._take(padded * inputs)
+                cpu.pack(best, raw(part), FORMATS[part.dtype], len(part), inputs, tiles, scale)
+            self.layout.extend((encoding, padded // cpu.TILE))
         self.layout.extend((0, 0) * (cpu.MAX_PARTS - len(parts)))
         return start
 
-    def add_table(self, table: Matrix) -> int:
-        """Gives its place. It stays as it was stored, but in tiles where the step knows its blocks."""
-        start = self.used
+    def add_table(self, table: Matrix) -> Table:
+        """It stays as it was stored, but in tiles where the step knows its blocks."""
+        start, width = self.used, sizes_of(table)[1]
         if isinstance(table, Blocks) and table.kind in ENCODINGS:
             self._add_tiles(table)
-        else:
-            lines = table.data if isinstance(table, Blocks) else raw(table)
-            self._take(lines.size)[:] = lines.reshape(-1)
-        return start
+            return Table(start, self.used, table.kind, width)
+        kind, lines = (
+            (table.kind, table.data) if isinstance(table, Blocks) else (_FLOAT_KINDS[table.dtype], raw(table))
+        )
+        self._take(lines.size)[:] = lines.reshape(-1)
+        return Table(start, start + lines.size, kind, width)
 
     def _add_tiles(self, blocks: Blocks) -> int:
-        encoding, tiles = (
-            ENCODINGS.index(blocks.kind),
-            self._take(_whole_tiles(len(blocks)) * blocks.data.shape[1]),
-        )
+        encoding = ENCODINGS.index(blocks.kind)
+        tiles = self._take(_whole_tiles(len(blocks)) * blocks.data.shape[1])
         cpu.repack(encoding, np.ascontiguousarray(blocks.data), len(blocks), blocks.inputs, tiles)
         return encoding
 
+    def _take_any(self, size: int) -> NDArray[Any]:
+        self.layout.append(size > 0)
+        return self._take(size)
+
     def _take(self, size: int) -> NDArray[Any]:
-        self.used += size
-        return self.data[self.used - size : self.used]
+        start, self.used = self.used, self.used + size + -size % _CACHE_LINE
+        return self.data[start : start + size]
 
 
 def _whole_tiles(outputs: int) -> int:
     return outputs + -outputs % cpu.TILE
 
 
-def _most_bytes(part: Any) -> int:
-    if isinstance(part, Norm):
-        return 4 * (cpu.PANEL + len(part.weight))
-    if isinstance(part, GatedMlp):
-        return _most_bytes(part.gate_up) + _most_bytes(part.down)
-    # Q8_0 is the widest, with two bytes of scale for each group.
-    return int(_whole_tiles(part.outputs) * (part.inputs + 2 * part.inputs // _GROUP + 8))
+def _most_bytes(piece: Piece | Blocks) -> int:
+    if isinstance(piece, list):
+        return sum(_most_bytes(product) for products in piece for product in products)
+    if isinstance(piece, Unread):
+        # Q8_0 is the widest, with two bytes of scale for each group.
+        return _whole_tiles(piece.outputs) * (piece.inputs + 2 * piece.inputs // _GROUP + 16)
+    if isinstance(piece, Blocks):
+        return _whole_tiles(len(piece)) * int(piece.data.shape[1]) + _CACHE_LINE
+    return 0 if piece is None else piece.nbytes + _CACHE_LINE

@@ -1,6 +1,7 @@
 """llama.cpp as a peer: a checkpoint as GGUF, through `llama-cpp-python` built for this machine."""
 
 import ctypes
+import functools
 import json
 import subprocess
 import sys
@@ -91,6 +92,7 @@ def source():
     return folder
 
 
+@functools.cache
 def vocabulary_keys(name):
     from msr_llm._loading.gguf.reader import read_header
 
@@ -126,10 +128,11 @@ def write_tokenizer(folder, vocabulary, size, controls, template):
     keys, prefix = vocabulary_keys(vocabulary), "tokenizer.ggml."
     tokens, types = keys[f"{prefix}tokens"], keys[f"{prefix}token_type"]
     if size < len(tokens):
-        tokens, types = (it[: size - len(controls)] for it in (tokens, types))
+        count = size - len(set(controls).difference(tokens[: size - len(controls)]))
+        tokens, types = tokens[:count], types[:count]
         kept = set(tokens)
         merges = [it for it in keys[f"{prefix}merges"] if kept >= {*it.split(" "), it.replace(" ", "")}]
-        keys |= {f"{prefix}tokens": tokens, f"{prefix}token_type": types, f"{prefix}merges": merges}
+        keys = keys | {f"{prefix}tokens": tokens, f"{prefix}token_type": types, f"{prefix}merges": merges}
     tokenizer, fields, _ = read_tokenizer(Keys(keys))
     tokenizer.add_special_tokens(list(controls))
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -5,7 +5,9 @@ It needs the dependency group `bench`, with `llama-cpp-python` built for this ma
 
 import json
 import random
+import re
 import runpy
+import statistics
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +15,7 @@ from types import SimpleNamespace
 import llama_cpp
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from msr_kernels import cpu
 from msr_llm._engine.backend import Feed
@@ -49,8 +52,28 @@ CHANGES = {
     "granite": {},
     "smollm3": {},
 }
+# llama.cpp takes a delta rule's keys and values to be equally wide.
+QWEN3_5 = {"linear_value_head_dim": 32}
+# These need a `tokenizer.json`, which is made of the first tokens of a real vocabulary.
+MIXED = {
+    "mixtral": {"sliding_window": None},
+    "qwen3-moe": {},
+    "qwen3-vl": {},
+    "qwen3-vl-moe": {},
+    "qwen3.5": QWEN3_5,
+    "qwen3.5-moe, wrapped": QWEN3_5,
+    "gemma4-e2b, wrapped": {"vocab_size_per_layer_input": 640},
+    "gemma4-31b, wrapped": {},
+    "gemma4-moe": {},
+    "gpt-oss": {},
+    "lfm2": {},
+    "mistral3": {},
+    "ministral3": {},
+}
+JOIN = ("--fuse-qkv", "--fuse-gate-up-exps")
 PIECES = [
     *("It's", "WE'LL", "camelCase", "the", "Grüße", "世界", "привет", "🦙", "½", "٣٤", "12345", "3.14"),
+    *("नमस्ते", "น้ำ", "q\u0307", "\n" * 40),
     *("a/b/", "x+=1;", "...", "<table>", "<b>", " ", " ", " ", "  ", "     ", "\t", "\n", "\n\n", "\r\n"),
 ]
 
@@ -69,37 +92,118 @@ def convert(make_checkpoint):
     return convert
 
 
+@pytest.fixture(scope="module")
+def mixed_checkpoint(make_checkpoint):
+    def make(name):
+        model_type, usual = seeded.FAMILIES[name]
+        folder = make_checkpoint(model_type, **usual | MIXED[name] | {"vocab_size": 640})
+        vocabulary, end = ("gemma-4", "<turn|>") if "gemma" in name else ("qwen2", "<|im_end|>")
+        peer_llama.write_tokenizer(folder, vocabulary, 640, [end], seeded.TEMPLATE)
+        return folder
+
+    return make
+
+
 def error(ours, theirs):
     return float((ours - theirs).norm() / theirs.norm())
+
+
+def in_torch(path, max_seq):
+    checkpoint, place = GgufCheckpoint(path), (torch.device("cpu"), torch.float32)
+    family = checkpoint.architecture()
+    return PortableBackend(
+        family.load(Weights(checkpoint.source(), *place)), family.shape, max_seq, 1, *place
+    )
+
+
+def in_c(path, max_seq):
+    checkpoint = GgufCheckpoint(path)
+    family, source = checkpoint.architecture(), checkpoint.source()
+    packed = PackedWeights(family, pack(family, source, "int8"), cpu.instruction_sets()[0])
+    return NativeBackend(packed, max_seq, 1, 1)
+
+
+def in_llama_cpp(path, max_seq):
+    wide = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
+    return llama_cpp.Llama(str(path), n_ctx=max_seq, logits_all=True, verbose=False, **wide)
+
+
+def logits(path, max_seq, length):
+    """The tokens, and the logits after each 16 of them: in torch, in C and in llama.cpp."""
+    # From 256 on, they may stand for pictures.
+    tokens, peer = random.Random(0).choices(range(256), k=length), in_llama_cpp(path, max_seq)
+    peer.eval(tokens)
+    feeds = [Feed(0, start, tokens[start : start + 16]) for start in range(0, length, 16)]
+    backends = in_torch(path, max_seq), in_c(path, max_seq)
+    exact, native = (torch.stack([it.forward([feed])[0] for feed in feeds]) for it in backends)
+    return tokens, exact, native, torch.tensor(peer.scores[15:length:16])
+
+
+def assert_same_logits(path, reference_logits, max_seq=256, length=96):
+    tokens, exact, native, theirs = logits(path, max_seq, length)
+    original = reference_logits(path.parent, tokens)[15::16]
+    errors = error(exact, original), error(exact, theirs), error(native, theirs)
+    print(f"\nto transformers {errors[0]:.1e}, to llama.cpp {errors[1]:.1e}, int8 {errors[2]:.1e}")
+    assert errors[0] < 1e-4 and errors[1] < 3e-3 and errors[2] < 0.07
+
+
+def assert_same_greedy_reply(path):
+    backend, peer = in_torch(path, 256), in_llama_cpp(path, 256)
+    tokens = random.Random(1).choices(range(256), k=20)
+    peer.eval(tokens)
+    [ours] = backend.forward([Feed(0, 0, tokens)])
+    for position in range(20, 52):
+        token = int(ours.argmax())
+        assert token == peer.scores[position - 1].argmax()
+        peer.eval([token])
+        [ours] = backend.forward([Feed(0, position, [token])])
 
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_logits_are_those_of_llama_cpp_and_of_transformers(convert, reference_logits, name):
     path = convert(name, "phi-3" if "phi" in name else "llama-spm")
-    checkpoint, place = GgufCheckpoint(path), (torch.device("cpu"), torch.float32)
-    family, source = checkpoint.architecture(), checkpoint.source()
-    packed = PackedWeights(family, pack(family, source, "int8"), cpu.instruction_sets()[0])
     # On each side of longrope's first length.
     for max_seq, length in ((256, 96), (512, 288)):
-        tokens = random.Random(0).choices(range(259), k=length)
-        wide = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
-        peer = llama_cpp.Llama(str(path), n_ctx=max_seq, logits_all=True, verbose=False, **wide)
-        peer.eval(tokens)
-        theirs, original = (
-            torch.tensor(peer.scores[15:length:16]),
-            reference_logits(path.parent, tokens)[15::16],
-        )
-        backends = (
-            PortableBackend(family.load(Weights(source, *place)), family.shape, max_seq, 1, *place),
-            NativeBackend(packed, max_seq, 1, 1),
-        )
-        feeds = [Feed(0, start, tokens[start : start + 16]) for start in range(0, length, 16)]
-        exact, native = (torch.stack([it.forward([feed])[0] for feed in feeds]) for it in backends)
-        errors = error(exact, original), error(exact, theirs), error(native, theirs)
-        print(
-            f"\n{name}: to transformers {errors[0]:.1e}, to llama.cpp {errors[1]:.1e}, int8 {errors[2]:.1e}"
-        )
-        assert errors[0] < 1e-4 and errors[1] < 3e-3 and errors[2] < 0.07
+        assert_same_logits(path, reference_logits, max_seq, length)
+    assert_same_greedy_reply(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*((name, ()) for name in MIXED), *((name, JOIN) for name in ("mixtral", "qwen3.5-moe, wrapped"))],
+)
+def test_hybrids_and_mixtures_give_the_logits_of_both(mixed_checkpoint, reference_logits, name, options):
+    folder = mixed_checkpoint(name)
+    path = peer_llama.convert(folder, folder / "model.gguf", "F32", *options)
+    assert_same_logits(path, reference_logits, length=240)
+    assert_same_greedy_reply(path)
+
+
+def test_a_file_with_the_layer_that_guesses_ahead_is_read_without_it(mixed_checkpoint, reference_logits):
+    folder = mixed_checkpoint("qwen3.5")
+    tensors, settings = (
+        load_file(folder / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+    )
+    more = {re.sub(r".*layers\.1\.", "mtp.layers.0.", it): tensors[it] for it in tensors if "layers.1." in it}
+    more |= {
+        f"mtp.{it}.weight": torch.ones(64) for it in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    }
+    save_file(more | {"mtp.fc.weight": torch.ones(64, 128)}, folder / "model-mtp.safetensors")
+    (folder / "config.json").write_text(json.dumps(settings | {"mtp_num_hidden_layers": 1}))
+    path = peer_llama.convert(folder, folder / "model.gguf", "F32")
+    assert read_header(path)[0]["qwen35.nextn_predict_layers"] == 1
+    assert_same_logits(path, reference_logits)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("gpt-oss", "MXFP4_MOE"), ("qwen3.5-moe, wrapped", "Q4_K_M")])
+def test_quantised_experts_give_the_logits_of_llama_cpp(mixed_checkpoint, name, kind):
+    folder = mixed_checkpoint(name)
+    _, exact, native, theirs = logits(peer_llama.convert(folder, folder / "model.gguf", kind), 256, 240)
+    # Both round their activations to 8 bits, which now and then sends a token to another expert.
+    errors = [statistics.median(map(error, ours, theirs)) for ours in (exact, native)]
+    print(f"\nto llama.cpp {errors[0]:.1e}, in C {errors[1]:.1e}")
+    assert max(errors) < 0.07
 
 
 def assert_same_tokens(tokenizer, path, more=(), **options):
@@ -116,8 +220,9 @@ def assert_same_tokens(tokenizer, path, more=(), **options):
     ("vocabulary", "rule"),
     [
         *((it, None) for it in ("llama-spm", "phi-3", "llama-bpe", "qwen2", "gpt-2", "refact", "starcoder")),
-        # llama.cpp keeps no vocabulary of Phi-4, SmolLM3 or Phi-4-mini, so their rules split for Llama 3's.
-        *(("llama-bpe", it) for it in ("dbrx", "smaug-bpe", "gpt-4o")),
+        *((it, None) for it in ("qwen35", "gemma-4")),
+        # llama.cpp keeps no vocabulary with these rules, so they split for Llama 3's.
+        *(("llama-bpe", it) for it in ("dbrx", "smaug-bpe", "gpt-4o", "lfm2", "tekken", "pixtral")),
     ],
 )
 def test_tokens_are_those_of_llama_cpp(vocabulary, rule):
@@ -152,3 +257,24 @@ def test_gemmas_roles_spaces_and_ends_are_those_of_llama_cpp(convert):
     turns = {"<|turn>": "<start_of_turn>", "<turn|>": "<end_of_turn>"}
     path = convert("gemma3", "gemma-4", added, turns, vocab_size=len(tokens), eos_token_id=1)
     assert_same_chat(path, ["<bos>", *turns.values()], ["<eos>", "<end_of_turn>"])
+
+
+@pytest.mark.parametrize(
+    ("name", "vocabulary", "controls", "ends"),
+    [
+        (
+            "gemma4-moe",
+            "gemma-4",
+            ["<|turn>", "<|channel>", "<turn|>"],
+            {"<eos>", "<turn|>", "<|tool_response>"},
+        ),
+        ("gpt-oss", "qwen2", ["<|start|>", "<|end|>", "<|call|>", "<|return|>"], {"<|call|>", "<|return|>"}),
+    ],
+)
+def test_the_ends_of_a_reply_are_those_of_llama_cpp(mixed_checkpoint, name, vocabulary, controls, ends):
+    peer_llama.write_tokenizer(folder := mixed_checkpoint(name), vocabulary, 640, controls, seeded.TEMPLATE)
+    path = peer_llama.convert(folder, folder / "model.gguf", "F32")
+    tokenizer = read_vocabulary(path).tokenizer
+    peer = assert_same_tokens(tokenizer, path, controls)
+    theirs = {token for token in range(640) if llama_cpp.llama_vocab_is_eog(peer._model.vocab, token)}
+    assert GgufCheckpoint(path).end_tokens({}) == theirs == set(map(tokenizer.token_to_id, ends))

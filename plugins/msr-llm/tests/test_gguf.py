@@ -340,7 +340,11 @@ def test_a_prompt_starts_with_one_first_token_if_the_file_asks_for_it(tiny, tmp_
 @pytest.mark.parametrize(
     ("keys", "tensors", "cause"),
     [
-        ({"general.architecture": "mamba"}, {}, "'mamba' is not one of gemma2, gemma3, (?!.*(_|smolvlm)).*llama"),
+        (
+            {"general.architecture": "mamba"},
+            {},
+            "'mamba' is not one of gemma2, gemma3, (?!.*(_|smolvlm)).*llama",
+        ),
         ({"general.type": "adapter"}, {}, "'adapter'"),
         ({"split.count": 3}, {}, "one of 3 parts"),
         ({"general.architecture": "qwen2", "qwen2.expert_count": 8}, {}, "mixture of experts"),

@@ -115,3 +115,21 @@ def test_gemmas_added_tokens_keep_their_roles(end_type):
     )
     assert (tokenizer.encode("a   a</s><end_of_turn>").ids, ends) == ([5, 3, 6, 2, 1], [0, 1])
     assert tokenizer.decode([5, 3, 6, 2, 1]) == "a   a</s>"
+
+
+def test_gemma_4_merges_as_listed_and_spells_the_rest_in_bytes():
+    pieces = ["▁", "a", "b", "\n", "▁a", "ab", "\n\n"]
+    tokens = ["<bos>", "<turn|>", "<|tool_response>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    types, merges = [3, 3, 4] + [6] * 256 + [1] * len(pieces), ["a b", "▁ a", "\n \n"]
+    tokenizer, fields, ends = read(
+        model="gemma4", tokens=tokens, token_type=types, merges=merges, bos_token_id=0, add_bos_token=False
+    )
+    encoded = tokenizer.encode("a ab a\n\né<turn|>")
+    assert encoded.tokens == ["a", "▁", "ab", "▁a", "\n\n", "<0xC3>", "<0xA9>", "<turn|>"]
+    assert (tokenizer.decode(encoded.ids), fields["opening"], ends) == ("a ab a\n\né", "<bos>", [1, 2])
+
+
+@pytest.mark.parametrize(("others", "ends"), [(["<|return|>", "<|call|>"], [1, 2]), (["<|user|>"], [0])])
+def test_the_end_of_one_of_a_replys_messages_does_not_end_the_reply(others, ends):
+    tokens = ["<|end|>", *others]
+    assert read(model="gpt2", pre="gpt-4o", tokens=tokens, token_type=[3] * len(tokens), merges=[])[2] == ends

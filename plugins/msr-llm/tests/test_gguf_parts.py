@@ -98,6 +98,7 @@ RENAMED = {
     r"(sinks|layer_scalar|_proj)$": r"\1.weight",
     r"router\.scale$": "router.proj.scale",
     r"router\.per_expert_scale$": "experts.down_proj.scale",
+    r"(\d)\.experts": r"\1.mlp.experts",
     r"block_sparse_moe\.experts\.w1": "mlp.experts.gate_proj",
     r"block_sparse_moe\.experts\.w2": "mlp.experts.down_proj",
     r"block_sparse_moe\.experts\.w3": "mlp.experts.up_proj",
@@ -155,6 +156,8 @@ def contents(family_checkpoint, make_checkpoint):
         layers = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
         number = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}[architecture]
         names = gguf.get_tensor_name_map(number, layers)
+        # Gemma 4's lacks experts whose gates are apart.
+        names.mapping = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3MOE, layers).mapping | names.mapping
         for pair in stacked(load_file(folder / "model.safetensors")).items():
             for name, tensor in converted(architecture, *pair):
                 tensors[names.get_name(name, [".weight", ".bias", ".scale"])] = tensor.contiguous().numpy()

@@ -10,12 +10,8 @@ from msr_llm.parts import Family, Gguf, Keys, Layer, Unsupported, Weights
 
 def gemma_settings(keys: Keys, usual: Mapping[str, Any], period: int, layers_of_27b: int) -> dict[str, Any]:
     """What the files of each Gemma have. The last layer of each `period` has no window."""
-    layers, pattern = usual["num_hidden_layers"], "attention.sliding_window_pattern"
-    if isinstance(keys.values.get(keys.prefix + pattern), list):
-        slides = keys.items(pattern, bool, layers)
-    else:
-        period = keys.size(pattern, period)
-        slides = [(index + 1) % period != 0 for index in range(layers)]
+    layers = usual["num_hidden_layers"]
+    slides = keys.pattern("attention.sliding_window_pattern", layers, period)
     # No key has this. As in llama.cpp, the one model that differs is known by its depth.
     even_share = usual["hidden_size"] / usual["num_attention_heads"]
     return {

@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 import torch
 
+from msr_llm._families.gemma4_gguf import GGUF
 from msr_llm.parts import (
     Family,
     GatedMlp,
@@ -33,6 +34,7 @@ _FIELDS = {"head_dim": "head_dim", "num_key_value_heads": "kv_heads"}
 
 class Gemma4(Family):
     prefixes = ("model.", "model.language_model.")
+    gguf = GGUF
     partial_rotary = True
 
     def __init__(self, settings: Mapping[str, Any]) -> None:

@@ -8,6 +8,8 @@ from msr_llm.parts import (
     CallFormat,
     Family,
     GatedMlp,
+    Gguf,
+    Keys,
     Layer,
     Norm,
     ShortConv,
@@ -16,8 +18,27 @@ from msr_llm.parts import (
     read_linear,
 )
 
+_TENSORS = {
+    "attn_norm": "operator_norm",
+    "attn_output": "self_attn.out_proj",
+    "ffn_norm": "ffn_norm",
+    **{f"attn_{it}_norm": f"self_attn.{it}_layernorm" for it in "qk"},
+    **{f"shortconv.{it}": f"conv.{it}" for it in ("conv", "in_proj", "out_proj")},
+    **{f"ffn_{it}": f"feed_forward.w{n}" for n, it in enumerate(("gate", "down", "up"), 1)},
+}
+
+
+def _from_gguf(keys: Keys, usual: Mapping[str, Any]) -> dict[str, Any]:
+    heads = keys.sizes("attention.head_count_kv", usual["num_hidden_layers"])
+    return {
+        "layer_types": ["full_attention" if it else "conv" for it in heads],
+        "conv_L_cache": keys.size("shortconv.l_cache"),
+        "norm_eps": usual["rms_norm_eps"],
+    }
+
 
 class Lfm2(Family):
+    gguf = Gguf(_TENSORS, _from_gguf, outer={"token_embd_norm": "embedding_norm"})
     # The earlier templates list the tools, but write no calls.
     call_format = CallFormat(
         "<|tool_call_start|>[",

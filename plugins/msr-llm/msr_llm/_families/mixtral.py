@@ -1,9 +1,11 @@
 """Mixtral: Mistral's layers, each with a mixture of experts."""
 
-from msr_llm.parts import Family, Mixture, Weights
+from msr_llm.parts import Family, Gguf, Mixture, Weights
 
 
 class Mixtral(Family):
+    gguf = Gguf(Gguf.experts(), paired=True)
+
     def feed_forward(self, weights: Weights, index: int) -> Mixture:
         prefix = self.prefix(weights, index)
         if f"{prefix}block_sparse_moe.gate.weight" in weights:

@@ -8,6 +8,8 @@ import attrs
 from msr_llm._families.qwen3_vl import Qwen3Vl
 from msr_llm.parts import (
     DeltaRule,
+    Gguf,
+    Keys,
     Layer,
     Mixture,
     Norm,
@@ -20,8 +22,53 @@ from msr_llm.parts import (
     read_mlp,
 )
 
+_QKV, _Z, _B, _A = (f"linear_attn.in_proj_{it}" for it in ("qkv", "z", "b", "a"))
+_TENSORS: dict[str, str | tuple[str, ...]] = {
+    "post_attention_norm": "post_attention_layernorm",
+    **{"attn_qkv": _QKV, "attn_gate": _Z, "attn_qkv_gate": (_QKV, _Z)},
+    **{"ssm_beta": _B, "ssm_alpha": _A, "ssm_beta_alpha": (_B, _A)},
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+}
+_SHARED = {
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{f"ffn_{it}_shexp": f"mlp.shared_expert.{it}_proj" for it in ("gate", "up", "down")},
+}
+
+
+def _from_gguf(keys: Keys, usual: Mapping[str, Any]) -> dict[str, Any]:
+    listed, heads = "attention.recurrent_layers", keys.size("ssm.time_step_rank")
+    linear = keys.pattern(
+        listed if listed in keys else "full_attention_interval", keys.size("block_count"), 4
+    )
+    kinds = ["linear_attention" if it else "full_attention" for it in linear]
+    shared = keys.size("expert_shared_feed_forward_length", usual["intermediate_size"])
+    return {
+        "layer_types": kinds[: usual["num_hidden_layers"]],
+        "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
+        "linear_num_key_heads": keys.size("ssm.group_count"),
+        "linear_key_head_dim": keys.size("ssm.state_size"),
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": keys.size("ssm.inner_size") // heads,
+        "shared_expert_intermediate_size": shared,
+        # The converter reorders them, which cannot be undone in `out_proj`'s blocks.
+        "tiled_value_heads": True,
+    }
+
+
+_GGUF = Gguf(
+    _TENSORS,
+    _from_gguf,
+    norm_offset=1.0,
+    restore={"ssm_a": lambda decay: decay.neg().log(), "ssm_norm.weight": lambda weight: weight},
+)
+
 
 class Qwen35(Qwen3Vl):
+    gguf = _GGUF
     norm_offset = 1.0
     partial_rotary = True
     sections = (11, 11, 10)
@@ -76,6 +123,8 @@ class Qwen35(Qwen3Vl):
 
 
 class Qwen35Moe(Qwen35):
+    gguf = attrs.evolve(_GGUF, tensors={**_TENSORS, **_SHARED, **Gguf.experts()})
+
     def usual(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
         return {**settings, "intermediate_size": settings["shared_expert_intermediate_size"]}
 

@@ -5,10 +5,11 @@ from collections.abc import Callable
 import attrs
 from torch import Tensor
 
-from msr_llm.parts import Family, Weights
+from msr_llm.parts import Family, Gguf, Weights
 
 
 class Qwen3Moe(Family):
+    gguf = Gguf(Gguf.experts())
     head_norms = True
 
     def feed_forward(self, weights: Weights, index: int) -> Callable[[Tensor], Tensor]:

@@ -7,11 +7,12 @@ import attrs
 import torch
 
 from msr_llm._families.qwen3_moe import Qwen3Moe
-from msr_llm.parts import Family, Rotary
+from msr_llm.parts import Family, Gguf, Rotary
 
 
 class Qwen3Vl(Family):
     prefixes = ("model.", "model.language_model.")
+    gguf = Gguf()
     head_norms = True
     sections = (24, 20, 20)
     """How many frequencies turn with each axis, unless the settings say."""
@@ -27,5 +28,7 @@ class Qwen3Vl(Family):
 
 
 class Qwen3VlMoe(Qwen3Vl, Qwen3Moe):
+    gguf = Gguf(Gguf.experts())
+
     def usual(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
         return {**settings, "norm_topk_prob": True}

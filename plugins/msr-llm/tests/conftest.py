@@ -339,7 +339,7 @@ def rounded_weights():
 
     class Rounded(Weights):
         def product(self, matrix, bias=None):
-            step = matrix.float().abs().amax(1, keepdim=True) / 127
+            step = matrix.float().abs().amax(1, keepdim=True).clamp_min(1e-30) / 127
             return super().product((matrix / step).round() * step, bias)
 
     return lambda tensors: Rounded(tensors, torch.device("cpu"), torch.float32)

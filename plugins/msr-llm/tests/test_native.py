@@ -60,6 +60,18 @@ def test_logits_equal_the_portable_path_on_the_same_int8_weights(
     assert (ours - theirs).norm() < 0.005 * theirs.norm()
 
 
+@pytest.mark.parametrize("name", ["qwen3-moe", "qwen3.5-moe", "gemma4-e2b", "gemma4-moe", "gpt-oss", "lfm2"])
+def test_a_hybrid_or_mixture_differs_from_torch_only_by_its_int8_weights(
+    family_checkpoint, rounded_weights, native, name
+):
+    checkpoint = Checkpoint(folder := family_checkpoint(name))
+    design = checkpoint.architecture()
+    model = design.load(rounded_weights(checkpoint.source()))
+    portable = PortableBackend(model, design.shape, 128, 1, torch.device("cpu"), torch.float32)
+    ours, theirs = (read(it, 0, TOKENS, 40) for it in (native(folder, cpu.instruction_sets()[0]), portable))
+    assert (ours - theirs).norm() < 0.005 * theirs.norm()
+
+
 @every_instruction_set
 def test_no_bit_depends_on_pieces_neighbours_threads_or_a_copied_prefix(native, tiny, instructions):
     alone = read(native(tiny, instructions, threads=1), 0, TOKENS, 1)

@@ -46,6 +46,7 @@ _DTYPES = {
     "BOOL": torch.bool,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
 }
 _CACHE_LINE = 64
 #: The places at which a file is looked at for zeros, and the shortest run of them that counts.
@@ -255,10 +256,10 @@ class Tensors:
         """The tensor on the CPU, whatever its shape and dtype. With `part`, only `tensor[part]` is read."""
         return self._shard(name).tensor(name, self._mapped, part)
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, part: int | None = None) -> Tensor:
         """As `stored`, but it must have this shape, and be fp32, bf16 or fp16."""
-        tensor = self.stored(name)
-        where = f"in {self._files[name]}, {name}"
+        tensor = self.stored(name, part)
+        where = f"in {self._files[name]}, {name}" + ("" if part is None else f"[{part}]")
         if tensor.shape != shape:
             raise ValueError(f"{where} has the shape {tuple(tensor.shape)}, but config.json implies {shape}")
         if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):

@@ -5,8 +5,8 @@
 - Its parts: a `Transformer` has a `Stack` of `Layer`s of a `Shape`, which are made of `Norm`, `Rotary`,
   `GatedMlp` or a `SteppedMlp`, and `Product`s such as `Linear`. `read_layer`, `read_mlp` and `read_linear`
   make them from `Weights`, which come from `Tensors`.
-- Further parts: a `Mixture` of `Experts` with its `SharedExpert`, and the activation `Clamped`; a `StateLayer`,
-  whose `Mixer` is a `DeltaRule` or a `ShortConv`; and `LayerInputs` for each layer's `InputGate`.
+- Further parts: a `Mixture` of `Experts` with its `SharedExpert`, and the activation `Clamped`; a
+  `StateLayer`, whose `Mixer` is a `DeltaRule` or a `ShortConv`; and `LayerInputs` for each `InputGate`.
 - How its model replies, where the chat template does not show it: `ThoughtMarks`, and a `CallFormat` with its
   `Arguments`.
 - A model in plain torch: `Architecture` and `Model`.

@@ -6,6 +6,7 @@ import transformers
 
 from msr_framework import testing
 from msr_framework.modeling import Tensors
+from msr_kernels.blocks import Blocks
 from msr_llm._engine.backend import Feed
 from msr_llm._engine.portable.backend import PortableBackend
 from msr_llm._engine.through_transformers import products
@@ -50,9 +51,32 @@ def test_a_pass_over_made_up_tokens_lessens_the_error(uneven, reference_logits):
 
 
 @torch.inference_mode()
+def test_experts_that_no_made_up_token_reaches_are_fitted_too(family_checkpoint, monkeypatch):
+    monkeypatch.setattr("msr_llm._model.weights._SAMPLE_TOKENS", 1)
+    checkpoint = Checkpoint(family_checkpoint("qwen3-moe"))
+    source = InFourBits(checkpoint.source(), checkpoint.architecture(), CPU)
+    for expert in range(8):
+        for name, shape in (("up", (32, 64)), ("down", (64, 32))):
+            name = f"model.layers.1.mlp.experts.{expert}.{name}_proj.weight"
+            fitted, plain = source.matrix(name, *shape), Blocks.quantize(source.read(name, *shape), "Q4_1")
+            assert fitted.kind == "Q4_1"
+            assert (fitted.data != plain.data).any()
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-e2b", "gemma4-moe", "gpt-oss", "lfm2"])
+@torch.inference_mode()
+def test_each_kind_of_part_stays_near_the_exact_logits(family_checkpoint, reference_logits, name):
+    checkpoint = Checkpoint(family_checkpoint(name))
+    family, expected = checkpoint.architecture(), reference_logits(checkpoint.folder, TOKENS)
+    model = family.load(Int4Weights(InFourBits(checkpoint.source(), family, CPU), CPU, torch.float32))
+    error = error_of(PortableBackend(model, family.shape, 32, 1, CPU, torch.float32), expected)
+    assert 0.03 < error / expected.norm() < 0.5
+
+
+@torch.inference_mode()
 def test_the_pass_takes_attentions_options_in_the_manuals_order():
     heads = torch.randn(3, 5, 2, 8, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(_attend(0, *heads, 4096, 0.5), _attend(0, *heads, window=4096, scale=0.5))
+    assert torch.equal(_attend({}, 0, *heads, 4096, 0.5), _attend({}, 0, *heads, window=4096, scale=0.5))
 
 
 @torch.inference_mode()

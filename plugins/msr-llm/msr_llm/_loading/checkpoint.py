@@ -6,7 +6,8 @@ from typing import Any
 
 from msr_framework.modeling import cached, read_config
 from msr_llm._loading.gguf.file import GgufFile, open_gguf
-from msr_llm._loading.safetensors import GroupedSafetensors, Safetensors, Scheme
+from msr_llm._loading.safetensors import Safetensors
+from msr_llm._loading.schemes import scheme_of
 from msr_llm._loading.settings import completed, library_versions, transformers_config
 from msr_llm._model.architecture import Architecture, Unsupported, claims, installed
 from msr_llm._model.family import Family
@@ -37,20 +38,23 @@ class Checkpoint:
         self.settings: dict[str, Any] = read_config(folder / "config.json")
         if not isinstance(self.settings.get("model_type"), str):
             raise ValueError(f"the config.json in {folder} names no model_type")
-        for settings in (self.settings, self.settings.get("text_config") or {}):
+        text = self.settings.get("text_config") or {}
+        for settings in (self.settings, text):
             for key in _SIZES:
                 if isinstance(size := settings.get(key), int | float) and not 1 <= size < 2**31:
                     raise ValueError(f"{folder / 'config.json'} is damaged: its {key} is {size}")
         self.model_type: str = self.settings["model_type"]
-        quantisation = self.settings.get("quantization_config")
-        self.scheme = None if quantisation is None else Scheme.of(quantisation)
+        quantisation = self.settings.get("quantization_config") or text.get("quantization_config")
+        self.scheme = None if quantisation is None else scheme_of(quantisation)
 
     def architecture(self) -> Architecture:
         if not (found := claims(self.model_type)):
             raise Unsupported(f"the model type {self.model_type!r} is not one of {', '.join(installed())}")
-        maker = found[0].maker()
-        is_family = isinstance(maker, type) and issubclass(maker, Family)
-        return found[0].make(self.config() if is_family else self.settings)
+        return found[0].make(self.config() if self._family() else self.settings)
+
+    def _family(self) -> type[Family] | None:
+        maker = next((it.maker() for it in claims(self.model_type)), None)
+        return maker if isinstance(maker, type) and issubclass(maker, Family) else None
 
     def config(self) -> dict[str, Any]:
         """The settings that a `Family` gets. They are cached: transformers is slow."""
@@ -66,8 +70,9 @@ class Checkpoint:
     def transformers_config(self) -> Any:
         return transformers_config(self.folder)
 
-    def is_quantised(self) -> bool:
-        return self.scheme is not None
+    def gpu_precision(self) -> str:
+        """What `auto` means on a GPU. So stages that ask for the same weights by either name share them."""
+        return "bf16" if self.scheme is None else self.scheme.on_gpu
 
     def has_weights(self) -> bool:
         whole, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
@@ -86,11 +91,9 @@ class Checkpoint:
         ]
 
     def source(self, *, mapped: bool = False) -> Safetensors:
-        if self.scheme is None:
-            maker = next((it.maker() for it in claims(self.model_type)), None)
-            interleaved = isinstance(maker, type) and issubclass(maker, Family) and maker.interleaved_experts
-            return Safetensors(self.folder, mapped=mapped, interleaved=interleaved)
-        return GroupedSafetensors(self.folder, self.scheme, mapped=mapped)
+        family = self._family()
+        interleaved = family is not None and family.interleaved_experts
+        return Safetensors(self.folder, self.scheme, mapped=mapped, interleaved=interleaved)
 
     def generation(self) -> dict[str, Any]:
         file = self.folder / "generation_config.json"
@@ -116,8 +119,8 @@ class GgufCheckpoint:
     def end_tokens(self, text_settings: object) -> frozenset[int]:
         return self._file.end_tokens
 
-    def is_quantised(self) -> bool:
-        return True
+    def gpu_precision(self) -> str:
+        return "auto"
 
     def has_weights(self) -> bool:
         return True

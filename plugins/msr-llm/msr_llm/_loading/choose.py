@@ -43,9 +43,8 @@ class Choice:
 def choose_architecture(ctx: msr.StageContext, folder: Path, design: Architecture, max_seq: int) -> Choice:
     """Our kernels if they run on the device. Whether they know every part shows only with the weights."""
     device, precision, sizes = ctx.device, ctx.config.precision, (max_seq, ctx.max_batch)
-    if precision == "auto" and device.type != "cpu" and not checkpoint_at(folder).is_quantised():
-        # So that stages which ask for the same weights under either name share them.
-        precision = "bf16"
+    if precision == "auto" and device.type != "cpu":
+        precision = checkpoint_at(folder).gpu_precision()
     small_on_cpu = precision in ("auto", "int8", "int4") and device.type == "cpu"
     dtype = torch.float32 if small_on_cpu or precision == "fp32" else torch.bfloat16
     form = "int8" if small_on_cpu and precision == "auto" else precision

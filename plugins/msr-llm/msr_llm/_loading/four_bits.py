@@ -5,8 +5,10 @@ made-up tokens finds them, and nothing need be downloaded.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +16,8 @@ from torch import Tensor
 from msr_kernels.blocks import Blocks, Source
 from msr_kernels.grouped import GROUP
 from msr_llm._model.architecture import Architecture
+from msr_llm._model.experts import Experts
+from msr_llm._model.family import Transformer
 from msr_llm._model.weights import Weights, sample_tokens
 
 
@@ -45,23 +49,41 @@ def _input_sizes(source: Source, design: Architecture, device: torch.device) -> 
     """The root mean square of each input of each matrix that a pass uses, which the output matrix is not."""
     weights = _Watching(source, device, torch.float32)
     model, tokens = design.load(weights), sample_tokens(design.shape.vocab, design.max_positions).to(device)
-    model(model.embed(tokens).float(), torch.arange(len(tokens), device=device), _attend)
+    run = partial(model, tokens=tokens) if isinstance(model, Transformer) else model
+    run(model.embed(tokens).float(), torch.arange(len(tokens), device=device), partial(_attend, {}))
     return weights.sizes
 
 
 def _attend(
+    held: dict[int, tuple[Tensor, Tensor]],
     layer: int,
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
     window: int | None = None,
     scale: float | None = None,
     cap: float | None = None,
+    sinks: Tensor | None = None,
+    sees_ahead: bool = False,
 ) -> Tensor:
-    """Windows and soft caps change too little here to matter."""
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    """Windows, soft caps and sinks say too little of which inputs are large to matter here."""
+    if k is not None and v is not None:
+        held[layer] = k, v
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, *held[layer]))
     mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
     return mixed[0].transpose(0, 1).contiguous()
+
+
+@attrs.frozen
+class _AllExperts(Experts):
+    """Gives every token to each expert, since so few tokens reach some seldom and others never."""
+
+    def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
+        out = x.new_empty(*chosen.shape, x.shape[1])
+        for expert, mlp in enumerate(self.mlps):
+            tokens, places = (chosen == expert).nonzero(as_tuple=True)
+            out[tokens, places] = mlp(x)[tokens]
+        return out
 
 
 class _Watching(Weights):
@@ -83,6 +105,9 @@ class _Watching(Weights):
             return F.linear(x, matrix, self._biases(outputs) if bias else None)
 
         return product
+
+    def experts(self, *args: Any, **options: Any) -> Experts:
+        return _AllExperts(super().experts(*args, **options).mlps)
 
     def product(self, matrix: Tensor, bias: Tensor | None = None) -> Any:
         return lambda x: F.linear(x, self._place(matrix), bias)

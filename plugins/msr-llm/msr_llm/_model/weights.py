@@ -11,7 +11,7 @@ import msr_kernels
 from msr_framework.modeling import Tensors
 from msr_kernels.blocks import Blocks, Source
 from msr_kernels.products import Linear, Product
-from msr_llm._model.experts import Experts
+from msr_llm._model.experts import EXPERT_NAMES, Experts
 from msr_llm._model.layers import Activation, Clamped, GatedMlp
 
 _SAMPLE_TOKENS = 128
@@ -52,7 +52,7 @@ class Weights:
         hidden: int,
         inner: int,
         activation: Activation | Clamped = "silu",
-        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        names: tuple[str, str, str] = EXPERT_NAMES,
     ) -> Experts:
         """From `PREFIX0.gate_proj` and so on, with any biases. A checkpoint may hold them in one tensor."""
         gate, up, down = names

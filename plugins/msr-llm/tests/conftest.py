@@ -197,6 +197,9 @@ def seed_the_rest(model):
             tensor.normal_(std=0.5)
         elif name.endswith("layer_scalar"):
             tensor.uniform_(0.5, 1.5)
+        elif name.endswith("k_norm.weight") and model.config.model_type.startswith("gemma4"):
+            # Nothing else scales its scores, and so sharp a softmax would magnify any rounding.
+            tensor.mul_(0.25)
         elif name.endswith("sinks"):
             tensor.normal_(2, 1)
         elif tensor.numel() > 1 and tensor.is_floating_point() and tensor.min() == tensor.max():

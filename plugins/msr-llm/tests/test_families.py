@@ -4,7 +4,6 @@ import contextlib
 import json
 import shutil
 
-import attrs
 import pytest
 import torch
 import transformers
@@ -16,8 +15,9 @@ from msr_framework import testing
 from msr_kernels import cpu
 from msr_llm._config import Sampling
 from msr_llm._engine.backend import Feed, Paged
+from msr_llm._families.gemma4 import Gemma4
 from msr_llm._loading.checkpoint import Checkpoint
-from msr_llm._model.layers import capped
+from msr_llm._model.architecture import Unsupported
 from msr_llm._model.rope import ropes_of, rotary_of
 from msr_llm._model.weights import Weights
 
@@ -64,12 +64,14 @@ def error(ours, theirs):
     return float((ours - theirs).norm() / theirs.norm())
 
 
-@pytest.fixture
-def in_the_engine(request):
-    if request.node.callspec.params.get("kind") != "fp32" and request.node.callspec.params[
-        "family_folder"
-    ].startswith(("mixtral", "qwen3-", "qwen3.5", "gemma4", "gpt", "lfm")):
-        pytest.skip("the back ends lack its parts")
+def assert_near(ours, theirs, kind, folder):
+    """Rounding may tip a token to another expert. So most of a mixture's tokens must be near, and none far."""
+    if kind == "fp32" or not any(".experts." in name for name in Checkpoint(folder).source().names()):
+        assert error(ours, theirs) < ERRORS[kind]
+    else:
+        errors = sorted(map(error, ours, theirs))
+        assert errors[len(errors) // 2] < ERRORS[kind]
+        assert errors[-1] < 0.5
 
 
 @pytest.fixture(params=ERRORS)
@@ -88,30 +90,6 @@ def load(open_backend, kind):
     return lambda folder, max_seq: open_backend(folder, name, max_seq, len(LENGTHS))
 
 
-def plain_attention():
-    """An `Attend` for one whole text, which owes nothing to our caches."""
-    held = {}
-
-    def attend(layer, q, k, v, window=None, scale=None, cap=None, sinks=None, sees_ahead=False):
-        k, v = (it.repeat_interleave(q.shape[1] // it.shape[1], 1) for it in held.setdefault(layer, (k, v)))
-        scores = capped(torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[2] ** -0.5), cap)
-        seen = torch.ones(len(q), len(q), dtype=torch.bool).tril().triu(1 - (window or len(q)))
-        powers = scores.double().exp() * seen
-        total = powers.sum(2, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
-        return torch.einsum("hqk,khd->qhd", (powers / total).float(), v)
-
-    return attend
-
-
-def test_a_whole_text_has_the_logits_of_transformers(family_folder, reference_logits):
-    checkpoint, text = Checkpoint(family_folder), torch.tensor(tokens(100))
-    model = checkpoint.architecture().load(Weights(checkpoint.source(), torch.device("cpu"), torch.float32))
-    model = attrs.evolve(model, stack=model.stack.reaching(100, text.device))
-    states = model(model.embed(text), torch.arange(100), plain_attention(), tokens=text)
-    assert error(model.logits(states), reference_logits(family_folder, text.tolist())) < ERRORS["fp32"]
-
-
-@pytest.mark.usefixtures("in_the_engine")
 def test_logits_are_those_of_transformers_alone_and_batched(family_folder, kind, load, reference_logits):
     with torch.inference_mode():
         backend = load(family_folder, 256)
@@ -122,7 +100,7 @@ def test_logits_are_those_of_transformers_alone_and_batched(family_folder, kind,
     for text, ours in replies:
         # Longer, since transformers chooses longrope's factors by the text's length.
         theirs = reference_logits(family_folder, text + tokens(64))[len(text) - STEPS : len(text)]
-        assert error(ours, theirs) < ERRORS[kind]
+        assert_near(ours, theirs, kind, family_folder)
 
 
 def test_a_max_seq_within_longropes_first_length_has_the_short_factors(
@@ -134,7 +112,15 @@ def test_a_max_seq_within_longropes_first_length_has_the_short_factors(
     assert error(ours, reference_logits(folder, text)[-STEPS:]) < ERRORS[kind]
 
 
-@pytest.mark.usefixtures("in_the_engine")
+def test_gpt_oss_holds_its_activation_within_the_limit(make_checkpoint, families, kind, load, reference_logits):
+    if "swiglu_alpha" not in transformers.GptOssConfig().to_dict():
+        pytest.skip("this transformers has a fixed limit, which seeded weights do not reach")
+    folder = make_checkpoint("gpt_oss", **families["gpt-oss"][1], swiglu_limit=1.0, swiglu_alpha=3.0)
+    with torch.inference_mode():
+        [(text, ours)] = decode(load(folder, 64), [tokens(40)])
+    assert_near(ours, reference_logits(folder, text)[-STEPS:], kind, folder)
+
+
 def test_the_stage_runs_each_family_in_the_kernels(backbone, family_folder, device):
     out = testing.run(backbone, REQUEST, artifact=family_folder, device=device, config={"max_seq": 128})
     assert out.diagnostics["backend"] == {"cpu": "native", "cuda": "cuda"}[device]
@@ -173,6 +159,51 @@ def changed(folder, target, **changes):
     settings = json.loads((shutil.copytree(folder, target) / "config.json").read_text())
     (target / "config.json").write_text(json.dumps(settings | changes))
     return target
+
+
+def family_of(folder, **settings):
+    (folder / "config.json").write_text(json.dumps(settings))
+    return Checkpoint(folder).architecture()
+
+
+@pytest.mark.parametrize("name", ["gemma4-e2b", "gemma4-moe"])
+def test_gemma4s_heads_are_read_from_the_published_keys_and_from_per_layer_config(
+    families, family_checkpoint, name
+):
+    checkpoint, given = Checkpoint(family_checkpoint(name)), families[name][1]
+    keys = "per_layer_config", "global_head_dim", "num_global_key_value_heads"
+    rest = {key: it for key, it in checkpoint.config().items() if key not in keys}
+    wide = {"head_dim": 64, "num_key_value_heads": given.get(keys[2], 2)}
+    newer = {f"0{n}": wide for n, it in enumerate(given["layer_types"]) if it == "full_attention"}
+    for form in ({key: given.get(key) for key in keys[1:]}, {keys[0]: newer}):
+        weights = Weights(checkpoint.source(), torch.device("cpu"), torch.float32)
+        stack = Gemma4(rest | form).load(weights).stack
+        assert (stack.layers[-1].shape.head_dim, stack.layers[-1].shape.kv_heads) == tuple(wide.values())
+        assert [len(stack.rotaries[n].frequencies) for n in (0, -1)] == [16, 32]
+    with pytest.raises(Unsupported, match="per_layer_config with sliding_window"):
+        Gemma4(rest | {keys[0]: {"0": {"sliding_window": 8}}})
+
+
+def test_lfm2_as_published_gets_its_true_width_and_its_layer_types(tmp_path):
+    sizes = {"hidden_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 16, "block_ff_dim": 6656}
+    family = family_of(tmp_path, model_type="lfm2", full_attn_idxs=[2], rope_theta=1e6, **sizes)
+    assert (family.shape.intermediate, family.shape.head_dim) == (4608, 64)
+    assert family.layer_types == ["conv", "conv", "full_attention", "conv"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "key", "sections"),
+    [("qwen3_vl", "rope_scaling", [24, 20, 20]), ("qwen3_5_moe", "rope_parameters", [11, 11, 10])],
+)
+def test_qwens_axes_as_published_take_turns(tmp_path, model_type, key, sections):
+    rope = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": sections}
+    axes = family_of(tmp_path, model_type=model_type, text_config={key: rope}).rotary().axes
+    assert (axes.bincount().tolist(), axes[:6].tolist()) == (sections, [0, 1, 2] * 2)
+
+
+def test_ministral3_ends_where_its_queries_would_grow(backbone, family_checkpoint):
+    with pytest.raises(msr.LoadError, match="limit is 256 positions"):
+        testing.Harness(backbone, artifact=family_checkpoint("ministral3"), config={"max_seq": 257})
 
 
 def test_gemma3_as_published_gets_the_settings_that_it_leaves_out(tmp_path):
@@ -234,11 +265,29 @@ def test_what_a_family_cannot_run_falls_to_transformers(backbone, tiny, tmp_path
         ("gemma2", "attn_logit_softcapping", 0.0),
         ("gemma3", "query_pre_attn_scalar", -1),
         ("granite", "logits_scaling", 0.0),
+        ("mixtral", "num_experts_per_tok", 0),
+        ("qwen3-moe", "decoder_sparse_step", 0),
+        ("lfm2", "conv_L_cache", 0),
     ],
 )
 def test_a_setting_that_cannot_work_is_named(backbone, family_checkpoint, tmp_path, name, key, value):
     with pytest.raises(msr.LoadError, match=f"damaged: its {key} is {value}"):
         testing.Harness(backbone, artifact=changed(family_checkpoint(name), tmp_path / "m", **{key: value}))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("mixtral", {"num_experts_per_tok": 5}, "a token cannot choose 5 of 4 experts"),
+        ("gpt-oss", {"num_local_experts": 4}, r"router.weight has the shape \(8, 64\)"),
+        ("lfm2", {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, "more than the 2 layers"),
+        ("qwen3.5", {"linear_num_key_heads": 3}, "4 value heads cannot share 3 key heads"),
+        ("gemma4-e2b", {"num_kv_shared_layers": 4}, "no cache to share|layer types"),
+    ],
+)
+def test_settings_that_do_not_fit_the_weights_are_refused(backbone, family_checkpoint, tmp_path, name, changes, cause):
+    with pytest.raises(msr.LoadError, match=cause):
+        testing.Harness(backbone, artifact=changed(family_checkpoint(name), tmp_path / "m", **changes))
 
 
 def test_a_vision_model_is_refused_where_transformers_would_drop_its_images(

@@ -145,7 +145,7 @@ def in_fp8(tensor, grid, random):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
     values = (100 * torch.randn(tensor.shape, generator=random)).clamp(-448, 448).to(E4M3)
-    scales = (1 + torch.rand(*tensor.shape[:-2], *grid, generator=random)) / 1000
+    scales = (1 + torch.rand((*tensor.shape[:-2], *grid), generator=random)) / 1000
     if not hasattr(Fp8Dequantize, "_dequantize_one"):
         pytest.skip("this transformers widens FP8 only within a model")
     return values, scales, Fp8Dequantize(None)._dequantize_one(values, scales).float()

@@ -137,6 +137,7 @@ FAMILIES = {
     "gemma4-e2b": ("gemma4_text", GEMMA4_E2B),
     "gemma4-e2b, wrapped": ("gemma4", GEMMA4_E2B),
     "gemma4-31b, wrapped": ("gemma4", GEMMA4_31B | {"use_bidirectional_attention": "vision"}),
+    "gemma4, unified": ("gemma4_unified", GEMMA4_31B),
     "gemma4-moe": ("gemma4_text", GEMMA4_31B | GEMMA4_MOE),
     # Its experts are square, as the published ones are.
     "gpt-oss": (
@@ -170,6 +171,7 @@ QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads"
 WRAPPED = {
     "gemma3": VISION,
     "gemma4": VISION | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 16},
+    "gemma4_unified": {"mm_embed_dim": 8, "output_proj_dims": 8, "mm_posemb_size": 8, "patch_size": 2},
     "idefics3": VISION,
     "mistral3": VISION | {"head_dim": 8},
     "qwen3_5": QWEN_VISION,

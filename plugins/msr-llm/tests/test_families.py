@@ -65,7 +65,7 @@ def error(ours, theirs):
 
 
 def assert_near(ours, theirs, kind, folder):
-    """Rounding may tip a token to another expert. So most of a mixture's tokens must be near, and none far."""
+    """Rounding may tip a token to another expert. So most of a mixture's must be near, and none far."""
     if kind == "fp32" or not any(".experts." in name for name in Checkpoint(folder).source().names()):
         assert error(ours, theirs) < ERRORS[kind]
     else:
@@ -112,7 +112,9 @@ def test_a_max_seq_within_longropes_first_length_has_the_short_factors(
     assert error(ours, reference_logits(folder, text)[-STEPS:]) < ERRORS[kind]
 
 
-def test_gpt_oss_holds_its_activation_within_the_limit(make_checkpoint, families, kind, load, reference_logits):
+def test_gpt_oss_holds_its_activation_within_the_limit(
+    make_checkpoint, families, kind, load, reference_logits
+):
     if "swiglu_alpha" not in transformers.GptOssConfig().to_dict():
         pytest.skip("this transformers has a fixed limit, which seeded weights do not reach")
     folder = make_checkpoint("gpt_oss", **families["gpt-oss"][1], swiglu_limit=1.0, swiglu_alpha=3.0)
@@ -280,12 +282,18 @@ def test_a_setting_that_cannot_work_is_named(backbone, family_checkpoint, tmp_pa
     [
         ("mixtral", {"num_experts_per_tok": 5}, "a token cannot choose 5 of 4 experts"),
         ("gpt-oss", {"num_local_experts": 4}, r"router.weight has the shape \(8, 64\)"),
-        ("lfm2", {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, "more than the 2 layers"),
-        ("qwen3.5", {"linear_num_key_heads": 3}, "4 value heads cannot share 3 key heads"),
+        (
+            "lfm2",
+            {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+            "more than the 2 layers",
+        ),
+        ("qwen3.5", {"linear_num_key_heads": 8, "linear_key_head_dim": 8}, "4 value heads cannot share 8"),
         ("gemma4-e2b", {"num_kv_shared_layers": 4}, "no cache to share|layer types"),
     ],
 )
-def test_settings_that_do_not_fit_the_weights_are_refused(backbone, family_checkpoint, tmp_path, name, changes, cause):
+def test_settings_that_do_not_fit_the_weights_are_refused(
+    backbone, family_checkpoint, tmp_path, name, changes, cause
+):
     with pytest.raises(msr.LoadError, match=cause):
         testing.Harness(backbone, artifact=changed(family_checkpoint(name), tmp_path / "m", **changes))
 

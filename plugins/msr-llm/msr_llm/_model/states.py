@@ -83,6 +83,10 @@ class DeltaRule:
     tiled: bool = False
     """Value head h has key head `h % key_heads`. Otherwise neighbours share one."""
 
+    def __attrs_post_init__(self) -> None:
+        if self.value_heads % self.key_heads:
+            raise ValueError(f"{self.value_heads} value heads cannot share {self.key_heads} key heads")
+
     @property
     def state_size(self) -> int:
         return self.taps[:, 1:].numel() + self.value_heads * self.key_dim * self.value_dim

@@ -302,6 +302,19 @@ def test_snapshots_give_way_to_a_crowd_which_runs_all_at_once():
     assert [reply for _, reply in live] == [reply_to(prompt, 200, [STATE]) for prompt in prompts]
 
 
+def test_with_few_slots_each_of_many_chats_keeps_the_state_that_its_next_turn_needs():
+    rows, system = 12, words(300, 0)
+    toy = Toy([STATE], rows, 1000, slots=slots_wanted(rows, 2**40, None, Toy.cheap_tokens))
+    engine = TokenEngine(toy, rows, 1000, VOCAB, ())
+    chats = [Chat(engine, [STATE], system) for _ in range(rows)]
+    for number, chat in enumerate(chats):
+        # Each is a new chat, and not another last turn for the one before.
+        reply, read = chat.ask(question := [number, *words(150, number)], 70)
+        assert read == len(question) + len(system) * (number == 0)
+        chat.history = [*system, *question, 0, *reply]
+    assert [chat.ask([7], 1)[1] for chat in chats] == [72] * rows
+
+
 @pytest.mark.parametrize("ahead", [False, True])
 @pytest.mark.parametrize("windows", [(None, 9), (STATE, None)])
 def test_tokens_that_see_each_other_are_always_a_feed_of_their_own(windows, ahead):

@@ -105,7 +105,7 @@ class Paged(Backend, Protocol):
     def mark(self, row: int, lengths: Sequence[int]) -> None:
         """Sets the starts of the row that are to stay `reusable` as it grows past them.
 
-        A window is kept at the first two. A state is kept at each at which a feed ends, while there is room.
+        A window is kept at the first two. A state is kept at each where a feed ends, and longest at the last.
         """
 
     def keep(self, row: int, length: int) -> None:

@@ -251,16 +251,21 @@ class StatePool:
         return slot
 
     def _evict(self) -> None:
-        """Frees a snapshot of the oldest prompt. An unmarked one counts as older by a prompt for each row."""
-        worth: dict[int, tuple[int, int]] = {}
+        """Frees the snapshot whose prompt is oldest. Rows' last marks, which next turns need, go last.
+
+        An unmarked one counts as older by a prompt for each row. One that many rows have, as after a system
+        prompt, counts as newer by one for each.
+        """
+        worth: dict[int, tuple[bool, int, int]] = {}
         for snapshots, marks, turn in zip(self._snapshots, self._marks, self._turns, strict=True):
             for length, slot in snapshots.items():
-                own = turn if length in marks else turn - len(self._turns), length
+                newness = turn + self._users[slot] - (length not in marks) * len(self._turns)
+                own = length in marks[-1:], newness, length
                 worth[slot] = max(own, worth.get(slot, own))
         in_use = {slot for working in self._working for slot in working.values()}
         least = min(worth.keys() - in_use, key=worth.__getitem__)
         for snapshots in self._snapshots:
-            if snapshots.get(length := worth[least][1]) == least:
+            if snapshots.get(length := worth[least][-1]) == least:
                 self._drop(snapshots, [length])
 
     def _drop(self, held: dict[int, int], lengths: Iterable[int]) -> None:

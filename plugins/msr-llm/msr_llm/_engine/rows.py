@@ -201,7 +201,7 @@ class PrefixCache:
 
     def _mark(self, backend: Paged, generation: Generation, parting: int) -> None:
         prompt, last = generation.prompt, generation.prompt_end - 1
-        marks = [self._aligned(prompt, min(it, last)) for it in (parting, last, *prompt.marks)]
+        marks = [self._aligned(prompt, min(it, last)) for it in (parting, last, *sorted(prompt.marks))]
         backend.mark(generation.row, marks)
         if getattr(backend, "keeps_states", False):
             generation.stops = stops = marks[2:]

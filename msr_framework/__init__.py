@@ -7,10 +7,10 @@ import logging
 
 from ._artifact import Artifact
 from ._errors import LoadError, MediaError, Refused, RequestFailed, TopologyError
-from ._execution.response import Response, Timings
-from ._execution.sinks import Sinks
-from ._functions.annotations import Kind, Messages
+from ._execution.executor import Sinks
+from ._functions.annotations import Image, Kind, Messages
 from ._functions.decorator import stage
+from ._kinds import Input, Port
 from ._media.audio import Audio, Resampler
 from ._media.image import count_pixels, load_image
 from ._media.subtitles import format_subtitles
@@ -19,12 +19,15 @@ from ._outcomes import FinishReason, Step
 from ._plugins.catalogue import find_topology
 from ._plugins.registry import StageRegistry
 from ._reports import Diagnostics, Limits, Usage
-from ._runtimes.cohorts import MultiStageRuntime, RequestSlot
-from ._runtimes.engine import Engine, EngineStatus, Reply, Request
+from ._runtimes.cohorts import MultiStageRuntime
+from ._runtimes.engine import Engine, EngineStatus, Request
+from ._runtimes.loaded import RequestSlot
 from ._seats.channels import AudioStreamChannel, StreamChannel, VideoStreamChannel
+from ._seats.request import Reply, Response, Timings
 from ._seats.seat import Seat
+from ._stages.callee import CalledRun, Callee
 from ._stages.context import StageContext
-from ._stages.runner import Input, Port, Runner
+from ._stages.runner import Runner
 from ._stages.shared import SharedResources
 from ._topology.config import MultiStageConfig
 from ._topology.overrides import parse_overrides
@@ -35,11 +38,14 @@ __all__ = [
     "Artifact",
     "Audio",
     "AudioStreamChannel",
+    "CalledRun",
+    "Callee",
     "Diagnostics",
     "Engine",
     "EngineStatus",
     "FinishReason",
     "IStage",
+    "Image",
     "Input",
     "Kind",
     "Limits",

@@ -36,7 +36,24 @@ class Refused(ValueError):
 
 
 class RequestFailed(RuntimeError):
-    """A request was accepted and then failed. The message is its `Response.error`."""
+    """A request was accepted and then failed. The message is its `Response.error`.
+
+    From `generate` and from a called run, it also has the response's `refused` and `code`.
+    """
+
+    def __init__(self, message: str = "", *, refused: bool = False, code: str | None = None) -> None:
+        super().__init__(message)
+        self.refused, self.code = refused, code
+
+
+class RunFailed(RequestFailed):
+    """A called run's. If its caller lets it pass, the request's failure is still that stage's."""
+
+    def __init__(
+        self, message: str, stage_id: str | None = None, *, refused: bool = False, code: str | None = None
+    ) -> None:
+        super().__init__(message, refused=refused, code=code)
+        self.stage_id = stage_id
 
 
 class MediaError(ValueError):

@@ -5,17 +5,41 @@ Any other kind belongs to a plugin: its chunks pass unchecked, and a whole input
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from types import UnionType
-from typing import Any
+from typing import Any, Literal
 
 import attrs
+from attrs import validators
 
 from ._media.audio import Audio, join_audio
 from ._media.image import as_image
 from ._media.subtitles import as_segments, join_segments
 from ._media.tensors import as_tensor
 from ._media.video import Video, join_video
+
+#: The kinds whose one chunk holds several items for an `each`.
+ITEMISED = ("images", "segments")
+
+
+@attrs.frozen
+class Input:
+    """An input of a runner. A streaming one is read while its producer still writes."""
+
+    kind: str = attrs.field(validator=validators.instance_of(str))
+    streaming: bool = False
+    optional: bool = False
+
+
+@attrs.frozen
+class Port:
+    """An output of a runner. A `device_tensor` port hands over the very tensor, so only within a lane."""
+
+    kind: str = attrs.field(validator=validators.instance_of(str))
+    transport: Literal["chunk_stream", "device_tensor"] = attrs.field(
+        default="chunk_stream", validator=validators.in_(("chunk_stream", "device_tensor"))
+    )
 
 
 @attrs.frozen
@@ -76,6 +100,31 @@ def _check_images(chunk: Any) -> list[Any]:
     return [as_image(image) for image in chunk]
 
 
+def _check_data(chunk: Any) -> Any:
+    try:
+        return _as_json(chunk)
+    except RecursionError:
+        raise ValueError("it is nested too deeply, or contains itself") from None
+
+
+def _as_json(value: Any) -> Any:
+    """A copy in plain lists and dicts."""
+    # A sum of an array or a tensor is a number of their own type.
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"JSON has no {value}")
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if not isinstance(value, Mapping):
+        raise TypeError(f"expected a JSON value, got {type(value).__name__}")
+    for key in value:
+        if not isinstance(key, str):
+            raise TypeError(f"a key in JSON is a str, not {type(key).__name__}")
+    return {key: _as_json(item) for key, item in value.items()}
+
+
 def _join_tensors(chunks: Sequence[Any]) -> Any:
     import torch
 
@@ -88,6 +137,7 @@ _KINDS = {
         KindRules("text", _instance_of(str, "a str"), "".join, travels=False),
         KindRules("flag", _check_flag, travels=False),
         KindRules("messages", _check_messages, travels=False),
+        KindRules("data", _check_data, travels=False),
         KindRules("options", _instance_of(Mapping, "a mapping")),
         *(KindRules(name, as_tensor, _join_tensors) for name in ("tokens", "embeds", "hidden", "codec")),
         KindRules("audio", _instance_of(Audio, "an msr.Audio"), join_audio, travels=False),
@@ -103,3 +153,14 @@ _KINDS = {
 
 def kind_named(name: str) -> KindRules:
     return _KINDS.get(name) or KindRules(name)
+
+
+def field_kind(name: str, *, listed: bool) -> KindRules:
+    """A field of images that an `each` reads also takes them one by one, as a channel would bring them."""
+    if not listed or name != "images":
+        return kind_named(name)
+    return KindRules(
+        name,
+        lambda chunk: _check_images(chunk if isinstance(chunk, list | tuple) else [chunk]),
+        travels=False,
+    )

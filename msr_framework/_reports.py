@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
+
+_log = logging.getLogger(__name__)
 
 
 def _is_a_count(_: object, field: attrs.Attribute[Any], value: object) -> None:
@@ -47,10 +50,44 @@ class Usage(Mapping[str, Any]):
 _USAGE_KEYS = tuple(attrs.fields_dict(Usage))
 
 
-def usage_in(diagnostics: Mapping[str, Any]) -> Usage | None:
-    """None if they count no tokens. Raises TypeError for a value of the wrong type."""
-    given = {key: diagnostics[key] for key in _USAGE_KEYS if diagnostics.get(key) is not None}
-    return Usage(**given) if "prompt_tokens" in given or "completion_tokens" in given else None
+def counted_usage(stage_id: str, diagnostics: Mapping[str, Any] | None) -> Usage | None:
+    """None if they count no tokens. A wrong count is no reason to take a finished answer from its caller."""
+    given = {key: value for key in _USAGE_KEYS if (value := (diagnostics or {}).get(key)) is not None}
+    try:
+        return Usage(**given) if "prompt_tokens" in given or "completion_tokens" in given else None
+    except TypeError as error:
+        _log.warning("stage '%s' reported tokens that are not counted: %s", stage_id, error)
+        return None
+
+
+class Tally:
+    """What one stage has reported on a request, over any number of runs, in a fixed amount of memory."""
+
+    def __init__(self) -> None:
+        self.usage: Usage | None = None
+        #: Whether a run was an item's or a call's.
+        self.called = False
+        self._runs = 0
+        self._last: Mapping[str, Any] = {}
+
+    def add(self, stage_id: str, report: Mapping[str, Any] | None, *, called: bool, is_item: bool) -> None:
+        self._runs += 1
+        self.called |= called
+        self._last = report or self._last
+        if report and (usage := counted_usage(stage_id, report)) is not None:
+            self.usage = usage if self.usage is None else _sum(self.usage, usage, is_item)
+
+    def report(self) -> Mapping[str, Any]:
+        return {"runs": self._runs, **self._last, **(self.usage or {})} if self.called else self._last
+
+
+def _sum(earlier: Usage, later: Usage, is_item: bool) -> Usage:
+    counts: dict[str, Any] = {
+        key: earlier.get(key, 0) + later.get(key, 0) for key in {*earlier, *later} - {"stop_reason"}
+    }
+    # Every item's output is passed on, so one that was cut short must show. Of calls, the last has the say.
+    stays = later.stop_reason is None or (is_item and earlier.stop_reason in ("length", "loop"))
+    return Usage(**counts, stop_reason=(earlier if stays else later).stop_reason)
 
 
 class Diagnostics(dict[str, Any]):

@@ -4,15 +4,17 @@ import os
 import shlex
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import pytest
 import toy_plugin
+import toys
 from toys import chain
 
 import msr_framework as msr
 from msr_framework._cli import main
-from msr_framework._execution import artifacts
+from msr_framework._downloads import artifacts
 
 
 @pytest.fixture(params=[1, 2], ids=["one lane", "two lanes"])
@@ -74,3 +76,8 @@ def command(install, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(artifacts, "show_progress", False)
     yield lambda line: (main(shlex.split(line)), *capsys.readouterr())
     logging.getLogger("msr_framework").setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def _older_threads():
+    toys.older_threads = set(threading.enumerate())

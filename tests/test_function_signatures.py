@@ -93,7 +93,7 @@ def test_a_decorator_between_hides_nothing():
     [
         ("def f(text) -> str: ...", "'text' has no annotation.*text: str"),
         ("def f(text: str, *, size=1) -> str: ...", "'size' has no annotation"),
-        ("def f(text: str, size: int = 1) -> str: ...", r"'size' has the type int.*msr.Kind.*\*, size: int"),
+        ("def f(text: str, size: set = ()) -> str: ...", r"'size' has the type set.*msr.Kind.*\*, size: set"),
         ("def f(text: str | bool) -> str: ...", "'text' has the type str | bool"),
         ("def f(text: [str]) -> str: ...", "'text' has the type"),
         ("def f(text: 'Nowhere') -> str: ...", "'text' uses 'Nowhere'"),
@@ -110,7 +110,7 @@ def test_a_decorator_between_hides_nothing():
         ("def f(text: str) -> Iterator[str]: ...", "is no generator"),
         ("def f(text: AsyncIterator[str]) -> str: ...", r"text: Iterator\[str\]"),
         ("async def f(text: Iterator[str]) -> str: ...", r"text: AsyncIterator\[str\]"),
-        ("class R(NamedTuple): n: int\ndef f(text: str) -> R: ...", "the field 'n' of R"),
+        ("class R(NamedTuple): n: bytes\ndef f(text: str) -> R: ...", "the field 'n' of R"),
         ("def f(self, text: str) -> str: ...", "put @msr.stage above its class"),
         ("class f: pass", "needs a __call__"),
         ("class f:\n def __call__(self, a: str) -> str: ...\n async def close(self): ...", "close is async"),

@@ -118,9 +118,13 @@ def eventually(condition):
         time.sleep(0.001)
 
 
+#: The threads from before this test, such as the lane of a harness that a plugin's tests share.
+older_threads = set()
+
+
 def lane_threads():
     """An engine's threads. The server's pools belong to the process."""
-    ours = (thread for thread in threading.enumerate() if thread.name.startswith("msr-"))
+    ours = (thread for thread in set(threading.enumerate()) - older_threads if thread.name.startswith("msr-"))
     return [
         thread for thread in ours if not thread.name.startswith(("msr-parse", "msr-decode", "msr-submit"))
     ]

@@ -13,7 +13,7 @@ import attrs
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
 from .._errors import MediaError, Refused, describe
-from .._execution.sinks import Sinks
+from .._execution.executor import Sinks
 from .._kinds import kind_named
 from .._media.audio import Audio
 from .._runtimes.engine import Engine, Request

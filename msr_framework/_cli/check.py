@@ -5,7 +5,7 @@ from __future__ import annotations
 import subprocess
 import sys
 
-from .._execution.artifacts import check_artifacts
+from .._downloads.artifacts import check_artifacts
 from .._seats.devices import missing_device
 from .._topology.config import open_topology
 from .._topology.overrides import parse_overrides

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .._execution import artifacts
-from .._execution.pulling import pull
+from .._downloads import artifacts
+from .._runtimes.pulling import pull
 from .check import checked_topology
 from .console import Settings, Topology, Verbose, note, show_log
 

@@ -11,11 +11,12 @@ from typing import Any
 import attrs
 
 from .._errors import RequestFailed, choices
-from .._execution.response import Response
+from .._execution.executor import checked_field
 from .._kinds import kind_named
 from .._media.audio import Audio
 from .._media.image import load_image
 from .._seats.channels import StreamChannel
+from .._seats.request import Response
 from .._topology.overrides import toml_or_text
 from .._topology.shape import REQUEST
 from .._topology.wiring import CheckedTopology
@@ -111,7 +112,8 @@ def payload_of(checked: CheckedTopology, fields: Mapping[str, Any], folder: Path
                 raise UsageError(f"the field '{field}' takes a list of paths of image files, not {value!r}")
             value = [load_image(folder / name) for name in value]
         try:
-            payload[f"{REQUEST}:{field}"] = kind_named(kind).check(value)
+            key = f"{REQUEST}:{field}"
+            payload[key] = checked_field(kind_named(kind), value, listed=checked.graph.is_listed(key))
         except (TypeError, ValueError) as error:
             hint = f"; on the command line, write --input {field}.KEY=VALUE" if kind == "options" else ""
             raise UsageError(f"the field '{field}' takes kind '{kind}': {error}{hint}") from error

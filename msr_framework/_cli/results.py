@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .._execution.artifacts import artifacts_of
+from .._downloads.artifacts import artifacts_of
 from .._media.files import writing
 from .._plugins.code import file_named_by
 from .._topology.config import to_raw
@@ -114,7 +114,7 @@ def what_is_computed(checked: CheckedTopology) -> Any:
     stages = {}
     for name, stage in checked.config.stages.items():
         stages[name] = to_raw(stage) | {"lane": None, "max_batch": None}
-        del stages[name]["pure"]
+        stages[name].pop("pure", None)
     return [stages, to_raw(checked.config.terminals)]
 
 

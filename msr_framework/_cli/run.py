@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .._execution import artifacts
+from .._downloads import artifacts
 from .._runtimes.engine import Engine
 from .._topology.wiring import CheckedTopology
 from . import single

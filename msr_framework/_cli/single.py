@@ -13,11 +13,11 @@ from typing import Any, TextIO
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from .._errors import RequestFailed
-from .._execution.response import Response
-from .._execution.sinks import Sinks
+from .._execution.executor import Sinks
 from .._kinds import kind_named
 from .._runtimes.engine import Engine, Request
 from .._seats.channels import StreamChannel
+from .._seats.request import Response
 from .console import complain, console, note, write
 from .outputs import STDOUT, save
 from .play import Player, playing

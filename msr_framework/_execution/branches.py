@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -11,12 +12,10 @@ import attrs
 from .._errors import Refused
 from .._kinds import kind_named
 from .._outcomes import FinishReason
-from .._seats.receivers import UNLIMITED
-from .._seats.request_state import RequestState
+from .._seats.request import RequestState
+from .._seats.run import UNLIMITED, Receiver, Run
 from .._topology.routes import Condition, Plan, Wire, producer_of
 from .._topology.shape import REQUEST
-from .choice import Choice
-from .task import Task
 
 
 class Decision(NamedTuple):
@@ -61,9 +60,83 @@ class ConditionReader:
         )
 
 
+class Candidate:
+    """Stands between one source and the receiver: it holds chunks back, then passes them on or drops them."""
+
+    __slots__ = ("_chosen", "_ended", "_held", "_lock", "_receiver")
+
+    def __init__(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+        self._chosen: bool | None = None
+        self._held: list[Any] = []
+        self._ended: FinishReason | None = None
+        # The source's lane puts while another thread decides.
+        self._lock = threading.RLock()
+
+    def put(self, chunk: Any) -> None:
+        with self._lock:
+            if self._chosen:
+                self._receiver.put(chunk)
+            elif self._chosen is None:
+                self._held.append(chunk)
+
+    def close(self, reason: FinishReason) -> None:
+        with self._lock:
+            self._ended = reason
+            if self._chosen:
+                self._receiver.close(reason)
+
+    def listens(self) -> bool:
+        return self._chosen is not False and self._receiver.listens()
+
+    def room(self) -> int:
+        # The choice may hang on this very source's end, so it must not pause before the choice is made.
+        return self._receiver.room() if self._chosen else UNLIMITED
+
+    def decide(self, chosen: bool) -> None:
+        with self._lock:
+            held, self._held, self._chosen = self._held, [], chosen
+            for chunk in held:
+                self.put(chunk)
+            if self._ended is not None:
+                self.close(self._ended)
+
+
+class Choice:
+    """An input or a terminal whose source hangs on conditions. The first that is not skipped wins."""
+
+    def __init__(self, receiver: Receiver) -> None:
+        self.made = False
+        #: Whether every source was skipped.
+        self.missing = False
+        self._receiver = receiver
+        self._candidates: list[tuple[str, Candidate]] = []
+
+    def add(self, producer: str) -> Candidate:
+        self._candidates.append((producer, candidate := Candidate(self._receiver)))
+        return candidate
+
+    def update(self, runs: Mapping[str, bool]) -> None:
+        """`runs` has the producers that are decided."""
+        if self.made:
+            return
+        winner = None
+        for producer, candidate in self._candidates:
+            if producer not in runs:
+                return
+            if runs[producer]:
+                winner = candidate
+                break
+        self.made, self.missing = True, winner is None
+        for _, candidate in self._candidates:
+            candidate.decide(candidate is winner)
+        if self.missing:
+            self._receiver.close(FinishReason.SKIPPED)
+
+
 @attrs.define
 class _Undecided:
-    task: Task
+    run: Run
     conditions: list[ConditionReader] = attrs.Factory(list)
     choices: list[tuple[Wire, Choice]] = attrs.Factory(list)
     #: What it said in `admit`, which counts only if it is chosen.
@@ -89,18 +162,18 @@ class Branches:
     def may_skip(self, producer: str) -> bool:
         return producer not in self._runs
 
-    def add_condition(self, task: Task, reader: ConditionReader) -> None:
-        self._entry(task).conditions.append(reader)
+    def add_condition(self, run: Run, reader: ConditionReader) -> None:
+        self._entry(run).conditions.append(reader)
 
-    def add_input(self, task: Task, wire: Wire, choice: Choice) -> None:
-        self._entry(task).choices.append((wire, choice))
+    def add_input(self, run: Run, wire: Wire, choice: Choice) -> None:
+        self._entry(run).choices.append((wire, choice))
 
     def add_terminal(self, choice: Choice) -> None:
         self._terminals.append(choice)
 
-    def hold_refusal(self, task: Task, refusal: Refused) -> None:
+    def hold_refusal(self, run: Run, refusal: Refused) -> None:
         # A copy, since a traceback would keep the payload.
-        self._entry(task).refusal = Refused(str(refusal), code=refusal.code)
+        self._entry(run).refusal = Refused(str(refusal), code=refusal.code)
 
     def advance(self) -> None:
         """Decide all that now can be. Producers come first, so one pass does it."""
@@ -113,9 +186,9 @@ class Branches:
     def clear(self) -> None:
         self._undecided, self._terminals = {}, []
 
-    def _entry(self, task: Task) -> _Undecided:
-        task.hold()
-        return self._undecided.setdefault(task.status.stage_id, _Undecided(task))
+    def _entry(self, run: Run) -> _Undecided:
+        run.held = True
+        return self._undecided.setdefault(run.stage_id, _Undecided(run))
 
     def _decide(self, stage_id: str, entry: _Undecided) -> None:
         for _, choice in entry.choices:
@@ -127,12 +200,14 @@ class Branches:
             against.append("all the inputs of which it needs one are missing")
         if against:
             self._record(stage_id, False, against[0])
-            entry.task.skip()
+            entry.run.skipped = True
+            entry.run.notify()
         elif all(answer for _, answer in answers) and all(choice.made for _, choice in entry.choices):
             self._record(stage_id, True, " and ".join(str(condition) for condition, _ in answers))
             if entry.refusal:
                 self._request.refuse(entry.refusal, stage_id)
-            entry.task.release()
+            entry.run.held = False
+            entry.run.notify()
 
     def _lacks_every_one_of(self, stage_id: str, entry: _Undecided) -> bool:
         missing = sum(wire.one_of and choice.missing for wire, choice in entry.choices)

@@ -1,47 +1,106 @@
-"""A loaded topology: its lanes and schedulers, and the way in and out for its requests."""
+"""A loaded topology: its lanes and schedulers, and the way in for its requests."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import functools
+import itertools
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
-from .._errors import Refused, forked
+from .._errors import Refused, choices, forked
 from .._functions.decorator import FunctionRunner
-from .._seats.waker import Waker
+from .._kinds import ITEMISED, KindRules, field_kind
+from .._reports import Limits
+from .._seats.channels import StreamChannel
+from .._seats.run import Run
+from .._seats.stopwatch import SideCalls
+from .._topology.config import MultiStageConfig
+from .._topology.routes import port_of
+from .._topology.shape import REQUEST, as_tuple
 from .._topology.wiring import CheckedTopology
-from .deadlines import Deadlines
-from .intake import Intake
-from .job import Job
+from .each import Each
+from .job import Items, Job, Stages
 from .lane import Lane
 from .live import LiveRequests
 from .scheduler import Scheduler
 from .trace import Trace
 
 _log = logging.getLogger(__name__)
+_request_ids = itertools.count(1)
 
 #: How long `close` waits for a stage call that does not return.
 PATIENCE_SECONDS = 10.0
 
 
+class Sinks:
+    """Channels by terminal name, also readable as attributes. None means not attached."""
+
+    def __init__(self, /, **channels: StreamChannel | None) -> None:
+        for name, channel in channels.items():
+            if channel is not None and not isinstance(channel, StreamChannel):
+                raise TypeError(f"sink '{name}' must be a StreamChannel or None, not {channel!r}")
+        self.__dict__.update(channels)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("text", "audio", "video"):
+            return None
+        raise AttributeError(f"there is no sink named '{name}'")
+
+    def __repr__(self) -> str:
+        return f"Sinks({', '.join(_attached(self))})"
+
+    def attached_terminals(self, config: MultiStageConfig) -> list[str]:
+        """The `stage:port` ids of the terminals that have a channel."""
+        channels = _attached(self)
+        return [
+            s for name, sources in config.terminals.items() if name in channels for s in as_tuple(sources)
+        ]
+
+
+def _attached(sinks: Sinks) -> dict[str, StreamChannel]:
+    return {name: channel for name, channel in vars(sinks).items() if channel is not None}
+
+
 class Executor:
     def __init__(self, topology: CheckedTopology, *, static_cohorts: bool) -> None:
+        graph = topology.graph
         self.topology = topology
-        self.static_cohorts = static_cohorts
-        #: `load_executor` fills these two.
+        self.live = LiveRequests(topology.loaded, static_cohorts=static_cohorts)
+        #: Loading fills these three. The last two have the loaded stages, and none that `uses` another.
         self.lanes: dict[str, Lane] = {}
         self.schedulers: dict[str, Scheduler] = {}
-        self.live = LiveRequests(topology.graph.order)
-        self.intake = Intake(topology, self.schedulers, self._ended)
-        self._deadlines = Deadlines()
-        self._trace: Trace | None = None
+        self.stated_limits: dict[str, list[Limits]] = {}
+        fields = {
+            f"{REQUEST}:{name}": field_kind(kind, listed=graph.is_listed(f"{REQUEST}:{name}"))
+            for name, kind in graph.fields.items()
+        }
+        self._stages = Stages(graph, fields, topology.terminals, self.live)
+        self._mappers: list[Scheduler] = []
+        self._resolve = functools.lru_cache(maxsize=256)(graph.resolve)
         self._pid = os.getpid()
         atexit.register(self.close)
+
+    def add(self, loaded: Scheduler) -> None:
+        """On its lane: give a stage that has loaded its places in the graph."""
+        topology, lane = self.topology, loaded.lane
+        self.schedulers[loaded.id] = loaded
+        for stage_id in (s for s in topology.graph.order if topology.config.host_of(s) == loaded.id):
+            self._stages.hosts[stage_id] = loaded
+            if stage_id in topology.graph.each:
+                each = Each(stage_id, topology.graph.into[stage_id], loaded.slots)
+                mapper = Scheduler(each, topology.runners[stage_id], lane, SideCalls(stage_id), slots=0)
+                self._stages.mappers[stage_id] = mapper
+                self._mappers.append(mapper)
+                lane.add(mapper)
+
+    def scheduler_of(self, stage_id: str) -> Scheduler:
+        return self.schedulers[self.topology.config.host_of(stage_id)]
 
     def fork_problem(self) -> str:
         """Why it cannot work in this process, if that is a fork's child. One that has no threads can."""
@@ -50,12 +109,22 @@ class Executor:
         has_threads = any(lane.thread for lane in self.lanes.values()) or any(
             isinstance(runner, FunctionRunner) for runner in self.topology.runners.values()
         )
-        return forked("runtime" if self.static_cohorts else "engine") if has_threads else ""
+        return forked("runtime" if self.live.static_cohorts else "engine") if has_threads else ""
 
     def check_process(self) -> None:
         """Before any lock is taken: one that a thread held at the fork is held for ever."""
         if problem := self.fork_problem():
             raise Refused(problem)
+
+    def new_job(self, payload: Mapping[str, Any], sinks: Sinks) -> Job:
+        """Check a request, find its route and connect its runs. It touches no channel and no device."""
+        self.live.check_open()
+        channels = _checked_sinks(sinks, self._stages.terminals)
+        values = _checked_payload(payload, self._stages)
+        plan = self._resolve(frozenset(map(port_of, values)), tuple(channels))
+        job = Job(next(_request_ids), plan, self._stages)
+        job.connect(values, channels)
+        return job
 
     def accept(
         self,
@@ -65,6 +134,8 @@ class Executor:
         max_pending: int | None = None,
         max_live: int | None = None,
     ) -> None:
+        """Raises `Refused` if a stage does not admit it, or if there is no room."""
+        job.admit()
         with self.live.lock:
             self.live.check_open()
             # Guesses give way to a real request, so they cannot be why it is turned away.
@@ -74,25 +145,23 @@ class Executor:
                 raise Refused(f"the engine is full: max_live is {max_live}", retryable=True)
             if max_pending is not None and self.pending(newcomer=job) - spare > max_pending:
                 raise Refused(f"the engine is full: max_pending is {max_pending}", retryable=True)
-            job.claim_channels(bounded=not self.static_cohorts)
-            self.live.add(job)
-            if timeout is not None:
-                self._deadlines.add(job.state, timeout)
+            job.claim_channels()
+            self.live.add(job, job.host_of(job.route.stages[0]).id, timeout)
 
     def start(self, jobs: Sequence[Job]) -> None:
         """One message a lane, so that requests started together take their first step together."""
-        wakers: dict[Lane, list[Waker]] = {}
+        runs: dict[Lane, list[Run]] = {}
         for job in jobs:
-            for stage_id, task in job.tasks.items():
-                wakers.setdefault(self.schedulers[stage_id].lane, []).append(task.status.waker)
+            for stage_id, run in job.runs.items():
+                runs.setdefault(self.scheduler_of(stage_id).lane, []).append(run)
             job.start()
-        for lane, own in wakers.items():
+        for lane, own in runs.items():
             lane.inbox.put(functools.partial(_review_all, own))
 
     def pending(self, newcomer: Job | None = None) -> int:
         """Requests that hold no slot. One that a lane has yet to put in a free slot does not."""
         over = {s: len(ids) - len(self.schedulers[s].free_slots) for s, ids in self.live.without_slot.items()}
-        route = newcomer.route.stages if newcomer else ()
+        route = [newcomer.host_of(stage_id).id for stage_id in newcomer.route.stages] if newcomer else []
         # A newcomer waits if its first stage is full, or if others already wait further along its way.
         waits = bool(route) and (over[route[0]] >= 0 or any(over[stage_id] > 0 for stage_id in route))
         return sum(count for count in over.values() if count > 0) + waits
@@ -100,9 +169,9 @@ class Executor:
     @contextlib.contextmanager
     def tracing(self, path: Path) -> Iterator[None]:
         with path.open("w", encoding="utf-8") as file:
-            trace = self._trace = Trace(file, [f"lane {name}" for name in self.lanes])
-            for scheduler in self.schedulers.values():
-                scheduler.trace_to(trace.call)
+            trace = self.live.trace = Trace(file, [f"lane {name}" for name in self.lanes])
+            for scheduler in [*self.schedulers.values(), *self._mappers]:
+                scheduler.side_calls.trace = trace.call
             try:
                 yield
             finally:
@@ -115,7 +184,7 @@ class Executor:
             job.state.cancel()
         for lane in self.lanes.values():
             lane.call(lane.read_inbox)
-        for scheduler in self.schedulers.values():
+        for scheduler in [*self.schedulers.values(), *self._mappers]:
             scheduler.clear()
         for job in jobs:
             job.conclude()
@@ -128,12 +197,12 @@ class Executor:
         atexit.unregister(self.close)
         for job in list(self.live.jobs.values()):
             job.state.cancel()
-            if self.static_cohorts and not job.state.started:
+            if self.live.static_cohorts and not job.state.started:
                 job.conclude()
-        self._wake_lanes()
+        self.live.wake_lanes()
         if any(lane.is_current() for lane in self.lanes.values()):
             # A lane cannot wait for itself. It ends once the call that closed the runtime returns.
-            self._deadlines.close(0)
+            self.live.deadlines.close(0)
         elif was_open or self.live.jobs:
             self._join(monotonic() + (PATIENCE_SECONDS if patience is None else patience))
 
@@ -141,24 +210,64 @@ class Executor:
         for lane in self.lanes.values():
             if not lane.join(max(0.0, deadline - monotonic())):
                 _log.warning("a stage on lane '%s' has not returned; closing without it", lane.name)
-        self._deadlines.close(max(0.0, deadline - monotonic()))
+        self.live.deadlines.close(max(0.0, deadline - monotonic()))
         # Only a stuck lane leaves any. Their waiters must not hang with it.
         for job in list(self.live.jobs.values()):
             job.conclude()
 
-    def _ended(self, job: Job) -> None:
-        self.live.remove(job)
-        self._deadlines.remove(job.state)
-        if self._trace is not None:
-            self._trace.request(job.state, job.branches.decisions)
-        if self.live.all_over():
-            self._wake_lanes()
 
-    def _wake_lanes(self) -> None:
-        for lane in self.lanes.values():
-            lane.inbox.put(lambda: None)
+def _review_all(runs: list[Run]) -> None:
+    for run in runs:
+        run.review()
 
 
-def _review_all(wakers: list[Waker]) -> None:
-    for waker in wakers:
-        waker.review()
+def _checked_sinks(sinks: Sinks, terminals: Mapping[str, str]) -> dict[str, StreamChannel]:
+    if not isinstance(sinks, Sinks):
+        raise Refused(f"sinks must be an msr.Sinks, not {type(sinks).__name__}")
+    channels = _attached(sinks)
+    if not channels:
+        raise Refused(f"no sink is attached; this topology's terminals are {', '.join(terminals)}")
+    for name, channel in channels.items():
+        if name not in terminals:
+            raise Refused(f"sink '{name}' has no terminal in this topology; {choices(name, terminals)}")
+        if channel._kind not in (None, terminals[name]):
+            raise Refused(f"terminal '{name}' gives {terminals[name]}, but its sink is for {channel._kind}")
+        if channel.reason is not None or channel._chunks:
+            raise Refused(f"the channel for sink '{name}' has been used; a channel serves one request")
+    return channels
+
+
+def _checked_payload(payload: Mapping[str, Any], stages: Stages) -> dict[str, Any]:
+    if not isinstance(payload, Mapping):
+        raise Refused(f"a payload maps 'request:field' to a value; got {type(payload).__name__}")
+    values = {}
+    for key, value in payload.items():
+        if value is None:
+            continue
+        if (kind := stages.fields.get(key)) is None:
+            raise Refused(f"no stage of this topology reads '{key}'; {choices(key, stages.fields)}")
+        try:
+            values[key] = checked_field(kind, value, listed=stages.graph.is_listed(key))
+        except (TypeError, ValueError) as error:
+            raise Refused(f"{key} takes kind '{kind.name}': {error}") from error
+    return values
+
+
+def checked_field(kind: KindRules, value: Any, *, listed: bool) -> Any:
+    """Raises TypeError or ValueError. A field is `listed` if an `each` reads it."""
+    if isinstance(value, StreamChannel):
+        if value.capacity is not None:
+            raise ValueError("a payload channel can have no capacity, since push never blocks")
+        with value._lock:
+            for chunk in value._chunks:
+                kind.check(chunk)
+        return value
+    if not listed or kind.name in ITEMISED or not isinstance(value, list | tuple):
+        return kind.check(value)
+    items = Items()
+    for item in value:
+        try:
+            items.append(kind.check(item))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"item {len(items) + 1}: {error}") from error
+    return items

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from queue import SimpleQueue
 from time import perf_counter
@@ -12,7 +13,6 @@ from typing import Protocol, TypeVar
 
 from .._seats.devices import Placement
 from .._seats.threads import StageThread
-from .._seats.waker import Message
 from .live import LiveRequests
 
 T = TypeVar("T")
@@ -39,9 +39,10 @@ class Lane:
         self.name = name
         self.placement = placement
         #: Functions to call between steps. Its `put` is safe even inside a signal handler.
-        self.inbox: SimpleQueue[Message] = SimpleQueue()
+        self.inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self.thread: threading.Thread | None = None
-        self._live = live
+        self.live = live
+        live.lanes.append(self.inbox.put)
         self._schedulers: list[Scheduled] = []
         #: Without a thread, this keeps another caller's `close` out of a running cohort.
         self._in_use = threading.Lock()
@@ -69,6 +70,22 @@ class Lane:
         self.inbox.put(run)
         return result.result()
 
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep its thread from reading what is posted meanwhile, and from stepping."""
+        is_held, may_go = threading.Event(), threading.Event()
+
+        def hold() -> None:
+            is_held.set()
+            may_go.wait()
+
+        try:
+            self.inbox.put(hold)
+            is_held.wait()
+            yield
+        finally:
+            may_go.set()
+
     def _call_here(self, function: Callable[[], T]) -> T:
         with self._in_use, self.placement.entered():
             try:
@@ -76,7 +93,7 @@ class Lane:
                 return function()
             finally:
                 self._user = None
-                if self._live.all_over():
+                if self.live.all_over():
                     self._close_stages()
 
     def is_current(self) -> bool:
@@ -115,7 +132,7 @@ class Lane:
 
     def die(self, cause: str) -> None:
         """The loop goes on, but only to finish the seats of the requests that this fails."""
-        self._live.break_down(f"lane '{self.name}' died: {cause}")
+        self.live.break_down(f"lane '{self.name}' died: {cause}")
 
     def join(self, timeout: float) -> bool:
         """Once the executor has closed: whether the lane has ended, with its stages closed, in time."""
@@ -134,7 +151,7 @@ class Lane:
 
     def _serve(self) -> None:
         with self.placement.entered():
-            self.work_until(self._live.all_over)
+            self.work_until(self.live.all_over)
             # A `call` that raced with the close would wait for ever.
             self.read_inbox()
             self._close_stages()

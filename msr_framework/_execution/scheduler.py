@@ -3,101 +3,106 @@
 from __future__ import annotations
 
 import copy
-import functools
 import heapq
 import json
 import logging
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-from .._errors import FunctionError, Refused, describe
-from .._kinds import kind_named
+import attrs
+
+from .._errors import FunctionError, Refused, RunFailed, describe
+from .._kinds import KindRules, kind_named
 from .._outcomes import FinishReason, Step
+from .._seats.request import Failure
+from .._seats.run import Phase, Run, failure_message, refusal_by
 from .._seats.seat import Seat
-from .._seats.status import Phase, SeatStatus, failure_message, refusal_by
-from .._seats.waker import Waker
-from .._stages.calls import Stopwatch, TraceCall
+from .._seats.stopwatch import SideCalls, Stopwatch
+from .._stages.callee import Calling, calling
 from .._stages.check import defines
-from .._stages.context import StageContext
 from .._stages.interface import IStage
 from .._stages.runner import Runner
-from .heap import Heap
-from .job import Job
 from .lane import Lane
-from .live import LiveRequests
-from .task import Task
+from .live import Heap
 
 _log = logging.getLogger(__name__)
 _MORE, _BLOCKED, _DONE = Step.MORE, Step.BLOCKED, Step.DONE
-#: A stage whose requests have each had this many seconds of it is doing long work. While other stages of
+#: A stage whose runs have each had this many seconds of it is doing long work. While other stages of
 #: its lane have work, it then rests so many times as long as its turn took.
 LONG_SECONDS, REST = 2.0, 4
 
 
+@attrs.define
+class _Share:
+    """One request's called runs at a stage: how many hold a slot or are queued, and those behind them."""
+
+    count: int = 0
+    behind: OrderedDict[int, Run] = attrs.Factory(OrderedDict)
+
+
 class Scheduler:
+    """With no `slots`, it steps any number of runs. That is for `Each`, whose real work takes slots."""
+
     def __init__(
         self,
-        ctx: StageContext,
         stage: IStage,
         runner: Runner,
         lane: Lane,
-        live: LiveRequests,
+        side_calls: SideCalls,
         *,
-        static_cohorts: bool,
+        slots: int,
+        callees: Collection[str] = (),
     ) -> None:
-        self.id = ctx.stage_id
-        self.stage = stage
-        self.slots = ctx.max_batch
-        self.lane = lane
-        self.stated_limits = ctx._stated
-        self._side_calls = ctx._calls
-        self._trace: TraceCall | None = None
+        self.id = side_calls.stage_id
+        self.stage, self.slots, self.callees, self.side_calls = stage, slots, callees, side_calls
+        self.inputs, self.ports, self.one_of = runner.inputs, runner.ports, runner.one_of
+        self.port_kinds: Mapping[str, KindRules] = {n: kind_named(p.kind) for n, p in runner.ports.items()}
+        self.lane, self.placement, self.post = lane, lane.placement, lane.inbox.put
+        self._live = lane.live
         #: When the call that it is in on its lane began.
         self._call_start: float | None = None
-        self._live, self._static_cohorts = live, static_cohorts
-        self._ports = {name: kind_named(port.kind) for name, port in runner.ports.items()}
         self._together = defines(stage, "step_cohort")
         self.clear()
 
     def clear(self) -> None:
         #: A heap, so that the rows in use stay low and a batched stage can skip the rest.
         self.free_slots = list(range(self.slots))
-        self._queue: Heap[Task] = Heap()
-        self._ready: list[Task] = []
+        self._queue: Heap[Run] = Heap()
+        self._ready: list[Run] = []
+        #: By request.
+        self._shares: dict[int, _Share] = {}
         #: Those that were guesses when they came here, and hold a slot or wait for one.
-        self._guesses: dict[int, SeatStatus] = {}
+        self._guesses: dict[int, Run] = {}
+        #: Those that hold a slot, while a stage of their request that calls others may be slowing them.
+        self._slowed: set[Run] = set()
         self._rest_until = 0.0
 
-    def new_task(self, job: Job) -> Task:
-        status = SeatStatus(job.state, self.id, Waker(self.lane.inbox.put))
-        task = Task(status, self._ports, self.lane.placement, job.task_finished)
-        status.waker.connect(functools.partial(self._review, task))
-        return task
+    def on_its_lane(self) -> bool:
+        return self.lane.is_current()
 
-    def admit(self, task: Task) -> None:
-        """On the caller's thread, before the request starts. Raises `Refused`."""
-        status = task.status
+    def admit(self, run: Run) -> None:
+        """On the caller's thread, before the run starts. Raises `Refused`."""
+        seat = run.seat = Seat(run)
         try:
-            with Stopwatch(self._side_calls, "admit"):
-                if self.stage.admit(task.seat) is Step.FAILED:
-                    status.fail("no reason given")
+            with Stopwatch(self.side_calls, "admit"):
+                if self.stage.admit(seat) is Step.FAILED:
+                    run.fail("no reason given")
         except Exception as error:
             reason = str(error) if isinstance(error, ValueError) and str(error) else describe(error)
-            raise refusal_by(self.id, reason, error.code if isinstance(error, Refused) else None) from error
+            code = error.code if isinstance(error, Refused) else None
+            raise refusal_by(run.stage_id, reason, code) from error
         finally:
-            task.seat.state = None
-            refusal = status.end_admission()
+            seat.state = None
+            refusal, run.failure, run.phase = run.failure, "", Phase.EARLY
         if refusal:
-            raise refusal_by(self.id, refusal)
+            raise refusal_by(run.stage_id, refusal)
 
     def busy_since(self) -> float | None:
         """When its oldest open call began, on its lane or beside it."""
-        return min(filter(None, (self._call_start, self._side_calls.oldest_start())), default=None)
-
-    def trace_to(self, trace: TraceCall) -> None:
-        self._trace = self._side_calls.trace = trace
+        return min(filter(None, (self._call_start, self.side_calls.oldest_start())), default=None)
 
     def has_work(self) -> bool:
         return bool(self._ready or (self.free_slots and self._queue.items))
@@ -106,21 +111,21 @@ class Scheduler:
         return 0.0 if self.free_slots and self._queue.items else self._rest_until
 
     def turn(self) -> None:
-        """Give free slots to the newcomers, then give every ready seat one step."""
+        """Give free slots to the newcomers, then give every ready run one step."""
         start = perf_counter()
         while self.free_slots and self._queue.items:
             self._prepare(self._queue.pop())
-        tasks, self._ready = self._ready, []
+        runs, self._ready = self._ready, []
         if not self._together:
-            for task in tasks:
-                if self._may_step(task):
-                    self._settle(task, self._call(task, "step", self.stage.step))
-        elif cohort := [task for task in tasks if self._may_step(task)]:
-            for task, answer in zip(cohort, self._step_cohort(cohort), strict=True):
-                self._settle(task, answer)
+            for run in runs:
+                if self._may_step(run):
+                    self._settle(run, self._call(run, "step", self.stage.step))
+        elif cohort := [run for run in runs if self._may_step(run)]:
+            for run, answer in zip(cohort, self._step_cohort(cohort), strict=True):
+                self._settle(run, answer)
         self._rest_until = 0.0
         # The newest is last, and most often settles it.
-        if self._ready and all(task.status.busy > LONG_SECONDS for task in reversed(self._ready)):
+        if self._ready and self.slots and all(run.busy > LONG_SECONDS for run in reversed(self._ready)):
             self._rest_until = (now := perf_counter()) + REST * (now - start)
 
     def close(self) -> None:
@@ -131,113 +136,160 @@ class Scheduler:
         # A handle that the application keeps must not keep the weights.
         del self.stage
 
-    def _review(self, task: Task) -> None:
-        """Move a seat on if anything now allows it. Looking twice does no harm."""
-        status = task.status
-        phase = status.phase
+    def review(self, run: Run) -> None:
+        """Move a run on if anything now allows it. Looking twice does no harm."""
+        phase = run.phase
         if phase is Phase.FINISHED:
             return
-        if status.request.ending or task.skipped:
-            self._finish(task, FinishReason.SKIPPED if task.skipped else status.request.reason)
+        if run.fate.ending or run.skipped:
+            self._finish(run, FinishReason.SKIPPED if run.skipped else run.fate.reason)
             return
-        if not status.inputs_closed and task.inputs_closed():
-            status.inputs_closed = True
-            status.waker.note_change()
+        if not run.inputs_closed and run.all_inputs_closed():
+            run.inputs_closed = run.changed = True
         if phase is Phase.EARLY:
-            if task.can_prepare():
-                task.drop_missing_inputs()
-                status.phase = Phase.QUEUED
-                self._queue.push(status.request.id, status.request.id, task)
-                if status.request.is_guess:
-                    self._guesses[status.request.id] = status
-                self._make_room()
+            if run.can_prepare():
+                self._arrive(run)
         elif phase is Phase.QUEUED:
             # It may be a guess that has just been confirmed.
             self._make_room()
-        elif phase is Phase.PAUSED or (
-            status.waker.changed and (phase is Phase.ASLEEP or phase is Phase.WAITING)
-        ):
-            status.phase = Phase.READY
-            self._ready.append(task)
+        elif phase is Phase.PAUSED or (run.changed and (phase is Phase.ASLEEP or phase is Phase.WAITING)):
+            run.phase = Phase.READY
+            self._ready.append(run)
+
+    def _arrive(self, run: Run) -> None:
+        for name, queue in run.queues.items():
+            if queue.missing:
+                del run.inputs[name]
+        run.queued_at = perf_counter()
+        if not self.slots:
+            self._prepare(run)
+        elif not run.called:
+            self._enqueue(run, run.request.submitted)
+        elif (share := self._shares.setdefault(run.request.id, _Share())).count < self.slots:
+            share.count += 1
+            self._enqueue(run, run.queued_at)
+        else:
+            # It joins the end of the queue when one of those ends, so that a long list holds up nobody.
+            run.phase, share.behind[run.number] = Phase.BEHIND, run
+
+    def _enqueue(self, run: Run, since: float) -> None:
+        run.phase = Phase.QUEUED
+        self._queue.push(since, run.number, run)
+        if run.request.is_guess:
+            self._guesses[run.number] = run
+        self._make_room()
 
     def _make_room(self) -> None:
-        """Drop the newest guesses, as many as keep real requests waiting here."""
-        if not self._guesses or len(self._queue.items) <= len(self.free_slots):
+        """If runs must wait here, hurry those that hold the slots, and drop guesses that are in the way."""
+        if len(self._queue.items) <= len(self.free_slots):
             return
-        leaving = [status for status in self._guesses.values() if status.request.ending]
-        guesses = [s for s in self._guesses.values() if s.request.is_guess and not s.request.ending]
-        not_real = sum(status.phase is Phase.QUEUED for status in leaving + guesses)
-        if len(self._queue.items) > not_real:
+        # A stage that holds their output back may itself be waiting for this slot, or have hours of items.
+        while self._slowed:
+            for queue in self._slowed.pop().job.holding_back:
+                queue.stop_holding_back()
+        if not self._guesses:
+            return
+        leaving = [run for run in self._guesses.values() if run.fate.ending]
+        guesses = [run for run in self._guesses.values() if run.request.is_guess and not run.fate.ending]
+        if len(self._queue.items) > sum(run.phase is Phase.QUEUED for run in leaving + guesses):
             lacking = len(self._queue.items) - len(self.free_slots) - len(leaving)
-            for status in guesses[::-1][: max(0, lacking)]:
-                status.request.give_way()
+            # The newest first. One guess may have several runs here.
+            for request in dict.fromkeys(run.request for run in reversed(guesses)):
+                if lacking > 0:
+                    lacking -= sum(run.request is request for run in guesses)
+                    request.give_way()
 
-    def _prepare(self, task: Task) -> None:
-        status = task.status
-        if not status.request.ending:
-            with self._live.lock:
-                self._live.got_slot(status.request)
-                status.slot = heapq.heappop(self.free_slots)
-            if self._call(task, "prepare", self.stage.prepare) is Step.FAILED:
-                status.fail("prepare gave no reason")
-            status.prepared = not status.failure
-        self._settle(task, _MORE)
+    def _prepare(self, run: Run) -> None:
+        if not run.fate.ending:
+            if self.slots:
+                self._seat(run)
+            if self._call(run, "prepare", self.stage.prepare) is Step.FAILED:
+                run.fail("prepare gave no reason")
+            run.prepared = not run.failure
+        self._settle(run, _MORE)
 
-    def _may_step(self, task: Task) -> bool:
-        status = task.status
-        if status.request.ending:
-            self._review(task)
+    def _seat(self, run: Run) -> None:
+        run.seated_at = perf_counter()
+        run.request.first_slot = run.request.first_slot or run.seated_at
+        with self._live.lock:
+            self._live.got_slot(run.request)
+            run.slot = heapq.heappop(self.free_slots)
+        if run.job.holding_back and not run.called:
+            self._slowed.add(run)
+            self._make_room()
+
+    def _may_step(self, run: Run) -> bool:
+        if run.fate.ending:
+            self.review(run)
             return False
-        if task.outputs.room() <= 0:
-            # A reader notifies only a paused seat, so look again once the pause is there for it to see.
-            status.phase = Phase.PAUSED
-            if task.outputs.room() <= 0:
+        if run.room() <= 0:
+            # A reader notifies only a paused run, so look again once the pause is there for it to see.
+            run.phase = Phase.PAUSED
+            if run.room() <= 0:
                 return False
-            status.phase = Phase.READY
-        status.waker.begin_step()
+            run.phase = Phase.READY
+        run.changed = run.expected = False
         return True
 
-    def _settle(self, task: Task, answer: object) -> None:
-        status = task.status
+    def _settle(self, run: Run, answer: object) -> None:
         if answer is not _MORE and answer is not _BLOCKED and answer is not _DONE:
-            status.fail(
+            run.fail(
                 f"a step must return Step.MORE, BLOCKED, DONE or seat.fail(why), not {reprlib.repr(answer)}"
             )
-        if status.request.ending:
-            self._finish(task, status.request.reason)
+        if run.fate.ending:
+            self._finish(run, run.fate.reason)
         elif answer is _DONE:
-            self._finish(task, FinishReason.COMPLETED)
-        elif answer is _MORE or status.waker.changed:
-            status.phase = Phase.READY
-            self._ready.append(task)
-        elif status.waker.expected:
-            status.phase = Phase.WAITING
-        elif status.inputs_closed:
-            status.fail(
+            self._finish(run, FinishReason.COMPLETED)
+        elif answer is _MORE or run.changed:
+            run.phase = Phase.READY
+            self._ready.append(run)
+        elif run.expected:
+            run.phase = Phase.WAITING
+        # A called run wakes its caller before it leaves `calls`, hence the second look at `changed`.
+        elif run.inputs_closed and not run.calls and not run.changed:
+            run.fail(
                 "it has stalled: it returned BLOCKED having read nothing, and all its inputs have closed"
             )
-            self._finish(task, FinishReason.FAILED)
+            self._finish(run, FinishReason.FAILED)
         else:
-            status.phase = Phase.ASLEEP
-            task.resume_producers()
+            run.phase = Phase.ASLEEP
+            for queue in run.queues.values():
+                queue.resume_producer()
 
-    def _finish(self, task: Task, reason: FinishReason) -> None:
-        status = task.status
-        if status.phase is Phase.QUEUED:
-            self._queue.remove(status.request.id)
-        status.phase = Phase.FINISHED
+    def _finish(self, run: Run, reason: FinishReason) -> None:
+        phase, run.phase = run.phase, Phase.FINISHED
+        if phase is Phase.QUEUED:
+            self._queue.remove(run.number)
         report = None
         try:
-            task.end_abandon_callbacks()
-            self._call(task, "finish", lambda seat: self.stage.finish(seat, reason))
-            report = self._call(task, "diagnostics", self._diagnostics)
+            # Before `finish`: later, the slot may be another run's.
+            if run.fate.ending:
+                run.tell_of_abandon()
+            run.on_abandon.clear()
+            self._call(run, "finish", lambda seat: self.stage.finish(seat, reason))
+            report = self._call(run, "diagnostics", self._diagnostics)
         finally:
-            if status.slot is not None:
-                heapq.heappush(self.free_slots, status.slot)
-            status.slot = None
-            self._guesses.pop(status.request.id, None)
-            self._live.left_stage(status.request)
-            task.finish(report)
+            if run.slot is not None:
+                heapq.heappush(self.free_slots, run.slot)
+            run.slot = None
+            self._guesses.pop(run.number, None)
+            self._slowed.discard(run)
+            if run.called and phase is not Phase.EARLY:
+                self._leave_share(run)
+            run.free()
+            run.job.run_ended(run, report)
+
+    def _leave_share(self, run: Run) -> None:
+        # After a Ctrl-C, `clear` may have forgotten it.
+        share = self._shares.get(run.request.id)
+        if share is None or share.behind.pop(run.number, None):
+            return
+        if share.behind:
+            self._enqueue(share.behind.popitem(last=False)[1], perf_counter())
+        elif share.count > 1:
+            share.count -= 1
+        else:
+            del self._shares[run.request.id]
 
     def _diagnostics(self, seat: Seat) -> dict[str, Any] | None:
         report = self.stage.diagnostics(seat)
@@ -249,28 +301,31 @@ class Scheduler:
         # The stage may reuse its mapping for the next request.
         return copy.deepcopy(dict(report))
 
-    def _call(self, task: Task, name: str, method: Callable[[Seat], Any]) -> Any:
-        status = task.status
-        status.in_call = True
+    def _call(self, run: Run, name: str, method: Callable[[Seat], Any]) -> Any:
+        run.in_call = True
+        token = calling.set(Calling(run)) if self.callees else None
         start = self._call_start = perf_counter()
         try:
-            return method(task.seat)
+            return method(run.seat)
         except BaseException as error:
-            self._blame([task], name, error)
+            self._blame([run], name, error)
             return None
         finally:
             end, self._call_start = perf_counter(), None
-            status.in_call = False
-            status.busy += end - start
-            if self._trace is not None:
-                self._trace(f"lane {self.lane.name}", self.id, name, [status.request.id], start, end)
+            run.in_call = False
+            run.busy += end - start
+            if token is not None:
+                calling.reset(token)
+            if (trace := self.side_calls.trace) is not None:
+                name = name if self.slots else "each"
+                trace(f"lane {self.lane.name}", run.stage_id, name, [run.request.id], start, end)
 
-    def _step_cohort(self, cohort: list[Task]) -> Sequence[object]:
-        for task in cohort:
-            task.status.in_call = True
+    def _step_cohort(self, cohort: list[Run]) -> Sequence[object]:
+        for run in cohort:
+            run.in_call = True
         start = self._call_start = perf_counter()
         try:
-            answers = self.stage.step_cohort([task.seat for task in cohort])
+            answers = self.stage.step_cohort([run.seat for run in cohort])
             if not isinstance(answers, list | tuple) or len(answers) != len(cohort):
                 raise TypeError(
                     f"expected a Step for each of {len(cohort)} seats, got {reprlib.repr(answers)}"
@@ -278,34 +333,44 @@ class Scheduler:
             return answers
         except BaseException as error:
             message = self._blame(cohort, "step_cohort", error)
-            if self._static_cohorts:
+            if self._live.static_cohorts:
                 self._live.fail_all(message, self.id)
             return [None] * len(cohort)
         finally:
             end, self._call_start = perf_counter(), None
-            for task in cohort:
-                task.status.in_call = False
-                task.status.busy += end - start
-            if self._trace is not None:
-                requests = [task.status.request.id for task in cohort]
-                self._trace(f"lane {self.lane.name}", self.id, "step_cohort", requests, start, end)
+            for run in cohort:
+                run.in_call = False
+                run.busy += end - start
+            if self._shares:
+                # The step counts once for a request, however many of its runs were in it.
+                counted = {(run.request.id, run.stage_id): run for run in cohort}
+                for run in set(cohort).difference(counted.values()):
+                    run.overlap += end - start
+            if (trace := self.side_calls.trace) is not None:
+                requests = [run.request.id for run in cohort]
+                trace(f"lane {self.lane.name}", self.id, "step_cohort", requests, start, end)
 
-    def _blame(self, tasks: list[Task], call: str, error: BaseException) -> str:
-        """Even `sys.exit()` in a stage fails only its requests. Ctrl-C belongs to the caller, though."""
+    def _blame(self, runs: list[Run], call: str, error: BaseException) -> str:
+        """Even `sys.exit()` in a stage fails only its runs. Ctrl-C belongs to the caller, though."""
         if isinstance(error, KeyboardInterrupt) and self.lane.thread is None:
             raise error
         if isinstance(error, FunctionError):
             call, error = error.name, error.raised
-        if isinstance(error, Refused) and not error.retryable and len(tasks) == 1:
-            tasks[0].status.refuse(str(error) or "no reason given", error.code)
-            return str(refusal_by(self.id, str(error)))
+        if isinstance(error, Refused) and not error.retryable and len(runs) == 1:
+            runs[0].refuse(str(error) or "no reason given", error.code)
+            return str(refusal_by(runs[0].stage_id, str(error)))
+        if isinstance(error, RunFailed) and error.stage_id and len(runs) == 1:
+            # What it called has failed, and it did not catch that: the blame stays where it was.
+            runs[0].failure = str(error)
+            runs[0].fate.end_with(Failure(str(error), error.stage_id, error.refused, error.code))
+            return str(error)
         cause = describe(error)
         _log.warning("%s", failure_message(self.id, cause, call), exc_info=error)
         # An exception's text may quote one request's data. Only a static cohort's all have one caller.
         if fault := self.lane.placement.fault():
             self.lane.die(f"{fault} (found when {failure_message(self.id, type(error).__name__, call)})")
-        if len(tasks) > 1 and not self._static_cohorts:
+        if len({run.request for run in runs}) > 1 and not self._live.static_cohorts:
             cause = f"{type(error).__name__}, in a step shared with other requests; the log has its message"
-        for task in tasks:
-            task.status.fail(cause, call)
+        for run in runs:
+            run.fail(cause, call)
         return failure_message(self.id, cause, call)

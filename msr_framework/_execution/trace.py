@@ -1,4 +1,4 @@
-"""A timeline in the Trace Event format, which Perfetto opens: rows for lanes, functions and requests."""
+"""A timeline in the Trace Event format, which Perfetto opens: lanes, functions, requests and runs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, TextIO
 
-from .._seats.request_state import RequestState
+from .._seats.request import RequestState
+from .._seats.run import Run
 from .branches import Decision
 
 _log = logging.getLogger(__name__)
@@ -54,6 +55,16 @@ class Trace:
         marks += [("n", f"{d.stage_id} {'runs' if d.runs else 'skipped'}: {d.why}", d.at) for d in decisions]
         for phase, label, at in [*marks, ("e", name, now)]:
             self._write(ph=phase, tid=0, id=state.id, cat="request", name=label, ts=self._micros(at))
+
+    def run(self, run: Run) -> None:
+        """One that is not its stage's plain run for the request: an item's, a call's or that of a `uses`."""
+        now, request = perf_counter(), run.request.id
+        what = "run" if not run.called else "call" if run.item is None else f"item {run.item + 1}"
+        name = f"{run.stage_id} {what}"
+        marks = [("b", name, run.queued_at), ("b", "queued", run.queued_at)]
+        for phase, label, at in [*marks, ("e", "queued", run.seated_at or now), ("e", name, now)]:
+            event = {"ph": phase, "id": f"run {run.number}", "name": label, "args": {"requests": [request]}}
+            self._write(**event, tid=0, cat="run", ts=self._micros(at))
 
     def close(self) -> None:
         self._append("\n]}\n", last=True)

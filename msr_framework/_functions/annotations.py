@@ -7,7 +7,7 @@ import collections.abc as abc
 import types
 import typing
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import attrs
 
@@ -24,9 +24,17 @@ class Kind:
 
 #: OpenAI-style chat messages.
 Messages: TypeAlias = Annotated[Sequence[Mapping[str, Any]], Kind("messages")]
+#: A picture: a uint8 tensor `[h, w, 3]`.
+if TYPE_CHECKING:
+    import torch
+
+    Image: TypeAlias = Annotated[torch.Tensor, Kind("image")]
+else:
+    Image = Annotated[Any, Kind("image")]
 
 _KINDS: dict[Any, str] = {str: "text", bool: "flag", dict: "options", Mapping: "options"}
-_KINDS |= {Audio: "audio", Video: "video"}
+_KINDS |= {Audio: "audio", Video: "video", int: "data", float: "data"}
+_UNIONS = (typing.Union, types.UnionType)
 SYNC_STREAMS = (abc.Iterator, abc.Iterable, abc.Generator)
 ASYNC_STREAMS = (abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator)
 
@@ -71,7 +79,7 @@ class Hint:
                 annotation = annotation.__value__
             elif origin is Annotated:
                 annotation, notes = arguments[0], notes + arguments[1:]
-            elif origin in (typing.Union, types.UnionType) and len(others) == 1:
+            elif origin in _UNIONS and len(others) == 1:
                 annotation, takes_none = others[0], True
             else:
                 return cls(annotation, notes, takes_none, names)
@@ -94,7 +102,21 @@ class Hint:
             return "text" if all(isinstance(value, str) for value in typing.get_args(self.type)) else None
         if typing.is_typeddict(self.type):
             return "options"
+        if self.origin is list:
+            return "images" if self.item.kind == "image" else "data" if self.item._is_json else None
+        if self.origin in _UNIONS:
+            return "data" if all(member.kind == "data" for member in self._members) else None
         return _KINDS.get(self.origin) if isinstance(self.origin, type) else None
+
+    @property
+    def _is_json(self) -> bool:
+        if self.origin in _UNIONS:
+            return all(member._is_json for member in self._members)
+        return self.type is Any or self.kind in ("text", "flag", "options", "data")
+
+    @property
+    def _members(self) -> list[Hint]:
+        return [Hint.read(it, self._names) for it in typing.get_args(self.type) if it is not types.NoneType]
 
     @property
     def _named_kind(self) -> str | None:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .._errors import describe
-from .._seats.request_state import RequestState
-from .._stages.calls import Stopwatch
+from .._seats.run import Run
+from .._seats.stopwatch import Stopwatch
 from .call import Call
 
 _log = logging.getLogger(__name__)
@@ -38,14 +38,14 @@ class Part:
 class Batch:
     """Iterating gives all its requests as one part and, if that call fails, each of them again alone."""
 
-    def __init__(self, calls: Sequence[Call], stopwatch: Callable[[list[RequestState]], Stopwatch]) -> None:
+    def __init__(self, calls: Sequence[Call], stopwatch: Callable[[list[Run]], Stopwatch]) -> None:
         self._groups = deque([[(call, call.inputs) for call in calls]])
         self._stopwatch = stopwatch
 
     def __iter__(self) -> Iterator[Part]:
         while self._groups:
             if members := [member for member in self._groups.popleft() if not member[0].abandoned]:
-                yield Part(members, self._stopwatch([call.request for call, _ in members]))
+                yield Part(members, self._stopwatch([call.run for call, _ in members]))
 
     def failed(self, part: Part, error: BaseException) -> None:
         if len(part.members) == 1:

@@ -1,19 +1,21 @@
-"""One request's call of a function: what passes between the lane and the thread or task that makes it."""
+"""One run's call of a function: what passes between the lane and the thread or task that makes it."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 from .._errors import RequestFailed, describe
 from .._reports import Diagnostics
-from .._seats.outputs import Outputs
-from .._seats.status import SeatStatus
-from .._stages.calls import Stopwatch
+from .._seats.request import running_future
+from .._seats.run import Run
+from .._seats.stopwatch import Stopwatch
+from .._stages.callee import Calling, calling
 
 _log = logging.getLogger(__name__)
 
@@ -24,8 +26,8 @@ class Call:
     It holds no seat, since a function that is stuck may outlive its request by any time.
     """
 
-    def __init__(self, status: SeatStatus, outputs: Outputs, stopwatch: Stopwatch, most_ahead: int) -> None:
-        self.request, self.stopwatch = status.request, stopwatch
+    def __init__(self, run: Run, stopwatch: Stopwatch, most_ahead: int) -> None:
+        self.run, self.stopwatch = run, stopwatch
         self.inputs: dict[str, Any] = {}
         self.streams: dict[str, Stream] = {}
         self.results: deque[Any] = deque()
@@ -36,19 +38,29 @@ class Call:
         self.pause = Wait(self)
         #: What stops a coroutine.
         self.cancel: Callable[[], object] | None = None
-        self.wake_seat = status.waker.wake
-        self._outputs, self._most_ahead, self._stage_id = outputs, most_ahead, status.stage_id
+        self.wake_seat = run.wake
+        self._most_ahead = most_ahead
         self._abandoned = False
 
     @property
     def abandoned(self) -> bool:
-        return self._abandoned or self.request.ending
+        return self._abandoned or self.run.fate.ending
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Around the function: it is timed, and what it calls is called for this run."""
+        token = calling.set(Calling(self.run, self.stopwatch))
+        try:
+            with self.stopwatch:
+                yield
+        finally:
+            calling.reset(token)
 
     def add(self, result: Any) -> Future[None] | None:
         """Hand over a chunk. If its seat would now pause, gives what to wait for before making the next."""
         self.results.append(result)
         # In this order: the lane removes a result only after it has emitted it.
-        if len(self.results) >= min(self._most_ahead, self._outputs.room()):
+        if len(self.results) >= min(self._most_ahead, self.run.room()):
             return self.pause.begin()
         self.wake_seat()
         return None
@@ -59,7 +71,7 @@ class Call:
             error = None
         if self._abandoned and isinstance(error, Exception):
             text = "stage '%s' raised after its request had ended: %s"
-            _log.warning(text, self._stage_id, describe(error), exc_info=error)
+            _log.warning(text, self.run.stage_id, describe(error), exc_info=error)
         self.error, self.inputs, self.cancel = None if self._abandoned else error, {}, None
         self.done = True
         self.wake_seat()
@@ -90,9 +102,7 @@ class Wait:
     def begin(self) -> Future[None]:
         with self._lock:
             if (future := self._future) is None:
-                future = self._future = Future()
-                # Or a coroutine that gives up on the wait would cancel it.
-                future.set_running_or_notify_cancel()
+                future = self._future = running_future()
         if self._call.abandoned:
             self.end()
         self._call.wake_seat()
@@ -130,7 +140,7 @@ class Stream:
         except IndexError:
             found = []
         if self._call.abandoned:
-            raise RequestFailed(self._call.request.failure.error or "the request was cancelled")
+            raise RequestFailed(self._call.run.fate.failure.error or "the request was cancelled")
         return found if found or ended else self.wait.begin()
 
 

@@ -8,7 +8,8 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import attrs
 
-from .._stages.runner import Input, Port, Runner
+from .._kinds import Input, Port
+from .._stages.runner import Runner
 from .signature import Signature
 from .stage import BatchStage, CallStage
 

@@ -13,10 +13,16 @@ import attrs
 
 from .._errors import choices
 from .._reports import Diagnostics
+from .._stages.callee import Callee, calling
 from .._stages.context import StageContext
 from .annotations import ASYNC_STREAMS, SYNC_STREAMS, Hint, Undefined, evaluated
 
-_KINDS = 'str, bool, dict, msr.Audio, msr.Video, msr.Messages, or Annotated[T, msr.Kind("name")]'
+_KINDS = (
+    "str, bool, int, float, dict, a list of those, msr.Audio, msr.Image, msr.Video, msr.Messages, "
+    'or Annotated[T, msr.Kind("name")]'
+)
+#: What an input of the kind `data` may be given, by its annotation.
+_DATA_TYPES = {int: (int,), float: (float, int), list: (list,)}
 
 
 @attrs.frozen
@@ -26,6 +32,8 @@ class InputParameter:
     streaming: bool
     takes_none: bool
     default: Any
+    #: The types that its value may have, where its kind allows more than its annotation does.
+    types: tuple[type, ...]
 
     @property
     def optional(self) -> bool:
@@ -42,7 +50,10 @@ class Parameters:
 
     def call(self, function: Callable[..., Any], ctx: StageContext, inputs: Mapping[str, Any]) -> Any:
         values = {**inputs, **dict.fromkeys(self.context, ctx)}
-        values.update({name: getattr(ctx.config, name) for name in self.config})
+        for name in self.config:
+            value = getattr(ctx.config, name)
+            # Bound to this request, so that it works on any thread that the function hands it to.
+            values[name] = value._bound(calling.get()) if isinstance(value, Callee) else value
         by_place = [values.pop(p.name) for p in self.all if p.kind is not Parameter.KEYWORD_ONLY]
         return function(*by_place, **values)
 
@@ -147,9 +158,9 @@ class Signature:
             raise self._error(f"{style} function reads a stream as {name}: {stream}[{hint.item}]")
         value = hint.item if streaming or self.batch else hint
         moved = f"; for a config key, put it after a *, like (..., *, {name}: {hint})"
-        return InputParameter(
-            name, self._kind(value, f"'{name}'", moved), streaming, value.takes_none, parameter.default
-        )
+        kind = self._kind(value, f"'{name}'", moved)
+        types = _DATA_TYPES.get(value.origin, ()) if kind == "data" and not streaming else ()
+        return InputParameter(name, kind, streaming, value.takes_none, parameter.default, types)
 
     def _config_field(self, parameter: Parameter, hint: Hint, names: dict[str, Any]) -> Any:
         name, annotation = parameter.name, evaluated(parameter.annotation, names)
@@ -157,11 +168,16 @@ class Signature:
             raise self._error(_not_defined(f"'{name}'", undefined))
         if hint.origin in (Iterator, *ASYNC_STREAMS) or hint.kind in (
             "audio",
+            "image",
             "video",
         ):
             raise self._error(f"'{name}' is a config key, which cannot be {hint}; an input goes before the *")
         notes = [note for note in hint.notes if isinstance(note, str)]
         default = attrs.NOTHING if parameter.default is Parameter.empty else parameter.default
+        if hint.type is Callee and self.batch:
+            raise self._error(f"'{name}' calls for one request, so it cannot be used with batch=True")
+        if hint.type is Callee and isinstance(default, str):
+            default = Callee(default)
         if parameter.default is attrs.NOTHING:
             # An attrs class marks a default from a factory so, and runs the factory when it is given this.
             default = attrs.Factory(lambda: attrs.NOTHING)

@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter
 from typing import Any
 
-from .._errors import FunctionError
+from .._errors import FunctionError, Refused
 from .._outcomes import FinishReason, Step
-from .._seats.receivers import BACKLOG
+from .._seats.run import BACKLOG
 from .._seats.seat import Seat
-from .._stages.calls import Stopwatch
+from .._seats.stopwatch import Stopwatch
 from .._stages.context import StageContext
 from .._stages.interface import IStage
 from .batch import Batch
@@ -22,7 +22,7 @@ from .call import AsyncStream, Call, SyncStream
 from .plain import Caller, PlainCaller
 from .signature import InputParameter, Signature
 
-_NESTED_KINDS = ("messages", "options", "tools", "tool_calls")
+_NESTED_KINDS = ("data", "messages", "options", "tools", "tool_calls")
 
 
 class FunctionStage(IStage):
@@ -50,6 +50,9 @@ class FunctionStage(IStage):
         return self._signature.parameters.call(self._target, self.ctx, inputs | copies)
 
     def admit(self, seat: Seat) -> None:
+        for parameter in self._signature.inputs:
+            if parameter.types and parameter.name in seat.inputs and seat.inputs[parameter.name].ended:
+                _value(parameter, seat)
         if (check := self._signature.admit) is None:
             return
         checked = [p for p in self._signature.inputs if p.name in self._signature.admit_names]
@@ -66,8 +69,8 @@ class FunctionStage(IStage):
         check(**values | {name: _copied(values[name]) for name in self._to_copy if name in values})
 
     def prepare(self, seat: Seat) -> None:
-        stopwatch = self._stopwatch(seat.slot or 0, [seat._status.request])
-        call = Call(seat._status, seat._outputs, stopwatch, self.most_ahead)
+        stopwatch = self._stopwatch(seat.slot or 0, [seat._run])
+        call = Call(seat._run, stopwatch, self.most_ahead)
         for parameter in self._signature.inputs:
             name = parameter.name
             if name in seat.inputs and parameter.streaming:
@@ -194,6 +197,9 @@ class BatchStage(FunctionStage):
 def _value(parameter: InputParameter, seat: Seat) -> Any:
     """What the function gets for a whole input, or `Parameter.empty` if it cannot be called."""
     if parameter.name in seat.inputs and (given := seat.inputs[parameter.name].value) is not None:
+        if parameter.types and (isinstance(given, bool) or not isinstance(given, parameter.types)):
+            wanted = parameter.types[0].__name__
+            raise Refused(f"its input '{parameter.name}' must be of type {wanted}, not {reprlib.repr(given)}")
         return given
     return None if parameter.takes_none and not parameter.optional else parameter.default
 

@@ -6,34 +6,20 @@ import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import wait
+from time import perf_counter
 from typing import Any, Self
 
 from .._errors import Refused
-from .._execution.executor import PATIENCE_SECONDS, Executor
+from .._execution.executor import PATIENCE_SECONDS, Executor, Sinks
 from .._execution.job import Job
-from .._execution.response import Response
-from .._execution.sinks import Sinks
 from .._plugins.registry import StageRegistry
+from .._seats.request import Response
 from .._stages.shared import SharedResources
 from .._topology.config import MultiStageConfig, TopologySource, rechecked
 from .._topology.routes import Route
 from .._topology.wiring import check_wiring
-from .loaded import LoadedTopology, open_executor
-
-
-class RequestSlot:
-    """A request's place in a cohort."""
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-
-    @property
-    def request_id(self) -> int:
-        return self._job.id
-
-    @property
-    def route(self) -> Route:
-        return self._job.route
+from .loaded import LoadedTopology, RequestSlot
+from .loading import load_executor
 
 
 class MultiStageRuntime(LoadedTopology):
@@ -56,7 +42,7 @@ class MultiStageRuntime(LoadedTopology):
         overrides: Mapping[str, Any] | None = None,
     ) -> Self:
         """Check a topology (a name, a path or a config), then build every stage."""
-        return cls(open_executor(source, shared, runners, config_root, overrides, static_cohorts=True))
+        return cls(load_executor(source, shared, runners, config_root, overrides, static_cohorts=True))
 
     @staticmethod
     def check_loadable(config: MultiStageConfig, runners: StageRegistry | None = None) -> None:
@@ -67,11 +53,9 @@ class MultiStageRuntime(LoadedTopology):
         """Seat a request in the cohort, or raise `Refused`. The payload is borrowed until `take`."""
         self._executor.check_process()
         with self._lock:
-            self._executor.live.check_open()
-            job = self._executor.intake.new_job(payload, sinks)
+            job = self._executor.new_job(payload, sinks)
             try:
                 self._check_room(job.route)
-                self._executor.intake.admit(job)
                 self._executor.accept(job)
             except Refused:
                 job.discard()
@@ -88,7 +72,7 @@ class MultiStageRuntime(LoadedTopology):
             responses = [job.outcome for job in self._cohort]
             self._has_run = self._running = True
         try:
-            drive(self._executor, jobs)
+            _drive(self._executor, jobs)
             return [response.result() for response in responses]
         finally:
             self._running = False
@@ -130,20 +114,18 @@ class MultiStageRuntime(LoadedTopology):
         if route != seated:
             routes = f"({', '.join(route.stages)}) than the cohort's ({', '.join(seated.stages)})"
             raise Refused(f"this request takes another route {routes}", retryable=True)
-        narrowest = min(
-            (self._executor.schedulers[s] for s in route.stages), key=lambda scheduler: scheduler.slots
-        )
+        narrowest = min(map(self._executor.scheduler_of, route.stages), key=lambda scheduler: scheduler.slots)
         if len(self._cohort) >= narrowest.slots:
             limit = f"stage '{narrowest.id}' takes {narrowest.slots} at a time"
             raise Refused(f"the cohort is full: {limit}", retryable=True)
 
 
-def drive(executor: Executor, jobs: list[Job]) -> None:
+def _drive(executor: Executor, jobs: list[Job]) -> None:
     """Start accepted jobs together and wait for them, working on this thread if the lane has none."""
     lane = next(iter(executor.lanes.values()))
     outcomes = [job.outcome for job in jobs]
     for job in jobs:
-        job.state.restart_clock()
+        job.state.submitted = perf_counter()
     try:
         executor.start(jobs)
         if lane.thread is None:

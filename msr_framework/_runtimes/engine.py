@@ -10,19 +10,19 @@ from typing import Any, Self
 import attrs
 
 from .._errors import Refused, RequestFailed, forked
+from .._execution.executor import Sinks
 from .._execution.job import Job
-from .._execution.response import Response
-from .._execution.sinks import Sinks
 from .._kinds import kind_named
 from .._outcomes import FinishReason
 from .._plugins.registry import StageRegistry
 from .._seats.channels import StreamChannel
+from .._seats.request import Reply, Response
 from .._seats.seat import Pending
 from .._stages.shared import SharedResources
 from .._topology.config import TopologySource
 from .._topology.shape import REQUEST
-from .cohorts import RequestSlot
-from .loaded import LoadedTopology, open_executor
+from .loaded import LoadedTopology, RequestSlot
+from .loading import load_executor
 
 
 class Request(RequestSlot, Pending):
@@ -32,7 +32,6 @@ class Request(RequestSlot, Pending):
         super().__init__(job)
         self._outcome = job.outcome
         self._pid = os.getpid()
-        self._unconfirmed = job.state.is_guess
 
     @property
     def progress(self) -> dict[str, tuple[float, float]]:
@@ -53,11 +52,7 @@ class Request(RequestSlot, Pending):
 
     def confirm(self) -> bool:
         """Make a guess a real request. False if it has already given way, and so is cancelled."""
-        if self._unconfirmed and self._job.state.end_guess():
-            self._unconfirmed = False
-            for task in list(self._job.tasks.values()):
-                task.status.waker.notify()
-        return not self._unconfirmed
+        return self._job.confirm()
 
     def __await__(self) -> Generator[Any, None, Response]:
         import asyncio
@@ -72,26 +67,6 @@ class Request(RequestSlot, Pending):
     def _check_process(self) -> None:
         if self._pid != os.getpid() and not self.done():
             raise RuntimeError(forked("request"))
-
-
-class Reply:
-    """What `generate` gives: each output as an attribute or an item, joined along time, and `response`."""
-
-    def __init__(self, outputs: Mapping[str, Any], response: Response) -> None:
-        self._outputs = outputs
-        self.response = response
-
-    def __getitem__(self, terminal: str) -> Any:
-        return self._outputs[terminal]
-
-    def __getattr__(self, terminal: str) -> Any:
-        outputs = vars(self).get("_outputs", {})
-        if terminal not in outputs:
-            raise AttributeError(f"'{terminal}' is not among this reply's outputs: {', '.join(outputs)}")
-        return outputs[terminal]
-
-    def __repr__(self) -> str:
-        return f"Reply({', '.join(f'{name}={value!r}' for name, value in self._outputs.items())})"
 
 
 @attrs.frozen(kw_only=True)
@@ -132,7 +107,7 @@ class Engine(LoadedTopology):
             raise ValueError(f"max_pending is a count or None, not {max_pending!r}")
         if max_live is not None and (type(max_live) is not int or max_live < 1):
             raise ValueError(f"max_live is a positive count or None, not {max_live!r}")
-        engine = cls(open_executor(source, shared, runners, config_root, overrides, static_cohorts=False))
+        engine = cls(load_executor(source, shared, runners, config_root, overrides, static_cohorts=False))
         engine._max_pending, engine._max_live = max_pending, max_live
         return engine
 
@@ -148,14 +123,12 @@ class Engine(LoadedTopology):
             raise Refused(f"a timeout is a number of seconds or None, not {timeout!r}")
         executor = self._executor
         executor.check_process()
-        executor.live.check_open()
-        job = executor.intake.new_job(payload, sinks)
+        job = executor.new_job(payload, sinks)
         try:
             if guess:
-                if impure := [stage for stage in job.route.stages if not executor.topology.is_pure(stage)]:
+                if impure := executor.topology.impure(job.route.stages):
                     raise Refused(f"stage '{impure[0]}' is not pure, so it runs on no guess", code="not_pure")
                 job.state.mark_as_guess()
-            executor.intake.admit(job)
             executor.accept(job, timeout=timeout, max_pending=self._max_pending, max_live=self._max_live)
             executor.start([job])
         except Refused:
@@ -164,7 +137,7 @@ class Engine(LoadedTopology):
         except KeyboardInterrupt:
             # The caller gets no handle, so nothing else would ever end a request that was accepted.
             if job.id in executor.live.jobs:
-                job.state.start()
+                job.state.started = True
                 job.state.cancel()
             raise
         return Request(job)
@@ -186,7 +159,7 @@ class Engine(LoadedTopology):
         finally:
             request.cancel()
         if not response.ok:
-            raise RequestFailed(response.error)
+            raise RequestFailed(response.error, refused=response.refused, code=response.code)
         if FinishReason.CANCELLED in response.terminal_reasons.values():
             raise RequestFailed("the engine was closed before the request had ended")
         return Reply(

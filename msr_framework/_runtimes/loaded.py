@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 from .._execution.executor import Executor
-from .._execution.loading import load_executor
-from .._plugins.registry import StageRegistry
+from .._execution.job import Job
 from .._reports import Limits
 from .._stages.interface import IStage
-from .._stages.shared import SharedResources
-from .._topology.config import MultiStageConfig, TopologySource, open_topology
-from .._topology.wiring import check_wiring
+from .._topology.config import MultiStageConfig
+from .._topology.routes import Route, upstream
+
+
+class RequestSlot:
+    """A request's place in a cohort."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    @property
+    def request_id(self) -> int:
+        return self._job.id
+
+    @property
+    def route(self) -> Route:
+        return self._job.route
 
 
 class LoadedTopology:
@@ -42,12 +53,15 @@ class LoadedTopology:
     @property
     def limits(self) -> dict[str, Limits]:
         """Stage id to what it can hold, for the stages that state that."""
-        return {s.id: limits for s in self._executor.schedulers.values() for limits in s.stated_limits}
+        stated, host_of = self._executor.stated_limits, self.config.host_of
+        return {s: limits for s in self._executor.topology.graph.order for limits in stated[host_of(s)]}
 
     def limits_of(self, terminal: str) -> Limits:
         """Those of a terminal's writer: the nearest stage that states any, or of branches the least."""
         stated = self.limits
-        found = [stated[stage_id] for stage_id in self._executor.topology.graph.nearest(terminal, stated)]
+        graph = self._executor.topology.graph
+        writers = upstream(graph.terminals.get(terminal, ()), graph.wires, graph.callees, stop_at=stated)
+        found = [stated[stage_id] for stage_id in writers if stage_id in stated]
         return Limits(
             context_tokens=min((it.context_tokens for it in found if it.context_tokens), default=None),
             cache_tokens=min((it.cache_tokens for it in found), default=0),
@@ -55,8 +69,9 @@ class LoadedTopology:
 
     def stage(self, stage_id: str) -> IStage | None:
         """The built stage, for a caller who knows its runner. None for an unknown id, and after `close`."""
-        scheduler = self._executor.schedulers.get(stage_id)
-        return None if scheduler is None or self._executor.live.closed else scheduler.stage
+        if stage_id not in self.config.stages or self._executor.live.closed:
+            return None
+        return self._executor.scheduler_of(stage_id).stage
 
     def close(self) -> None:
         """Cancel what is live, close the stages and join the threads."""
@@ -70,17 +85,3 @@ class LoadedTopology:
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} owns threads and device memory, and cannot be copied")
-
-
-def open_executor(
-    source: TopologySource,
-    shared: SharedResources | None,
-    runners: StageRegistry | None,
-    config_root: str | os.PathLike[str] | None,
-    overrides: Mapping[str, Any] | None,
-    *,
-    static_cohorts: bool,
-) -> Executor:
-    topology = check_wiring(open_topology(source, overrides), runners, config_root)
-    shared = SharedResources() if shared is None else shared
-    return load_executor(topology, shared, static_cohorts=static_cohorts)

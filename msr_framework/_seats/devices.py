@@ -105,6 +105,13 @@ class Placement:
                 stack.enter_context(torch.cuda.stream(self.stream))
             yield
 
+    def is_far_from(self, other: Placement) -> bool:
+        """Whether tensors that pass between the two have to be sent."""
+        return self is not other and (self.on_cuda or other.on_cuda)
+
+    def received(self, chunks: list[Any]) -> list[Any]:
+        return [self.receive(chunk) if type(chunk) is Transfer else chunk for chunk in chunks]
+
     def receive(self, transfer: Transfer) -> Any:
         """On the consumer's thread: the chunk on this lane's device, safe to use on its stream."""
         import torch

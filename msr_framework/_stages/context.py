@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,9 @@ import attrs
 
 from .._reports import Limits
 from .._seats.devices import Placement
-from .calls import SideCalls
+from .._seats.seat import Seat
+from .._seats.stopwatch import SideCalls
+from .callee import calling
 from .shared import SharedResources
 
 if TYPE_CHECKING:
@@ -50,6 +53,17 @@ class StageContext:
         An artifact that is itself a file has none.
         """
         return self._list_files(artifact)
+
+    def when_confirmed(self, seat: Seat | None = None) -> Future[None]:
+        """Done once the request is no guess; it raises `RequestFailed` if the request ends first.
+
+        A pure stage waits for it before any work that has an effect. A function gives no `seat`.
+        """
+        if seat is not None:
+            return seat._run.request.when_confirmed()
+        if (caller := calling.get()) is None:
+            raise RuntimeError("when_confirmed needs a seat, except in the call of a function")
+        return caller.run.request.when_confirmed()
 
     def state_limits(self, limits: Limits) -> None:
         """Tell the engine's users what the stage can hold. Call it at load, and again if that changes."""

@@ -4,32 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 from attrs import validators
 
+from .._kinds import Input, Port
 from .context import StageContext
 from .interface import IStage
-
-
-@attrs.frozen
-class Input:
-    """An input of a runner. A streaming one is read while its producer still writes."""
-
-    kind: str = attrs.field(validator=validators.instance_of(str))
-    streaming: bool = False
-    optional: bool = False
-
-
-@attrs.frozen
-class Port:
-    """An output of a runner. A `device_tensor` port hands over the very tensor, so only within a lane."""
-
-    kind: str = attrs.field(validator=validators.instance_of(str))
-    transport: Literal["chunk_stream", "device_tensor"] = attrs.field(
-        default="chunk_stream", validator=validators.in_(("chunk_stream", "device_tensor"))
-    )
 
 
 def _frozen_inputs(inputs: Mapping[str, Input]) -> Mapping[str, Input]:

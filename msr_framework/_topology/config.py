@@ -16,8 +16,9 @@ from .._errors import TopologyError
 from .extends import read_merged
 from .origins import Origins, base_at_fault
 from .overrides import apply_overrides
-from .shape import CONDITIONS, shape_problems, tables, version_problems
+from .shape import CONDITIONS, as_tuple, shape_problems, tables, version_problems
 from .strict import FILE_KEY, Problem, file_keys, structure
+from .template import Template
 from .toml_file import locate_topology
 
 V = TypeVar("V")
@@ -43,12 +44,22 @@ class LaneConfig:
 
 @attrs.frozen(kw_only=True)
 class InputConfig:
-    """Where an input comes from: `stage:port` or `request:field`, the first of several, or a constant."""
+    """Where an input comes from: `stage:port` or `request:field`, the first of several, or a constant.
+
+    `each` names a source with a run for each of its items, and `template` makes a text from whole sources.
+    """
 
     source: str | tuple[str, ...] | None = attrs.field(default=None, metadata={FILE_KEY: "from"})
     on_missing: Literal["skip", "fail"] | None = None
     value: Any = attrs.field(default=None, converter=_deeply_frozen)
     default: Any = attrs.field(default=None, converter=_deeply_frozen)
+    each: str | tuple[str, ...] | None = None
+    template: str | None = None
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """All that it reads, by whichever key."""
+        return as_tuple(self.source or self.each) + Template.read(self.template or "").sources
 
 
 @attrs.frozen(kw_only=True)
@@ -63,7 +74,9 @@ class ConditionConfig:
 class StageConfig:
     """One stage: its runner, where it runs and how it is wired. No `lane` means the first."""
 
-    runner: str
+    #: Empty with `uses`, which names the stage whose runner, lane, slots and config do the work.
+    runner: str = ""
+    uses: str | None = None
     lane: str | None = None
     artifact: str | None = None
     max_batch: int = 1
@@ -114,7 +127,11 @@ class MultiStageConfig(_Document):
 
     def lane_of(self, stage_id: str) -> str:
         """The name of the lane that a stage runs on."""
-        return self.stages[stage_id].lane or next(iter(self.lanes), _ONLY_LANE)
+        return self.stages[self.host_of(stage_id)].lane or next(iter(self.lanes), _ONLY_LANE)
+
+    def host_of(self, stage_id: str) -> str:
+        """The stage that is loaded for this one: the one that it `uses`, or else itself."""
+        return self.stages[stage_id].uses or stage_id
 
 
 _ONLY_LANE = "main"
@@ -160,7 +177,13 @@ def rechecked(config: MultiStageConfig, overrides: Mapping[str, Any] | None = No
 def to_raw(value: Any) -> Any:
     """A copy made of what a TOML parser gives."""
     if isinstance(value, LaneConfig | InputConfig | ConditionConfig | StageConfig):
-        return {key: to_raw(getattr(value, field.name)) for key, field in file_keys(type(value)).items()}
+        # Stored results are stamped with this, so a newer key appears only where it is set.
+        unset = file_keys(type(value)) if getattr(value, "uses", None) else ("uses", "each", "template")
+        return {
+            key: to_raw(item)
+            for key, field in file_keys(type(value)).items()
+            if not ((item := getattr(value, field.name)) == field.default and key in unset)
+        }
     if isinstance(value, Mapping):
         return {key: to_raw(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -11,7 +11,7 @@ import attrs
 from .._errors import TopologyError, choices
 from .._plugins.code import file_named_by
 from .origins import Origin, folder_of, keys_under
-from .shape import CONDITIONS, tables, version_problems
+from .shape import CONDITIONS, LOADING_KEYS, tables, version_problems
 from .strict import Problem, structure
 from .toml_file import locate_topology, read_topology
 
@@ -86,6 +86,9 @@ class _Merged:
             if self._is_another_runner(stage_id, stage.get("runner"), file.parent):
                 for key in ("artifact", "config", "pure"):
                     self._remove(["stages", stage_id, key], base)
+            # Each of the two takes the other's place.
+            for key in LOADING_KEYS if "uses" in stage else ("uses",) if "runner" in stage else ():
+                self._remove(["stages", stage_id, key], base)
         self._merge(self.raw, raw, [], base)
         return problems
 

@@ -26,7 +26,7 @@ def fitted(config: MultiStageConfig, runners: Mapping[str, Runner]) -> MultiStag
             name: entry
             for name, entry in config.stages[stage_id].inputs.items()
             if f"stages.{stage_id}.inputs.{name}" not in config.optional
-            or (name in runner.inputs and not lacks_ports(entry.source))
+            or (name in runner.inputs and not lacks_ports(entry.source or entry.each))
         }
         stages[stage_id] = attrs.evolve(config.stages[stage_id], inputs=inputs)
     terminals: Any = {

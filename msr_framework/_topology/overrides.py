@@ -74,7 +74,7 @@ def apply_overrides(
 
     # A misspelt name would otherwise make a new table, and change nothing that runs.
     for name, stage in tables(raw.get("stages")).items():
-        if name not in stages and "runner" not in stage:
+        if name not in stages and "runner" not in stage and "uses" not in stage:
             problems.append((f"stages.{name}", f"an override names no stage; {choices(name, stages)}"))
             del raw["stages"][name]
     used = [stage.get("lane") for stage in tables(raw.get("stages")).values()]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import graphlib
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from .._errors import Refused
 from .shape import REQUEST
+from .template import Template
 
 
 def producer_of(source: str) -> str:
@@ -23,7 +24,7 @@ def port_of(source: str) -> str:
 
 @attrs.frozen(eq=False, kw_only=True)
 class Wire:
-    """One wired input of a stage."""
+    """One wired input of a stage. An input with a template has one for each source in it."""
 
     consumer: str
     name: str
@@ -36,10 +37,19 @@ class Wire:
     one_of: bool = False
     #: What is taken if no source is, or None.
     constant: Any = None
+    #: Whether its stage runs once for each item that it brings.
+    each: bool = False
+    template: Template | None = None
 
     @property
     def key(self) -> str:
-        return f"stages.{self.consumer}.inputs.{self.name}"
+        inner = ".each" if self.each else ".template" if self.template else ""
+        return f"stages.{self.consumer}.inputs.{self.name}{inner}"
+
+    @property
+    def field_kind(self) -> str:
+        """The kind of a request's field that it reads."""
+        return "images" if self.each and self.kind == "image" else self.kind
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -80,45 +90,74 @@ class Plan:
     wires: tuple[Wire, ...]
     terminals: Mapping[str, tuple[str, ...]]
     may_skip: frozenset[str]
+    callees: Mapping[str, tuple[str, ...]]
     #: Each terminal's `writers`, where no stage is skipped and where every source may yet win.
     _writers: dict[tuple[str, ...] | None, Mapping[str, tuple[str, ...]]] = attrs.field(
         factory=dict, init=False, eq=False, repr=False
     )
 
     def writers(self, skipped: tuple[str, ...] | None) -> Mapping[str, tuple[str, ...]]:
-        """For each terminal, the stages whose output leads to it, nearest first. A condition is no output.
-
-        Of several sources, the first that was not `skipped` counts; before that is known (None), all do.
-        """
+        """`upstream` of each terminal. With None, before the request has run, no callee counts."""
         if (found := self._writers.get(skipped)) is None:
-            found = {name: self._upstream(sources, skipped) for name, sources in self.terminals.items()}
+            callees = {} if skipped is None else self.callees
+            found = {
+                name: upstream(ends, self.wires, callees, skipped) for name, ends in self.terminals.items()
+            }
             if not skipped:
                 self._writers[skipped] = found
         return found
 
-    def _upstream(self, terminal: tuple[str, ...], skipped: tuple[str, ...] | None) -> tuple[str, ...]:
-        found: list[str] = []
-        to_follow = [terminal]
-        for sources in to_follow:
-            running = [stage for stage in map(producer_of, sources) if stage not in (skipped or ())]
-            for stage in running if skipped is None else running[:1]:
-                if stage != REQUEST and stage not in found:
-                    found.append(stage)
-                    inputs = (w for w in self.wires if w.consumer == stage and not isinstance(w, Condition))
-                    to_follow += (wire.sources for wire in inputs)
-        return tuple(found)
+
+def upstream(
+    terminal: tuple[str, ...],
+    wires: Sequence[Wire],
+    callees: Mapping[str, tuple[str, ...]],
+    skipped: tuple[str, ...] | None = None,
+    stop_at: Collection[str] = (),
+) -> tuple[str, ...]:
+    """The stages whose output leads to a terminal, nearest first, each followed by those that it calls.
+
+    A condition is no output. Of several sources, the first that was not `skipped` counts; before that is
+    known (None), all do. What lies behind a stage in `stop_at` is left out.
+    """
+    found: dict[str, None] = {}
+    followed, to_follow = {REQUEST}, [terminal]
+    for sources in to_follow:
+        running = [stage for stage in map(producer_of, sources) if stage not in (skipped or ())]
+        for stage in running if skipped is None else running[:1]:
+            if stage in followed:
+                continue
+            followed.add(stage)
+            working = [stage]
+            for caller in working:
+                working += () if caller in stop_at else callees.get(caller, ())
+            found.update(dict.fromkeys(working))
+            if not any(one in stop_at for one in working):
+                to_follow += (
+                    w.sources for w in wires if w.consumer == stage and not isinstance(w, Condition)
+                )
+    return tuple(found)
 
 
 class Graph:
     """A checked topology's wiring."""
 
     def __init__(
-        self, stages: Iterable[str], wires: Iterable[Wire], terminals: Mapping[str, tuple[str, ...]]
+        self,
+        callees: Mapping[str, tuple[str, ...]],
+        wires: Iterable[Wire],
+        terminals: Mapping[str, tuple[str, ...]],
     ) -> None:
+        #: Every stage, to those that it may call.
+        self.callees = callees
         self.wires = tuple(wires)
         self.terminals = terminals
-        self.fields = {port_of(s): w.kind for w in self.wires for s in w.sources if producer_of(s) == REQUEST}
-        self.into = {stage: [wire for wire in self.wires if wire.consumer == stage] for stage in stages}
+        read = [(source, w) for w in self.wires for source in w.sources if producer_of(source) == REQUEST]
+        self.fields = {port_of(source): wire.field_kind for source, wire in read}
+        #: The stages that run once for each item.
+        self.each = frozenset(wire.consumer for wire in self.wires if wire.each)
+        self._listed_fields = frozenset(source for source, wire in read if wire.each)
+        self.into = {stage: [wire for wire in self.wires if wire.consumer == stage] for stage in callees}
         producers = {
             stage: [producer_of(source) for wire in wires for source in wire.sources]
             for stage, wires in self.into.items()
@@ -133,14 +172,9 @@ class Graph:
         available = _Availability(self, supplied)
         return [name for name, sources in self.terminals.items() if not available.lacks(sources)]
 
-    def nearest(self, terminal: str, among: Collection[str]) -> set[str]:
-        """Of those stages, the ones whose output can lead to a terminal without passing another."""
-        found = set(map(producer_of, self.terminals.get(terminal, ())))
-        for stage in reversed(self.order):
-            if stage in found and stage not in among:
-                inputs = (wire for wire in self.into[stage] if not isinstance(wire, Condition))
-                found.update(producer_of(source) for wire in inputs for source in wire.sources)
-        return found.intersection(among)
+    def is_listed(self, source: str) -> bool:
+        """Whether its chunks are items: it is a field that an `each` reads, or a port of such a stage."""
+        return source in self._listed_fields or producer_of(source) in self.each
 
     def resolve(self, supplied: Collection[str], attached: Iterable[str]) -> Plan:
         available = _Availability(self, supplied)
@@ -162,7 +196,7 @@ class Graph:
         wires = tuple(narrowed[wire] for wire in self.wires if wire in narrowed)
         edges = [(s, f"{w.consumer}:{w.name}") for w in wires for s in w.sources if producer_of(s) != REQUEST]
         route = Route(tuple(stage for stage in self.order if stage in active), tuple(edges))
-        return Plan(route, wires, terminals, frozenset(route.stages) - available.sure)
+        return Plan(route, wires, terminals, frozenset(route.stages) - available.sure, self.callees)
 
 
 class _Availability:

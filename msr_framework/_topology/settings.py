@@ -1,11 +1,11 @@
-"""A stage's `config` table as an instance of its runner's class, and the artifacts that it names."""
+"""A stage's `config` table as an instance of its runner's class, and the artifacts and stages in it."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
@@ -14,6 +14,8 @@ from .._stages.runner import Runner
 from .config import MultiStageConfig, to_raw
 from .origins import folder_of
 from .strict import Problem, file_keys, structure
+
+T = TypeVar("T")
 
 
 def settings_of(
@@ -25,7 +27,9 @@ def settings_of(
     settings: Any
     settings, problems = structure(raw, runner.config, where)
     # Only the class knows which strings are artifacts, so those are made absolute and it is built again.
-    relative = [(key, artifact) for key, artifact in artifacts_in(settings, where) if _is_relative(artifact)]
+    relative = [
+        (key, artifact) for key, artifact in found_in(settings, where, Artifact) if _is_relative(artifact)
+    ]
     if not relative:
         return settings, problems
     changes = {key: str(located(config, key, artifact, root)) for key, artifact in relative}
@@ -39,15 +43,16 @@ def located(config: MultiStageConfig, key: str, artifact: str, root: Path) -> st
     return (folder_of(config._origins, key, artifact, root) / os.path.expanduser(artifact)).absolute()
 
 
-def artifacts_in(value: Any, key: str) -> Iterator[tuple[str, Artifact]]:
-    if isinstance(value, Artifact):
+def found_in(value: Any, key: str, cls: type[T]) -> Iterator[tuple[str, T]]:
+    """The values of that class at any depth of a stage's settings, each with its key."""
+    if isinstance(value, cls):
         yield key, value
     elif attrs.has(type(value)):
         for name, field in file_keys(type(value)).items():
-            yield from artifacts_in(getattr(value, field.name), f"{key}.{name}")
-    elif isinstance(value, Mapping | list | tuple):
+            yield from found_in(getattr(value, field.name), f"{key}.{name}", cls)
+    elif isinstance(value, Mapping | list | tuple | set | frozenset):
         for place, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from artifacts_in(item, f"{key}.{place}")
+            yield from found_in(item, f"{key}.{place}", cls)
 
 
 def _is_relative(artifact: Artifact) -> bool:

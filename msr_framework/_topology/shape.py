@@ -15,10 +15,13 @@ from typing import Any
 from .._artifact import Artifact
 from .._errors import choices
 from .strict import Problem, structure
+from .template import Template
 
 SCHEMA_VERSION = 1
 REQUEST = "request"
 CONDITIONS = ("when", "unless")
+#: The keys that say what is loaded, which a stage with `uses` leaves to the stage that it uses.
+LOADING_KEYS = ("runner", "artifact", "config", "pure", "lane", "max_batch")
 
 _NAME = re.compile(r"[\w-]+")
 _DEVICE = re.compile(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?")
@@ -53,6 +56,7 @@ def shape_problems(raw: dict[str, Any]) -> list[Problem]:
         problems += _lane_problems(f"lanes.{name}", lane)
     for name, stage in stages.items():
         problems += _stage_problems(f"stages.{name}", stage, lanes)
+        problems += _uses_problems(name, stages)
         for key, sources in _sources(stage).items():
             problems += _list_problems(f"stages.{name}.{key}", sources, [*declared, REQUEST])
     terminals = raw.get("terminals")
@@ -102,6 +106,27 @@ def _stage_problems(where: str, stage: dict[str, Any], lanes: dict[str, Any]) ->
     yield from _range_problems(f"{where}.max_batch", stage.get("max_batch"), _MAX_BATCH)
 
 
+def _uses_problems(name: str, stages: dict[str, dict[str, Any]]) -> Iterator[Problem]:
+    where, stage = f"stages.{name}", stages[name]
+    used = stage.get("uses")
+    if used is None and stage.get("runner", "") == "":
+        yield f"{where}.runner", "this key is required, unless the stage 'uses' another"
+    if not isinstance(used, str):
+        return
+    if used == name:
+        yield f"{where}.uses", "a stage cannot use itself"
+    elif used not in stages:
+        yield f"{where}.uses", f"unknown stage '{used}'; {choices(used, (s for s in stages if s != name))}"
+    elif (further := stages[used].get("uses")) is not None:
+        yield f"{where}.uses", f"stage '{used}' has no runner, but itself uses '{further}'; name one that has"
+    for key in LOADING_KEYS:
+        if stage.get(key) not in (None, {}):
+            yield (
+                f"{where}.{key}",
+                f"with 'uses', this comes from stage '{used}'; set it there, or drop 'uses'",
+            )
+
+
 def _range_problems(where: str, value: object, most: int) -> Iterator[Problem]:
     if type(value) is int and not 1 <= value <= most:
         yield where, f"must be from 1 to {most}, not {value}"
@@ -109,20 +134,41 @@ def _range_problems(where: str, value: object, most: int) -> Iterator[Problem]:
 
 def _input_problems(where: str, entry: dict[str, Any]) -> Iterator[Problem]:
     given = [key for key in ("from", "value", "default", "on_missing") if entry.get(key) is not None]
-    if "value" in given and len(given) > 1:
+    if made_by := [key for key in ("each", "template") if entry.get(key) is not None]:
+        for key in given:
+            yield f"{where}.{key}", f"an input with '{made_by[0]}' takes no '{key}'"
+        if isinstance(entry.get("template"), str):
+            yield from _template_problems(f"{where}.template", entry["template"], has_each="each" in made_by)
+    elif "value" in given and len(given) > 1:
         hint = "; a constant that stands in for a source is its 'default'" if "from" in given else ""
         yield where, f"a fixed 'value' takes no other key{hint}"
     elif "value" not in given and "from" not in given:
-        yield where, "an input needs 'from', or a fixed 'value'"
+        yield where, "an input needs 'from', 'each', a 'template' or a fixed 'value'"
     elif "default" in given and "on_missing" in given:
         yield where, "an input with a 'default' is never missing, so it takes no 'on_missing'"
 
 
+def _template_problems(where: str, text: str, *, has_each: bool) -> Iterator[Problem]:
+    template = Template.read(text)
+    for fault in template.faults:
+        yield where, fault
+    if template.has_item and not has_each:
+        yield where, "{item} needs 'each' beside the template"
+    if has_each and not template.has_item and not template.faults:
+        yield where, "beside 'each' it needs {item}, or every run would get the same text"
+
+
 def _sources(stage: dict[str, Any]) -> dict[str, tuple[str, ...]]:
     """By their key within the stage."""
-    wired = {f"inputs.{name}": table for name, table in tables(stage.get("inputs")).items()}
-    wired |= {key: table for key, table in tables(stage).items() if key in CONDITIONS}
-    return {key: as_tuple(table["from"]) for key, table in wired.items() if _are_sources(table.get("from"))}
+    inputs = {f"inputs.{name}": table for name, table in tables(stage.get("inputs")).items()}
+    wired = inputs | {key: table for key, table in tables(stage).items() if key in CONDITIONS}
+    found = {key: as_tuple(table["from"]) for key, table in wired.items() if _are_sources(table.get("from"))}
+    for key, table in inputs.items():
+        if _are_sources(table.get("each")):
+            found[f"{key}.each"] = as_tuple(table["each"])
+        if isinstance(text := table.get("template"), str) and (sources := Template.read(text).sources):
+            found[f"{key}.template"] = sources
+    return found
 
 
 def _are_sources(value: object) -> bool:

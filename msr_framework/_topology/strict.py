@@ -17,6 +17,7 @@ from cattrs.gen import make_dict_structure_fn, override
 
 from .._artifact import Artifact
 from .._errors import choices
+from .._stages.callee import Callee
 
 T = TypeVar("T")
 #: A dotted key, and what is wrong there.
@@ -32,6 +33,7 @@ _SCALARS = {
     float: "a number",
     str: "a string",
     Artifact: "a string",
+    Callee: "the id of a stage",
 }
 _ARRAYS = (list, tuple, set, frozenset, collections.abc.Sequence)
 _TABLES = (dict, collections.abc.Mapping)
@@ -84,7 +86,7 @@ def _wrong(value: object, wanted: str) -> TypeError:
 
 
 def _scalar(value: Any, cls: Any) -> Any:
-    if type(value) is cls or (cls, type(value)) in ((float, int), (Artifact, str)):
+    if type(value) is cls or (cls, type(value)) in ((float, int), (Artifact, str), (Callee, str)):
         return cls(value)
     raise _wrong(value, _SCALARS[cls])
 

@@ -10,17 +10,20 @@ from typing import Any
 import attrs
 
 from .._errors import choices
-from .._kinds import kind_named
+from .._kinds import Port, kind_named
 from .._plugins.code import RunnerNotFound
 from .._plugins.registry import StageRegistry, find_runner, origin
-from .._stages.runner import Port, Runner
+from .._stages.callee import Callee
+from .._stages.runner import Runner
 from .config import MultiStageConfig, StageConfig, to_raw, topology_error
+from .deadlocks import deadlock_problems
 from .optional import fitted
 from .origins import folder_of
 from .routes import Condition, Graph, Wire, port_of, producer_of
-from .settings import settings_of
+from .settings import found_in, settings_of
 from .shape import REQUEST, as_tuple
 from .strict import Problem
+from .template import Template
 
 
 @attrs.frozen
@@ -32,7 +35,7 @@ class CheckedTopology:
     root: Path
     graph: Graph
     runners: Mapping[str, Runner]
-    #: Each stage's runner as an error names it.
+    #: Each loaded stage's runner as an error names it, and its config.
     origins: Mapping[str, str]
     settings: Mapping[str, Any]
 
@@ -41,12 +44,24 @@ class CheckedTopology:
         firsts = {name: sources[0] for name, sources in self.graph.terminals.items()}
         return {name: self.runners[producer_of(s)].ports[port_of(s)].kind for name, s in firsts.items()}
 
-    def slots(self, stage_id: str) -> int:
-        return self.config.stages[stage_id].max_batch if self.runners[stage_id].batches else 1
+    @property
+    def loaded(self) -> list[str]:
+        """The stages that have a runner of their own, producers first."""
+        return [stage_id for stage_id in self.graph.order if self.config.stages[stage_id].uses is None]
 
-    def is_pure(self, stage_id: str) -> bool:
-        stated = self.config.stages[stage_id].pure
-        return self.runners[stage_id].pure if stated is None else stated
+    def slots(self, stage_id: str) -> int:
+        host = self.config.stages[self.config.host_of(stage_id)]
+        return host.max_batch if self.runners[stage_id].batches else 1
+
+    def impure(self, stage_ids: Iterable[str]) -> list[str]:
+        """Those that are not pure, among these stages and all that they may call."""
+        found, to_check = [], list(stage_ids)
+        for stage_id in to_check:
+            to_check += self.graph.callees[stage_id]
+            stated = self.config.stages[self.config.host_of(stage_id)].pure
+            if not (self.runners[stage_id].pure if stated is None else stated):
+                found.append(stage_id)
+        return found
 
 
 def check_wiring(
@@ -59,34 +74,68 @@ def check_wiring(
     root = (folder if config_root is None else Path(config_root)).absolute()
     problems: list[Problem] = []
     wires: list[Wire] = []
-    runners, settings, not_found = {}, {}, {}
-    for stage_id, stage in config.stages.items():
+    loaded = {stage_id: stage for stage_id, stage in config.stages.items() if stage.uses is None}
+    runners, settings, calls = {}, {}, {}
+    #: Each stage's own problems, so that they are reported together.
+    faults: dict[str, list[Problem]] = {stage_id: [] for stage_id in config.stages}
+    for stage_id, stage in loaded.items():
         its_folder = folder_of(config._origins, f"stages.{stage_id}.runner", stage.runner, folder)
         try:
             runners[stage_id] = find_runner(registry, stage.runner, its_folder, config.requires)
         except RunnerNotFound as error:
-            not_found[stage_id] = str(error)
+            faults[stage_id].append((f"stages.{stage_id}.runner", str(error)))
+            continue
+        settings[stage_id], faults[stage_id] = settings_of(config, stage_id, runners[stage_id], root)
+        named = found_in(settings[stage_id], f"stages.{stage_id}.config", Callee)
+        calls[stage_id] = {key: callee.stage_id for key, callee in named}
+        faults[stage_id] += _callee_problems(calls[stage_id], config)
+    runners = {s: runners[config.host_of(s)] for s in config.stages if config.host_of(s) in runners}
     config = fitted(config, runners)
+    terminals = {name: as_tuple(sources) for name, sources in config.terminals.items()}
+    serving = _only_serving(config, calls, knows_all_calls=not any(faults.values()))
     for stage_id, stage in config.stages.items():
         wires += _conditions(stage_id, stage)
-        if (runner := runners.get(stage_id)) is None:
-            problems.append((f"stages.{stage_id}.runner", not_found[stage_id]))
-            continue
-        problems += _input_problems(stage_id, stage, runner)
-        wires += _wires(stage_id, stage, runner)
-        settings[stage_id], faults = settings_of(config, stage_id, runner, root)
-        problems += faults
-    terminals = {name: as_tuple(sources) for name, sources in config.terminals.items()}
+        if (runner := runners.get(stage_id)) is not None:
+            name = config.stages[config.host_of(stage_id)].runner
+            problems += _input_problems(stage_id, stage, runner, name, needs_inputs=stage_id not in serving)
+            wires += _wires(stage_id, stage, runner)
+        problems += faults[stage_id]
     problems += [*_edge_problems(config, wires, runners), *_field_problems(wires)]
     problems += _terminal_problems(terminals, runners)
     if problems:
         raise topology_error(config.path, config._origins, problems)
-    origins = {stage_id: origin(registry, stage.runner) for stage_id, stage in config.stages.items()}
-    return CheckedTopology(config, root, Graph(config.stages, wires, terminals), runners, origins, settings)
+    callees = {s: tuple(dict.fromkeys(calls[config.host_of(s)].values())) for s in config.stages}
+    graph = Graph(callees, wires, terminals)
+    if problems := list(deadlock_problems(config, graph, calls)):
+        raise topology_error(config.path, config._origins, problems)
+    origins = {stage_id: origin(registry, stage.runner) for stage_id, stage in loaded.items()}
+    return CheckedTopology(config, root, graph, runners, origins, settings)
 
 
-def _input_problems(stage_id: str, stage: StageConfig, runner: Runner) -> Iterator[Problem]:
-    where, its_runner = f"stages.{stage_id}.inputs", f"runner '{stage.runner}'"
+def _callee_problems(named: Mapping[str, str], config: MultiStageConfig) -> Iterator[Problem]:
+    for key, callee in named.items():
+        if callee not in config.stages:
+            yield key, f"unknown stage '{callee}'; {choices(callee, config.stages)}"
+
+
+def _only_serving(
+    config: MultiStageConfig, calls: Mapping[str, Mapping[str, str]], *, knows_all_calls: bool
+) -> set[str]:
+    """The stages that others use or call, and whose own ports nobody reads. They need no inputs."""
+    stages = config.stages.values()
+    wanted = {stage.uses for stage in stages} | {s for named in calls.values() for s in named.values()}
+    read = [source for sources in config.terminals.values() for source in as_tuple(sources)]
+    read += [source for stage in stages for entry in stage.inputs.values() for source in entry.sources]
+    read += [test.source for stage in stages for test in (stage.when, stage.unless) if test]
+    # Where a caller's config is wrong, its callee should not be blamed as well.
+    unread = {s for s, stage in config.stages.items() if s in wanted or not (knows_all_calls or stage.inputs)}
+    return unread - set(map(producer_of, read))
+
+
+def _input_problems(
+    stage_id: str, stage: StageConfig, runner: Runner, runner_name: str, *, needs_inputs: bool
+) -> Iterator[Problem]:
+    where, its_runner = f"stages.{stage_id}.inputs", f"runner '{runner_name}'"
     for name, entry in stage.inputs.items():
         if name not in runner.inputs:
             yield f"{where}.{name}", f"{its_runner} has no such input; {choices(name, runner.inputs)}"
@@ -94,12 +143,19 @@ def _input_problems(stage_id: str, stage: StageConfig, runner: Runner) -> Iterat
         if entry.on_missing == "skip" and not runner.inputs[name].optional:
             yield f"{where}.{name}.on_missing", f"{its_runner} requires this input: it cannot be skipped"
         kind = kind_named(runner.inputs[name].kind)
+        if entry.template is not None and kind.name != "text":
+            yield (
+                f"{where}.{name}.template",
+                f"a template makes text, but this input takes kind '{kind.name}'",
+            )
         for key, constant in (("value", entry.value), ("default", entry.default)):
             try:
                 if constant is not None:
                     kind.check(to_raw(constant))
             except (TypeError, ValueError) as error:
                 yield f"{where}.{name}.{key}", f"this input takes kind '{kind.name}': {error}"
+    if not needs_inputs:
+        return
     for name, declared in runner.inputs.items():
         if name not in stage.inputs and not declared.optional:
             yield f"{where}.{name}", f"{its_runner} requires this {declared.kind} input, and it is not wired"
@@ -109,17 +165,30 @@ def _input_problems(stage_id: str, stage: StageConfig, runner: Runner) -> Iterat
 
 def _wires(stage_id: str, stage: StageConfig, runner: Runner) -> Iterator[Wire]:
     for name, entry in stage.inputs.items():
-        if declared := runner.inputs.get(name):
-            yield Wire(
-                consumer=stage_id,
-                name=name,
-                kind=declared.kind,
-                sources=as_tuple(entry.source),
-                required=not declared.optional or entry.on_missing == "fail",
-                streaming=declared.streaming,
-                one_of=name in runner.one_of,
-                constant=entry.default if entry.value is None else entry.value,
-            )
+        if (declared := runner.inputs.get(name)) is None:
+            continue
+        wire = Wire(
+            consumer=stage_id,
+            name=name,
+            kind=declared.kind,
+            sources=as_tuple(entry.source),
+            required=not declared.optional or entry.on_missing == "fail",
+            streaming=declared.streaming,
+            one_of=name in runner.one_of,
+            constant=entry.default if entry.value is None else entry.value,
+        )
+        if entry.each is None and entry.template is None:
+            yield wire
+            continue
+        # Without one of these sources, the stage would run on something else than was written.
+        template = None if entry.template is None else Template.read(entry.template)
+        wire = attrs.evolve(wire, kind="text" if template else wire.kind, required=True, template=template)
+        if entry.each is not None:
+            yield attrs.evolve(wire, sources=as_tuple(entry.each), each=True)
+        if template is not None:
+            yield from (attrs.evolve(wire, sources=(source,)) for source in template.sources)
+            if not template.names:
+                yield attrs.evolve(wire, template=None, constant=template.texts[0])
 
 
 def _conditions(stage_id: str, stage: StageConfig) -> Iterator[Condition]:
@@ -152,13 +221,20 @@ def _each_source(wires: Iterable[Wire]) -> list[tuple[Wire, str]]:
 def _edge_problems(
     config: MultiStageConfig, wires: list[Wire], runners: Mapping[str, Runner]
 ) -> Iterator[Problem]:
+    mapped = {wire.consumer for wire in wires if wire.each}
     for wire, source in _each_source(wires):
         port, problems = _port(wire.key, source, runners)
         yield from problems
         if port is None:
             continue
-        if port.kind != wire.kind:
+        if port.kind not in (wire.kind, wire.field_kind):
             yield wire.key, _wrong_kind(wire, source, port.kind)
+        elif producer_of(source) in mapped and not (
+            wire.each or wire.streaming or kind_named(wire.kind).concatenate
+        ):
+            how = "'each', or as a stream (Iterator[T] in a function)"
+            gives = f"{source} gives a chunk for each item, and chunks of kind '{port.kind}' cannot be joined"
+            yield wire.key, f"{gives}; read it with {how}"
         lanes = config.lane_of(producer_of(source)), config.lane_of(wire.consumer)
         if port.transport == "device_tensor" and lanes[0] != lanes[1]:
             crossing = f"cannot cross from lane '{lanes[0]}' to lane '{lanes[1]}'"
@@ -166,6 +242,8 @@ def _edge_problems(
 
 
 def _wrong_kind(wire: Wire, source: str, kind: str) -> str:
+    if wire.template is not None:
+        return f"a template takes text, but {source} gives '{kind}'"
     if not isinstance(wire, Condition):
         return f"this input takes kind '{wire.kind}', but {source} gives '{kind}'"
     if kind == "text":
@@ -179,12 +257,15 @@ def _field_problems(wires: list[Wire]) -> Iterator[Problem]:
     first: dict[str, Wire] = {}
     # Inputs first: they say what a field is, and a condition on it has to agree.
     for wire, source in _each_source(sorted(wires, key=lambda wire: isinstance(wire, Condition))):
-        if producer_of(source) != REQUEST or (other := first.setdefault(source, wire)).kind == wire.kind:
+        if (
+            producer_of(source) != REQUEST
+            or (other := first.setdefault(source, wire)).field_kind == wire.field_kind
+        ):
             continue
         if isinstance(wire, Condition):
-            yield wire.key, f"{_wrong_kind(wire, source, other.kind)} (see {other.key})"
+            yield wire.key, f"{_wrong_kind(wire, source, other.field_kind)} (see {other.key})"
         else:
-            clash = f"as '{wire.kind}' here, but as '{other.kind}' by stage '{other.consumer}'"
+            clash = f"as '{wire.field_kind}' here, but as '{other.field_kind}' by stage '{other.consumer}'"
             yield wire.key, f"{source} is read {clash}"
 
 

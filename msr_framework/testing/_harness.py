@@ -1,18 +1,20 @@
-"""One runner on the real executor, on the caller's thread, with its inputs arriving in lockstep."""
+"""One runner in an `Engine`, with its inputs arriving in lockstep."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import wait
 from typing import Any, Self
 
 import attrs
 
 from .._errors import RequestFailed
+from .._execution.executor import PATIENCE_SECONDS
+from .._functions.decorator import stage as as_stage
 from .._kinds import kind_named
 from .._plugins.registry import StageRegistry
-from .._runtimes.cohorts import drive
-from .._runtimes.loaded import open_executor
+from .._runtimes.engine import Engine, Request
 from .._stages.context import StageContext
 from .._stages.interface import IStage
 from .._stages.runner import Runner
@@ -20,6 +22,8 @@ from .._stages.shared import SharedResources
 from .._topology.config import parse, to_raw
 from ._trial import Chunks as Chunks
 from ._trial import Observer, Trial, observed
+
+_ID = "stage"
 
 
 @attrs.frozen
@@ -33,7 +37,10 @@ class Outcome:
 
 
 class Harness:
-    """A built stage to send requests through. Like an `Engine`, it never calls `reset`."""
+    """A built stage to send requests through.
+
+    Where its `config` would name a callee, give a function or a runner that stands in for that stage.
+    """
 
     _observer: Observer
 
@@ -52,19 +59,20 @@ class Harness:
             self._observer = observed(runner.build(ctx))
             return self._observer
 
-        stage = {"runner": runner.name, "artifact": artifact, "max_batch": max_batch, "config": config or {}}
+        stand_ins: dict[str, Runner] = {}
+        config = _with_stand_ins(config or {}, (), stand_ins)
+        stages = {name: {"runner": it.name, "max_batch": max_batch} for name, it in stand_ins.items()}
+        stage = {"runner": runner.name, "artifact": artifact, "max_batch": max_batch, "config": config}
         topology = {
             "schema_version": 1,
-            "terminals": {port: f"stage:{port}" for port in runner.ports},
+            "terminals": {port: f"{_ID}:{port}" for port in runner.ports},
             "lanes": {"main": {"device": device}},
-            "stages": {"stage": stage | {"inputs": {name: f"request:{name}" for name in runner.inputs}}},
+            "stages": {_ID: stage | {"inputs": {name: f"request:{name}" for name in runner.inputs}}} | stages,
         }
-        registry = StageRegistry([attrs.evolve(runner, build=build)])
+        registry = StageRegistry([attrs.evolve(runner, build=build), *stand_ins.values()])
         self._runner = runner
         self._timeout = timeout
-        self._executor = open_executor(
-            parse(to_raw(topology)), shared, registry, None, None, static_cohorts=True
-        )
+        self._engine = Engine.load(parse(to_raw(topology)), shared, registry)
 
     @property
     def stage(self) -> Any:
@@ -82,7 +90,7 @@ class Harness:
         return [self._outcome(trial) for trial in trials]
 
     def close(self) -> None:
-        self._executor.close()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -91,16 +99,29 @@ class Harness:
         self.close()
 
     def _play(self, trials: Sequence[Trial]) -> None:
-        executor = self._executor
-        jobs = [executor.intake.new_job(trial.payload, trial.sinks) for trial in trials]
-        for job in jobs:
-            executor.intake.admit(job)
-        self._observer.trials = {job.id: trial for job, trial in zip(jobs, trials, strict=True)}
-        for job, trial in zip(jobs, trials, strict=True):
-            executor.accept(job, timeout=self._timeout)
-            trial.begin(job)
-        drive(executor, jobs)
-        self._observer.trials = {}
+        observer, requests = self._observer, list[Request]()
+        self._engine._executor.check_process()
+        self._engine._executor.live.check_open()
+        (lane,) = self._engine._executor.lanes.values()
+        try:
+            # So that they take their first step together, and a test sees the same batches every time.
+            with lane.held():
+                try:
+                    for trial in trials:
+                        observer.next = trial
+                        requests.append(
+                            self._engine.submit(trial.payload, trial.sinks, timeout=self._timeout)
+                        )
+                        trial.begin(requests[-1])
+                except BaseException:
+                    _cancel(requests)
+                    raise
+            for request in requests:
+                request.result()
+        finally:
+            _cancel(requests)
+            wait([request._outcome for request in requests], PATIENCE_SECONDS)
+            observer.trials, observer.next = {}, None
         if all(trial.response.ok for trial in trials):
             self._observer.wait_until_idle(self._timeout)
 
@@ -109,7 +130,27 @@ class Harness:
             raise RequestFailed(trial.response.error) from trial.raised
         chunks = trial.emitted()
         values = {port: kind_named(self._runner.ports[port].kind).gather(got) for port, got in chunks.items()}
-        return Outcome(chunks, values, trial.response.stage_diagnostics.get("stage", {}))
+        return Outcome(chunks, values, trial.response.stage_diagnostics.get(_ID, {}))
+
+
+def _cancel(requests: Sequence[Request]) -> None:
+    for request in requests:
+        request.cancel()
+
+
+def _with_stand_ins(value: Any, at: tuple[str, ...], found: dict[str, Runner]) -> Any:
+    """The config with the id of a new stage in place of each function or runner."""
+    if isinstance(value, Mapping):
+        return {key: _with_stand_ins(item, (*at, str(key)), found) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_stand_ins(item, (*at, str(index)), found) for index, item in enumerate(value)]
+    if not (isinstance(value, Runner) or callable(value)):
+        return value
+    name = "-".join(at) if at != (_ID,) else f"{_ID}-callee"
+    found[name] = attrs.evolve(
+        value if isinstance(value, Runner) else as_stage(value), name=f"stand-in.{name}"
+    )
+    return name
 
 
 def run(runner: Runner, inputs: Mapping[str, Any], **options: Any) -> Outcome:

@@ -1,4 +1,4 @@
-"""A scripted request, and the stand-in stage that plays its script between the real stage's steps."""
+"""A scripted request, and the wrapper that plays its script between the real stage's steps."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from .._errors import FunctionError, LoadError
-from .._execution.job import Job
-from .._execution.response import Response
-from .._execution.sinks import Sinks
+from .._execution.executor import Sinks
 from .._functions.stage import FunctionStage
 from .._outcomes import FinishReason, Step
+from .._runtimes.engine import Request
 from .._seats.channels import StreamChannel
+from .._seats.request import Response
 from .._seats.seat import Seat
 from .._stages.check import defines, stage_faults
 from .._stages.interface import IStage
@@ -31,7 +31,7 @@ class Chunks:
 
 
 class Trial:
-    job: Job
+    request: Request
 
     def __init__(
         self,
@@ -62,14 +62,13 @@ class Trial:
 
     @property
     def response(self) -> Response:
-        return self.job.outcome.result()
+        return self.request.result()
 
     def emitted(self) -> dict[str, list[Any]]:
         return {port: list(channel._chunks) for port, channel in self._channels.items()}
 
-    def begin(self, job: Job) -> None:
-        (task,) = job.tasks.values()
-        self.job, self.seat = job, weakref.ref(task.seat)
+    def begin(self, request: Request) -> None:
+        self.request = request
         self._advance()
 
     def stepped(self) -> None:
@@ -80,7 +79,7 @@ class Trial:
 
     def _advance(self) -> None:
         if self.steps == self._cancel_after:
-            self.job.state.cancel()
+            self.request.cancel()
         for channel, left, paced in self._feeds:
             if paced and left:
                 channel.push(left.popleft())
@@ -97,6 +96,8 @@ class Observer(IStage):
             # One chunk a step, so that each is seen as it was when it was yielded.
             stage.most_ahead = 1
         self.trials: dict[int, Trial] = {}
+        #: The one that is being submitted.
+        self.next: Trial | None = None
 
     def preallocate(self) -> None:
         if faults := stage_faults(self.stage):
@@ -104,6 +105,8 @@ class Observer(IStage):
         self.stage.preallocate()
 
     def admit(self, seat: Seat) -> object:
+        if self.next is not None:
+            self.trials[seat.request_id], self.next.seat = self.next, weakref.ref(seat)
         return self.stage.admit(seat)
 
     def prepare(self, seat: Seat) -> object:
@@ -128,7 +131,7 @@ class Observer(IStage):
 
     def _watched(self, seats: Sequence[Seat], call: Callable[[], T], *, stepping: bool = False) -> T:
         trials = [self.trials[seat.request_id] for seat in seats]
-        before = {seat: seat._status.failure for seat in seats}
+        before = {seat: seat._run.failure for seat in seats}
         try:
             answer = call()
         except Exception as error:
@@ -140,10 +143,8 @@ class Observer(IStage):
                 )
             raise
         for seat, trial in zip(seats, trials, strict=True):
-            trial.wrong_emit = seat._outputs.rejected
-            trial.chose_to_fail |= (
-                not before[seat] and bool(seat._status.failure) and not seat._outputs.rejected
-            )
+            trial.wrong_emit = seat._run.rejected
+            trial.chose_to_fail |= not before[seat] and bool(seat._run.failure) and not seat._run.rejected
             if stepping:
                 trial.stepped()
         return answer

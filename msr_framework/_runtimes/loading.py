@@ -1,4 +1,4 @@
-"""Building a checked topology's lanes and stages."""
+"""From a topology to an executor with its lanes and stages."""
 
 from __future__ import annotations
 
@@ -6,34 +6,42 @@ import functools
 import gc
 import importlib
 import logging
+import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
+from .._downloads.artifacts import check_artifacts, damaged_weights, fetch, list_files
 from .._errors import LoadError, describe
+from .._execution.executor import Executor
+from .._execution.lane import Lane
+from .._execution.scheduler import Scheduler
+from .._plugins.registry import StageRegistry
 from .._seats.devices import Placement, resolve_device
-from .._stages.calls import SideCalls
+from .._seats.stopwatch import SideCalls
 from .._stages.check import stage_faults
 from .._stages.context import StageContext
 from .._stages.interface import IStage
 from .._stages.shared import SharedResources
-from .._topology.wiring import CheckedTopology
-from .artifacts import check_artifacts, damaged_weights, fetch, list_files
-from .executor import Executor
-from .lane import Lane
-from .scheduler import Scheduler
+from .._topology.config import TopologySource, open_topology
+from .._topology.wiring import CheckedTopology, check_wiring
 
 _log = logging.getLogger(__name__)
 
 
 def load_executor(
-    topology: CheckedTopology,
-    shared: SharedResources,
+    source: TopologySource,
+    shared: SharedResources | None,
+    runners: StageRegistry | None,
+    config_root: str | os.PathLike[str] | None,
+    overrides: Mapping[str, Any] | None,
     *,
     static_cohorts: bool,
 ) -> Executor:
-    config = topology.config
+    topology = check_wiring(open_topology(source, overrides), runners, config_root)
+    config, shared = topology.config, SharedResources() if shared is None else shared
     check_artifacts(topology)
     placements = _place_lanes(topology)
     executor = Executor(topology, static_cohorts=static_cohorts)
@@ -42,7 +50,7 @@ def load_executor(
             executor.lanes[name] = Lane(name, placement, executor.live)
             if len(placements) > 1 or not static_cohorts:
                 executor.lanes[name].start_thread()
-        for stage_id in topology.graph.order:
+        for stage_id in topology.loaded:
             lane, stage = executor.lanes[config.lane_of(stage_id)], config.stages[stage_id]
             fetched: set[Path] = set()
             noting = functools.partial(_fetch_noting, topology, stage_id, fetched)
@@ -133,14 +141,8 @@ def _build(executor: Executor, lane: Lane, context: StageContext, fetched: set[P
         stage = runner.build(context)
         if not isinstance(stage, IStage):
             raise LoadError(f"build must return an msr.IStage, not {type(stage).__name__}")
-        scheduler = Scheduler(
-            context,
-            stage,
-            runner,
-            lane,
-            executor.live,
-            static_cohorts=executor.static_cohorts,
-        )
+        callees = topology.graph.callees[stage_id]
+        scheduler = Scheduler(stage, runner, lane, context._calls, slots=context.max_batch, callees=callees)
         # Listed before it is checked, so that it is closed if anything below fails.
         lane.add(scheduler)
         if faults := stage_faults(stage):
@@ -154,4 +156,5 @@ def _build(executor: Executor, lane: Lane, context: StageContext, fetched: set[P
         raise LoadError(
             f"stage '{stage_id}' ({topology.origins[stage_id]}) failed to load: {cause}"
         ) from error
-    executor.schedulers[stage_id] = scheduler
+    executor.add(scheduler)
+    executor.stated_limits[stage_id] = context._stated

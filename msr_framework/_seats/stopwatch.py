@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 
-from .._seats.request_state import RequestState
+from .run import Run
 
 #: A row's name, the stage, the call, its request ids, its start and its end.
 TraceCall = Callable[[str, str, str, list[int], float, float], None]
@@ -25,24 +25,26 @@ class SideCalls:
 
 
 class Stopwatch:
-    """Times one call. It is stopped while the call waits for the runtime: for input, or for room."""
+    """Times one call. It is stopped while the call waits for the runtime: for input, room or a callee."""
 
-    __slots__ = ("_calls", "_name", "_open", "_requests", "_row")
+    __slots__ = ("_calls", "_name", "_open", "_row", "_runs", "_waits")
 
-    def __init__(
-        self, calls: SideCalls, name: str, row: int = 0, requests: Sequence[RequestState] = ()
-    ) -> None:
-        self._calls, self._name, self._row, self._requests = calls, name, row, requests
+    def __init__(self, calls: SideCalls, name: str, row: int = 0, runs: Sequence[Run] = ()) -> None:
+        self._calls, self._name, self._row, self._runs = calls, name, row, runs
         self._open = False
+        #: An item for each wait, since a coroutine may wait for several things at once.
+        self._waits: list[None] = []
 
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
+        self._waits.append(None)
         self._halt()
         try:
             yield
         finally:
+            self._waits.pop()
             # A task or a thread that a function has left behind may wait on its input after the call's end.
-            if self._open:
+            if self._open and not self._waits:
                 self._run()
 
     def __enter__(self) -> None:
@@ -60,8 +62,11 @@ class Stopwatch:
         calls, end = self._calls, perf_counter()
         if (start := calls.started.pop(self, None)) is None:
             return
-        for request in self._requests:
-            request.add_busy(calls.stage_id, end - start)
-        if calls.trace is not None and self._requests:
-            ids = [request.id for request in self._requests]
+        for run in self._runs:
+            run.beside += end - start
+        # A batch counts once for a request, however many of its runs are in it.
+        for request, stage_id in {(run.request, run.stage_id) for run in self._runs}:
+            request.add_busy(stage_id, end - start)
+        if calls.trace is not None and self._runs:
+            ids = [run.request.id for run in self._runs]
             calls.trace(f"{calls.stage_id} call {self._row + 1}", calls.stage_id, self._name, ids, start, end)

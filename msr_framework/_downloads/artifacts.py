@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from .._artifact import HUB_ARTIFACT, Artifact
 from .._errors import LoadError
-from .._topology.settings import artifacts_in, located
+from .._topology.settings import found_in, located
 from .._topology.wiring import CheckedTopology
 from .hub import download, file_names
 
@@ -22,7 +22,7 @@ def artifacts_of(topology: CheckedTopology, stage_id: str) -> dict[str, str]:
     """The stage's own and those in its config, by their keys in the topology."""
     where, own = f"stages.{stage_id}", topology.config.stages[stage_id].artifact
     named: dict[str, str] = {} if own is None else {f"{where}.artifact": own}
-    named.update(artifacts_in(topology.settings[stage_id], f"{where}.config"))
+    named.update(found_in(topology.settings.get(stage_id), f"{where}.config", Artifact))
     return named
 
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._artifact import HUB_ARTIFACT
+from .._downloads.artifacts import artifacts_of, check_artifacts, fetch
 from .._errors import LoadError
 from .._seats.devices import Placement, resolve_device
 from .._stages.shared import SharedResources
 from .._topology.wiring import CheckedTopology
-from .artifacts import artifacts_of, check_artifacts, fetch
 from .loading import failure_of, stage_context
 
 _log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 def pull(topology: CheckedTopology) -> None:
     check_artifacts(topology)
-    for stage_id in topology.graph.order:
+    for stage_id in topology.loaded:
         named = list(artifacts_of(topology, stage_id).values())
         on_the_hub = [artifact for artifact in named if HUB_ARTIFACT.fullmatch(artifact)]
         if on_the_hub:

@@ -23,7 +23,7 @@ def around(name: str) -> str:
 @attrs.define
 class _Progress:
     #: The chunks of the inputs that go whole to every run.
-    whole: dict[str, Sequence[Any]]
+    whole: dict[str, list[Any]]
     #: For each `each` input, the items that have come and have no run yet.
     items: dict[str, deque[Any]]
     ports: list[str]

@@ -282,7 +282,7 @@ class Scheduler:
     def _leave_share(self, run: Run) -> None:
         # After a Ctrl-C, `clear` may have forgotten it.
         share = self._shares.get(run.request.id)
-        if share is None or share.behind.pop(run.number, None):
+        if share is None or share.behind.pop(run.number, None) is not None:
             return
         if share.behind:
             self._enqueue(share.behind.popitem(last=False)[1], perf_counter())

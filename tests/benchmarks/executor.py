@@ -1,9 +1,10 @@
-"""What the executor costs for a seat's step and a function's call, beside an empty Python call."""
+"""What the executor costs for a seat's step, a function's call and a run, beside an empty Python call."""
 
 import time
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 from measure import in_turns, report
 
 import msr_framework as msr
@@ -115,6 +116,27 @@ def per_request(runner, text="x", requests=3000):
         return (time.perf_counter() - start) / requests / len(text) * 1e6
 
 
+@msr.stage
+def caller(text: str, *, other: msr.Callee) -> str:
+    return "".join(other(text=letter).result().text for letter in text)
+
+
+def per_run(runner, items, called=False):
+    """One request's runs at a stage with 8 slots: one for each item, or one call after another."""
+    stages = {"a": {"runner": runner.name, "max_batch": 8, "inputs": {"text": {"each": "request:text"}}}}
+    if called:
+        wiring = {"inputs": {"text": "request:text"}, "config": {"other": "b"}}
+        stages = {"a": {"runner": "caller", **wiring}, "b": {"runner": runner.name, "max_batch": 8}}
+    topology = {"stages": stages, "terminals": {"text": "a:text"}, "lanes": {"a": {"device": "cpu"}}}
+    registry = msr.StageRegistry([attrs.evolve(runner, batches=True), caller])
+    with msr.Engine.load(parse({"schema_version": 1, **topology}), runners=registry) as engine:
+        requests = max(1, 5000 // items)
+        start = time.perf_counter()
+        for _ in range(requests):
+            assert len(engine.generate(text="x" * items if called else ["x"] * items).text) == items
+        return (time.perf_counter() - start) / requests / items * 1e6
+
+
 def thread_pool(calls=10_000):
     with ThreadPoolExecutor(1) as pool:
         start = time.perf_counter()
@@ -156,8 +178,15 @@ CALLS = {
     "a call through ThreadPoolExecutor": thread_pool,
 }
 
+RUNS = {
+    "a run of an IStage, 100 items": lambda: per_run(ECHO, 100),
+    "a run of an IStage, 100,000 items": lambda: per_run(ECHO, 100_000),
+    "a run of a plain function, 10,000 items": lambda: per_run(plain, 10_000),
+    "a run of an IStage that a function calls and waits for": lambda: per_run(ECHO, 5000, called=True),
+}
+
 if __name__ == "__main__":
-    figures = in_turns({"an empty Python call": empty_call, **CASES, **CALLS}, rounds=3, warmups=0)
+    figures = in_turns({"an empty Python call": empty_call, **CASES, **CALLS, **RUNS}, rounds=3, warmups=0)
     call = figures["an empty Python call"]
     report(
         "executor",

@@ -50,11 +50,11 @@ SLOW_PAGES = [
     "docs/command.md",
     "docs/realtime.md",
     "docs/serving.md",
+    "docs/vision.md",
     "docs/weights.md",
     "plugins/msr-kokoro/README.md",
     "plugins/msr-llm/README.md",
     "plugins/msr-server/README.md",
-    "plugins/msr-smolvlm/README.md",
     "plugins/msr-whisper/README.md",
 ]
 

@@ -1,9 +1,10 @@
-"""Language models for MSR: the runner `llm.backbone` and the topology `chat`."""
+"""Language models for MSR: the runners `llm.backbone` and `llm.vision`, and the topology `chat`."""
 
 from pathlib import Path
 
 import msr_framework as msr
 from msr_llm._config import Config
+from msr_llm._vision.config import VisionConfig
 
 __all__: list[str] = []
 
@@ -18,6 +19,18 @@ def _pull_files(ctx: msr.StageContext) -> None:
     from msr_llm._loading.pull import pull
 
     pull(ctx)
+
+
+def _build_vision(ctx: msr.StageContext) -> msr.IStage:
+    from msr_llm._vision.stage import Encoder
+
+    return Encoder(ctx)
+
+
+def _pull_vision(ctx: msr.StageContext) -> None:
+    from msr_llm._vision.load import find_vision
+
+    find_vision(ctx).fetch()
 
 
 @msr.hookimpl
@@ -42,7 +55,18 @@ def msr_runners() -> list[msr.Runner]:
             ports=ports,
             config=Config,
             batches=True,
-        )
+        ),
+        msr.Runner(
+            "llm.vision",
+            build=_build_vision,
+            pure=True,
+            on_pull=_pull_vision,
+            inputs={"image": msr.Input("image", optional=True), "images": msr.Input("images", optional=True)},
+            ports={"placeholder": msr.Port("text"), "embeds": msr.Port("embeds")},
+            config=VisionConfig,
+            batches=True,
+            one_of=("image", "images"),
+        ),
     ]
 
 

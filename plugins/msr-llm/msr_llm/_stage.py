@@ -36,7 +36,7 @@ class Backbone(msr.IStage):
         super().__init__(ctx)
         model, shared, wants_draft = find_model(ctx), ctx.config.cache_tokens, ctx.config.draft is not None
         check_cache_tokens(shared, model.max_seq)
-        self._max_seq, self._image_token = model.max_seq, model.image_token
+        self._max_seq, self._family = model.max_seq, model.family
         questions = self._questions = Questions(model, ctx.config, ctx.max_batch)
         choice = model.choose_backend()
         # The draft is first, because the large model's cache may take what memory is left.
@@ -50,7 +50,10 @@ class Backbone(msr.IStage):
         if shared is not None and not isinstance(backend, Paged):
             _log.warning("config.cache_tokens is not used: this model's slower path has no paged cache")
             shared = None
-        self._engine = TokenEngine(backend, ctx.max_batch, model.max_seq, model.vocab, questions.eos, draft)
+        levels = 1 if model.family is None else model.family.image_levels
+        self._engine = TokenEngine(
+            backend, ctx.max_batch, model.max_seq, model.vocab, questions.eos, draft, levels
+        )
         #: Kept until `prepare`, so that the lane finds each one's grammar compiled.
         self._checked = weakref.WeakKeyDictionary[msr.Seat, Question | None]()
         kept = (shared or ctx.max_batch * model.max_seq) if backend.reuse_multiple < model.max_seq else 0
@@ -99,13 +102,16 @@ class Backbone(msr.IStage):
         return _Answer(self._engine.start(prompt, options, partial(_hear, seat, reader), allowed), reader)
 
     def _prompt(self, question: Question, given: Mapping[str, Any]) -> Prompt:
-        tokens, image_embeds, token = question.prompt, given.get("image_embeds"), self._image_token
-        if token is None or not (question.images or image_embeds is not None):
-            return Prompt(tokens)
-        counts = [text.count(self._questions.tokenizer.id_to_token(token) or "") for text in question.images]
-        embeds, image_embeds = self._engine.embed(tokens), () if image_embeds is None else image_embeds
-        return Prompt(
-            tokens, embeds, images.place(torch.as_tensor(image_embeds), counts, tokens, token, embeds)
+        prompt, family, image_embeds = Prompt(question.prompt), self._family, given.get("image_embeds")
+        if family is None or family.image_token is None or not (question.images or image_embeds is not None):
+            return prompt
+        return images.with_images(
+            prompt,
+            self._engine.embed(prompt.tokens),
+            family,
+            self._questions.tokenizer.id_to_token(family.image_token) or "",
+            given.get("image_text", ""),
+            torch.as_tensor(() if image_embeds is None else image_embeds),
         )
 
 

@@ -9,6 +9,8 @@
   `StateLayer`, whose `Mixer` is a `DeltaRule` or a `ShortConv`; and `LayerInputs` for each `InputGate`.
 - How its model replies, where the chat template does not show it: `ThoughtMarks`, and a `CallFormat` with its
   `Arguments`.
+- How it sees: its `Vision` cuts a picture into a `Tiling`, and reads a `Tower` of `Block`s from
+  `TowerWeights`, with `chain` and `squares`. An `Mmproj` reads its GGUF files. A `Grid` places a picture.
 - A model in plain torch: `Architecture` and `Model`.
 - A stage of your own: `open_engine` runs a `Transformer` as a `TokenEngine`, which makes a `Generation` of
   each `Prompt`. `open_decoder` runs a `Stack` as a `Decoder`, in a loop of your own. A `Sampler` follows a
@@ -49,6 +51,8 @@ _HOMES = {
     "msr_llm._model.replies": ("Arguments", "CallFormat", "ThoughtMarks"),
     "msr_llm._model.states": ("DeltaRule", "Mixer", "ShortConv", "StateLayer"),
     "msr_llm._model.stack": ("LayerInputs", "Stack", "read_layer", "read_linear", "read_mlp"),
+    "msr_llm._model.tower": ("Block", "Tower", "TowerWeights", "chain", "squares"),
+    "msr_llm._model.vision": ("Grid", "Mmproj", "Tiling", "Vision"),
     "msr_llm._model.weights": ("Weights",),
     "msr_llm._chat.prompt": ("ChatTemplate",),
     "msr_llm._engine.sampler": ("Sampler", "seed_of"),
@@ -103,6 +107,15 @@ if TYPE_CHECKING:
     from msr_llm._model.states import Mixer as Mixer
     from msr_llm._model.states import ShortConv as ShortConv
     from msr_llm._model.states import StateLayer as StateLayer
+    from msr_llm._model.tower import Block as Block
+    from msr_llm._model.tower import Tower as Tower
+    from msr_llm._model.tower import TowerWeights as TowerWeights
+    from msr_llm._model.tower import chain as chain
+    from msr_llm._model.tower import squares as squares
+    from msr_llm._model.vision import Grid as Grid
+    from msr_llm._model.vision import Mmproj as Mmproj
+    from msr_llm._model.vision import Tiling as Tiling
+    from msr_llm._model.vision import Vision as Vision
     from msr_llm._model.weights import Weights as Weights
 else:
 

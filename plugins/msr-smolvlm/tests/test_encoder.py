@@ -15,11 +15,12 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_smolvlm._tiler import Tiler
+from msr_llm._families.smolvlm_vision import SmolVlmVision
 
 pytestmark = pytest.mark.slow
 
 FP32 = {"precision": "fp32"}
+UNCACHED = {"cache_mib": 0}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ def expected(reference, tiny):
 
 @pytest.fixture(scope="module")
 def harness(encoder, tiny):
-    with testing.Harness(encoder, artifact=tiny, config=FP32 | {"tiles_per_side": 4}, max_batch=3) as harness:
+    with testing.Harness(encoder, artifact=tiny, config=FP32 | UNCACHED, max_batch=3) as harness:
         yield harness
 
 
@@ -84,15 +85,15 @@ def test_a_sharded_checkpoint_of_the_type_smolvlm_equals_transformers(
     ],
     ids=["default", "colours", "unsplit", "fixed", "unscaled"],
 )
-def test_the_tiles_are_transformers_pixel_for_pixel(noise, tmp_path, settings):
+def test_the_tiles_are_transformers_pixel_for_pixel(noise, tiny, settings):
     processor = Idefics3ImageProcessorPil(
         **{"size": {"longest_edge": 256}, "max_image_size": {"longest_edge": 64}} | settings
     )
-    processor.save_pretrained(tmp_path)
+    vision = SmolVlmVision(json.loads((tiny / "config.json").read_text()), processor.to_dict(), None)
     sizes = np.random.default_rng(0).integers(1, 400, (20 if not settings else 1, 2)).tolist()
     for image in (noise(*size) for size in [*sizes, (400, 3), (5, 257)]):
         wanted = processor([Image.fromarray(image)], do_pad=False, return_tensors="pt")["pixel_values"][0]
-        torch.testing.assert_close(Tiler(tmp_path, 64, 4, None).cut(torch.from_numpy(image)).tiles, wanted)
+        torch.testing.assert_close(vision.cut(Image.fromarray(image)).tiles.movedim(3, 1), wanted)
 
 
 def test_the_default_is_int8_and_close_to_transformers_on_the_published_weights(encoder, reference, drawing):
@@ -106,9 +107,9 @@ def test_the_default_is_int8_and_close_to_transformers_on_the_published_weights(
 def test_a_second_start_reads_no_weights_and_needs_no_transformers(encoder, tiny, noise):
     wanted = testing.run(encoder, {"image": noise(9, 9)}, artifact=tiny).values["embeds"]
     code = f"""
-import sys, numpy, msr_smolvlm._tower
-from msr_framework import testing
-msr_smolvlm._tower.Tensors = sys.modules["transformers"] = None
+import sys, numpy, msr_smolvlm
+from msr_framework import modeling, testing
+modeling.Tensors.stored = sys.modules["transformers"] = None
 image = numpy.array({noise(9, 9).tolist()}, numpy.uint8)
 out = testing.run(msr_smolvlm.msr_runners()[0], {{"image": image}}, artifact={str(tiny)!r})
 print(out.values["embeds"].tolist())
@@ -125,7 +126,7 @@ def test_bf16_is_close_to_fp32(encoder, tiny, expected, noise):
 
 def test_the_encoder_conforms(encoder, tiny, noise):
     examples = [{"image": noise(100, 30)}, {"image": noise(50, 60, seed=1)}]
-    testing.check_conformance(encoder, examples, artifact=tiny, config={"tiles_per_side": 2})
+    testing.check_conformance(encoder, examples, artifact=tiny, config=UNCACHED | {"tiles_per_side": 2})
 
 
 def test_a_step_on_a_cpu_is_one_layer_of_one_tile_and_reports_progress(harness, noise, monkeypatch):
@@ -183,7 +184,7 @@ def test_only_the_encoders_weights_are_needed_and_a_missing_one_is_named(
 @pytest.mark.parametrize("precision", ["auto", "fp32"])
 def test_a_loaded_checkpoint_may_be_overwritten(encoder, tiny, noise, tmp_path, precision):
     folder = shutil.copytree(tiny, tmp_path / "model")
-    with testing.Harness(encoder, artifact=folder, config={"precision": precision}) as harness:
+    with testing.Harness(encoder, artifact=folder, config=UNCACHED | {"precision": precision}) as harness:
         before = harness.run({"image": noise(90, 70)}).values
         overwrite(folder)
         assert_same(harness.run({"image": noise(90, 70)}), *before.values())
@@ -194,7 +195,7 @@ def test_a_loaded_checkpoint_may_be_overwritten(encoder, tiny, noise, tmp_path, 
     [
         ({"hidden_act": "mish"}, "activation 'mish' is not supported"),
         ({"patch_size": 0}, "its patch_size is 0"),
-        ({"num_attention_heads": 5}, "heads .* do not fit"),
+        ({"num_attention_heads": 5}, "heads and hidden_size do not fit"),
         ({"image_size": 128}, "tiles are 64 pixels wide, and the model's 128"),
     ],
 )

@@ -85,7 +85,9 @@ def test_the_defaults_answer_a_batch_of_images_each_with_a_likely_first_token(
 
 def test_the_encoder_conforms_and_claims_no_memory_after_load(encoder, folder, noise):
     examples = [{"image": noise(400, 200)}, {"image": noise(30, 200, seed=1)}]
-    testing.check_conformance(encoder, examples, artifact=folder, device="cuda", config={"tiles_per_side": 3})
+    testing.check_conformance(
+        encoder, examples, artifact=folder, device="cuda", config={"tiles_per_side": 3, "cache_mib": 0}
+    )
     with testing.Harness(encoder, artifact=folder, device="cuda", max_batch=4) as harness:
         before = torch.cuda.memory_reserved()
         harness.run_many([{"image": noise(400, 100 * n)} for n in range(1, 5)])

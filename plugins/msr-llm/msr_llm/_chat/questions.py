@@ -40,7 +40,7 @@ class Questions:
 
     def __init__(self, model: Found, config: Config, slots: int) -> None:
         self._model, self._config = model, config.with_checkpoint(model.generation)
-        template = self._template = ChatTemplate(model.folder, model.image_token)
+        template = self._template = ChatTemplate(model.folder, model.image_mark)
         self.tokenizer = template.tokenizer
         self.eos = frozenset(t for t in model.eos | {template.eos} if t is not None and 0 <= t < model.vocab)
         template._check_variables(config.template)

@@ -6,7 +6,8 @@ from typing import Any
 import attrs
 
 from msr_llm._families.gemma2 import GGUF, Gemma2, gemma_settings
-from msr_llm.parts import Keys
+from msr_llm._families.gemma3_vision import Gemma3Vision
+from msr_llm.parts import Keys, Layer, Weights
 
 
 def _from_gguf(keys: Keys, usual: Mapping[str, Any]) -> dict[str, Any]:
@@ -24,9 +25,16 @@ class Gemma3(Gemma2):
     # As 1B is published, as the larger ones are, and as some versions of transformers save those.
     prefixes = ("model.", "language_model.model.", "model.language_model.", "model.language_model.model.")
     gguf = attrs.evolve(GGUF, settings=_from_gguf)
+    vision = Gemma3Vision
     head_norms = True
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
         # Its config has the key, but the model has no such cap.
         self.cap = None
+        if settings.get("vision_config"):
+            self.image_token, self.image_mark = settings["image_token_index"], settings["boi_token_index"]
+            self.image_run = settings["mm_tokens_per_image"]
+
+    def layer(self, weights: Weights, index: int) -> Layer:
+        return attrs.evolve(super().layer(weights, index), sees_ahead=self.image_run > 0)

@@ -12,6 +12,7 @@ import attrs
 import torch
 
 from msr_llm._families.gemma4_gguf import GGUF
+from msr_llm._families.gemma4_vision import BUDGETS, Gemma4Vision
 from msr_llm.parts import (
     Family,
     GatedMlp,
@@ -35,6 +36,7 @@ _FIELDS = {"head_dim": "head_dim", "num_key_value_heads": "kv_heads"}
 class Gemma4(Family):
     prefixes = ("model.", "model.language_model.")
     gguf = GGUF
+    vision = Gemma4Vision
     partial_rotary = True
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -46,7 +48,9 @@ class Gemma4(Family):
         if own.get("final_logit_softcapping") is not None:
             self.logit_cap = self.positive("final_logit_softcapping")
         self._media = [settings[key] for key in _MEDIA if settings.get(key) is not None]
-        self._sees_ahead = bool(self._media) and own.get("use_bidirectional_attention") == "vision"
+        if settings.get("vision_config"):
+            self.image_token = settings["image_token_id"]
+            self.image_run = max(BUDGETS) if own.get("use_bidirectional_attention") == "vision" else 0
         self._own_width = own.get("hidden_size_per_layer_input") or 0
         self._with_caches = self.shape.layers - (own.get("num_kv_shared_layers") or 0)
         if set(self.layer_types[: max(self._with_caches, 0)]) != set(self.layer_types):
@@ -102,7 +106,7 @@ class Gemma4(Family):
             values_are_keys=same,
             shares=shares,
             window=self.window(index),
-            sees_ahead=self._sees_ahead and kind == "sliding_attention",
+            sees_ahead=self.image_run > 0 and kind == "sliding_attention",
             rotary=self.own_rotary(index),
             scale=1.0,
             out=read_linear(weights, {f"{own}o_proj": shape.hidden}, shape.heads * shape.head_dim),

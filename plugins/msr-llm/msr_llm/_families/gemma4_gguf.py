@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from msr_llm._families import gemma2
+from msr_llm._families.gemma4_vision import IMAGE
 from msr_llm.parts import Gguf, Keys
 
 _TENSORS = {
@@ -39,6 +40,7 @@ def _from_gguf(keys: Keys, usual: Mapping[str, Any]) -> dict[str, Any]:
     # The file stills a frequency by dividing it by 1e30.
     far = far | {"divisors": [it if it < 1e29 else math.inf for it in far.get("divisors", ())]}
     values = [f"blk.{n}.attn_{it}.weight" for n in range(layers) if not slides[n] for it in ("v", "qkv")]
+    own_width = keys.get("embedding_length_per_layer_input", int, 0)
     return {
         "hidden_activation": "gelu_pytorch_tanh",
         "layer_types": ["sliding_attention" if it else "full_attention" for it in slides],
@@ -48,10 +50,16 @@ def _from_gguf(keys: Keys, usual: Mapping[str, Any]) -> dict[str, Any]:
         "attention_k_eq_v": not any(name in keys.tensors for name in values),
         "num_kv_shared_layers": keys.get("attention.shared_kv_layers", int, 0),
         "use_double_wide_mlp": len(set(keys.sizes("feed_forward_length", layers))) > 1,
-        "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", int, 0),
+        "hidden_size_per_layer_input": own_width,
         "enable_moe_block": "num_experts" in usual,
         "top_k_experts": usual.get("num_experts_per_tok"),
         "final_logit_softcapping": keys.number("final_logit_softcapping", 0.0) or None,
+        "image_token_id": keys.controls.get(IMAGE),
+        "pad_token_id": keys.controls.get("<pad>"),
+        # It is in the `mmproj` file.
+        "vision_config": IMAGE in keys.controls,
+        # No key has this. Only E2B and E4B, which have inputs for each layer, read a picture causally.
+        "use_bidirectional_attention": None if own_width else "vision",
     }
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import attrs
 
-from msr_llm._families.qwen3_vl import Qwen3Vl
+from msr_llm._families.qwen3_vision import Qwen3Vision
+from msr_llm._families.qwen3_vl import Qwen3Vl, picture_settings
 from msr_llm.parts import (
     DeltaRule,
     Gguf,
@@ -46,7 +47,7 @@ def _from_gguf(keys: Keys, usual: Mapping[str, Any]) -> dict[str, Any]:
     )
     kinds = ["linear_attention" if it else "full_attention" for it in linear]
     shared = keys.size("expert_shared_feed_forward_length", usual["intermediate_size"])
-    return {
+    return picture_settings(keys, usual) | {
         "layer_types": kinds[: usual["num_hidden_layers"]],
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
         "linear_num_key_heads": keys.size("ssm.group_count"),
@@ -69,12 +70,15 @@ _GGUF = Gguf(
 
 class Qwen35(Qwen3Vl):
     gguf = _GGUF
+    vision = Qwen3Vision
     norm_offset = 1.0
     partial_rotary = True
     sections = (11, 11, 10)
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
+        # Its encoder's settings may still name further levels, which the model does not have.
+        self.image_levels = 1
         if self.activation != "silu":
             raise Unsupported(f"a delta rule with the activation {self.activation!r} is not supported")
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from msr_llm._families.smolvlm_vision import SmolVlmVision
 from msr_llm.parts import Family, Unsupported
 
 _TEXT_MODELS = ("llama", "mistral", "qwen2", "qwen3")
@@ -10,6 +11,7 @@ _TEXT_MODELS = ("llama", "mistral", "qwen2", "qwen3")
 
 class SmolVlm(Family):
     prefixes = ("model.text_model.",)
+    vision = SmolVlmVision
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._kind = settings["text_config"]["model_type"]

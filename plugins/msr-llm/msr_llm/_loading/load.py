@@ -48,6 +48,13 @@ class Found:
     choose_backend: Callable[[], Choice]
     #: Its `generation_config.json`, unchecked, or a GGUF file's sampling keys under that file's names.
     generation: Mapping[str, Any]
+    family: Family | None = None
+
+    @property
+    def image_mark(self) -> int | None:
+        """What its chat template writes in an image's place."""
+        mark = None if self.family is None else self.family.image_mark
+        return self.image_token if mark is None else mark
 
 
 #: From a model's limit on positions, if it has one, and whether it reads images, to its `max_seq`.
@@ -79,12 +86,11 @@ def _find(ctx: msr.StageContext, names: list[str], fit: _Fit) -> Found:
         if not isinstance(checkpoint, Checkpoint):
             raise
         return _through_transformers(ctx, checkpoint, str(reason), fit)
-    image_token, settings = (
-        (design.image_token, design.settings) if isinstance(design, Family) else (None, {})
-    )
+    family = design if isinstance(design, Family) else None
+    image_token, settings = (None, {}) if family is None else (family.image_token, family.settings)
     max_seq, eos = fit(design.max_positions, image_token is not None), checkpoint.end_tokens(settings)
     choose = partial(choose_architecture, ctx, path, design, max_seq)
-    return Found(path, design.shape.vocab, max_seq, eos, image_token, choose, checkpoint.generation())
+    return Found(path, design.shape.vocab, max_seq, eos, image_token, choose, checkpoint.generation(), family)
 
 
 def _fetch(ctx: msr.StageContext, names: list[str]) -> Path:

@@ -1,7 +1,7 @@
 """A family of models, described in parts that every back end runs."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -16,6 +16,7 @@ from msr_llm._model.replies import CallFormat, ThoughtMarks
 from msr_llm._model.rope import reach_of, ropes_of, rotary_of
 from msr_llm._model.stack import LayerInputs, Stack, read_layer, read_mlp, read_qkv
 from msr_llm._model.states import Carry, StateLayer, one_text
+from msr_llm._model.vision import Grid, Vision, grid_positions
 from msr_llm._model.weights import Weights
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -80,7 +81,10 @@ class Family:
     """Whether the family follows a `partial_rotary_factor`."""
     embedding_gain, logit_gain = 1.0, 1.0
     logit_cap: float | None = None
+    vision: ClassVar[type[Vision] | None] = None
+    """Its image encoder, which `llm.vision` runs."""
     image_token: int | None = None
+    """An encoder's embeddings replace this token's. Without it, the checkpoint reads no pictures."""
     image_mark: int | None = None
     """What the chat template writes in a picture's place, if that is not the `image_token`."""
     image_levels = 1
@@ -212,6 +216,10 @@ class Family:
     def rotary(self) -> Rotary:
         """That of the layers which have none of their own."""
         return next(iter(self._rotaries.values()))
+
+    def positions(self, count: int, grids: Sequence[Grid]) -> Tensor | None:
+        """The rotary positions of a prompt with pictures, as `Prompt.positions`. None counts up from 0."""
+        return None if self.rotary().axes is None else grid_positions(count, grids)
 
     def own_rotary(self, index: int) -> Rotary | None:
         """That of the layer's type, unless it is the same as `rotary()`."""

@@ -1,0 +1,1 @@
+"""The stage `llm.vision`, which runs the image encoder that a family declares."""

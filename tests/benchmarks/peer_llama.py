@@ -141,6 +141,8 @@ def write_tokenizer(folder, vocabulary, size, controls, template):
         "gguf_rule": keys.get(f"{prefix}pre"),
         "bos_token": fields["opening"] or None,
         "eos_token": controls[-1],
+        # Some model types' classes would add their own.
+        **dict.fromkeys(("unk_token", "pad_token")),
         "extra_special_tokens": controls,
         "chat_template": template,
     }

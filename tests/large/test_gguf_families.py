@@ -7,6 +7,7 @@ import json
 import random
 import re
 import runpy
+import shutil
 import statistics
 import sys
 from pathlib import Path
@@ -65,12 +66,13 @@ MIXED = {
     "gemma4-e2b, wrapped": {"vocab_size_per_layer_input": 640},
     "gemma4-31b, wrapped": {},
     "gemma4-moe": {},
-    "gpt-oss": {},
+    # llama.cpp rounds the bounds of yarn's ramp, whatever the file says.
+    "gpt-oss": {"rope_parameters": seeded.YARN},
     "lfm2": {},
     "mistral3": {},
-    "ministral3": {},
+    "ministral3": {"rope_parameters": seeded.MINISTRAL3 | {"mscale": 1.0, "mscale_all_dim": 0.5}},
 }
-JOIN = ("--fuse-qkv", "--fuse-gate-up-exps")
+JOINED = {"mixtral": ["--fuse-qkv"], "qwen3.5-moe, wrapped": ["--fuse-qkv", "--fuse-gate-up-exps"]}
 PIECES = [
     *("It's", "WE'LL", "camelCase", "the", "Grüße", "世界", "привет", "🦙", "½", "٣٤", "12345", "3.14"),
     *("नमस्ते", "น้ำ", "q\u0307", "\n" * 40),
@@ -108,6 +110,11 @@ def error(ours, theirs):
     return float((ours - theirs).norm() / theirs.norm())
 
 
+def usual_error(ours, theirs):
+    """Rounding now and then sends a token to another expert, which changes its logits by far more."""
+    return statistics.median(map(error, ours, theirs))
+
+
 def in_torch(path, max_seq):
     checkpoint, place = GgufCheckpoint(path), (torch.device("cpu"), torch.float32)
     family = checkpoint.architecture()
@@ -125,7 +132,9 @@ def in_c(path, max_seq):
 
 def in_llama_cpp(path, max_seq):
     wide = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
-    return llama_cpp.Llama(str(path), n_ctx=max_seq, logits_all=True, verbose=False, **wide)
+    return llama_cpp.Llama(
+        str(path), n_ctx=max_seq, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False, **wide
+    )
 
 
 def logits(path, max_seq, length):
@@ -142,7 +151,8 @@ def logits(path, max_seq, length):
 def assert_same_logits(path, reference_logits, max_seq=256, length=96):
     tokens, exact, native, theirs = logits(path, max_seq, length)
     original = reference_logits(path.parent, tokens)[15::16]
-    errors = error(exact, original), error(exact, theirs), error(native, theirs)
+    rounded = usual_error if any(key.endswith(".expert_count") for key in read_header(path)[0]) else error
+    errors = error(exact, original), error(exact, theirs), rounded(native, theirs)
     print(f"\nto transformers {errors[0]:.1e}, to llama.cpp {errors[1]:.1e}, int8 {errors[2]:.1e}")
     assert errors[0] < 1e-4 and errors[1] < 3e-3 and errors[2] < 0.07
 
@@ -168,13 +178,20 @@ def test_logits_are_those_of_llama_cpp_and_of_transformers(convert, reference_lo
     assert_same_greedy_reply(path)
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [*((name, ()) for name in MIXED), *((name, JOIN) for name in ("mixtral", "qwen3.5-moe, wrapped"))],
-)
-def test_hybrids_and_mixtures_give_the_logits_of_both(mixed_checkpoint, reference_logits, name, options):
+def as_published(folder):
+    """transformers saves Qwen3-VL's experts with their outputs first, and the converter expects them last."""
+    copy = shutil.copytree(folder, folder / "published")
+    tensors = load_file(folder / "model.safetensors")
+    turned = {name: tensor.mT.contiguous() for name, tensor in tensors.items() if ".experts." in name}
+    save_file(tensors | turned, copy / "model.safetensors")
+    return copy
+
+
+@pytest.mark.parametrize(("name", "joined"), [*((it, False) for it in MIXED), *((it, True) for it in JOINED)])
+def test_hybrids_and_mixtures_give_the_logits_of_both(mixed_checkpoint, reference_logits, name, joined):
     folder = mixed_checkpoint(name)
-    path = peer_llama.convert(folder, folder / "model.gguf", "F32", *options)
+    given = as_published(folder) if name == "qwen3-vl-moe" else folder
+    path = peer_llama.convert(given, folder / "model.gguf", "F32", *(JOINED[name] if joined else ()))
     assert_same_logits(path, reference_logits, length=240)
     assert_same_greedy_reply(path)
 
@@ -200,8 +217,7 @@ def test_a_file_with_the_layer_that_guesses_ahead_is_read_without_it(mixed_check
 def test_quantised_experts_give_the_logits_of_llama_cpp(mixed_checkpoint, name, kind):
     folder = mixed_checkpoint(name)
     _, exact, native, theirs = logits(peer_llama.convert(folder, folder / "model.gguf", kind), 256, 240)
-    # Both round their activations to 8 bits, which now and then sends a token to another expert.
-    errors = [statistics.median(map(error, ours, theirs)) for ours in (exact, native)]
+    errors = usual_error(exact, theirs), usual_error(native, theirs)
     print(f"\nto llama.cpp {errors[0]:.1e}, in C {errors[1]:.1e}")
     assert max(errors) < 0.07
 

@@ -67,7 +67,7 @@ MIXED = {
     "gemma4-31b, wrapped": {},
     "gemma4-moe": {},
     # llama.cpp rounds the bounds of yarn's ramp, whatever the file says.
-    "gpt-oss": {"rope_parameters": seeded.YARN},
+    "gpt-oss": {"rope_parameters": seeded.YARN | {"truncate": True}},
     "lfm2": {},
     "mistral3": {},
     "ministral3": {"rope_parameters": seeded.MINISTRAL3 | {"mscale": 1.0, "mscale_all_dim": 0.5}},
@@ -111,7 +111,10 @@ def error(ours, theirs):
 
 
 def usual_error(ours, theirs):
-    """Rounding now and then sends a token to another expert, which changes its logits by far more."""
+    """Rounding now and then sends a token to another expert, which changes its logits by far more.
+
+    llama.cpp rounds too, even with fp32 weights: its GELU is a table in fp16.
+    """
     return statistics.median(map(error, ours, theirs))
 
 
@@ -152,7 +155,7 @@ def assert_same_logits(path, reference_logits, max_seq=256, length=96):
     tokens, exact, native, theirs = logits(path, max_seq, length)
     original = reference_logits(path.parent, tokens)[15::16]
     rounded = usual_error if any(key.endswith(".expert_count") for key in read_header(path)[0]) else error
-    errors = error(exact, original), error(exact, theirs), rounded(native, theirs)
+    errors = error(exact, original), rounded(exact, theirs), rounded(native, theirs)
     print(f"\nto transformers {errors[0]:.1e}, to llama.cpp {errors[1]:.1e}, int8 {errors[2]:.1e}")
     assert errors[0] < 1e-4 and errors[1] < 3e-3 and errors[2] < 0.07
 

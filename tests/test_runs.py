@@ -283,6 +283,30 @@ def test_a_caller_may_catch_a_failure_or_give_up_on_a_run(load):
     assert reply.response.usage_of("text").completion_tokens == 8
 
 
+def test_a_failure_that_its_caller_never_asked_about_fails_the_request(load):
+    @msr.stage
+    def careless(text: str, *, other: msr.Callee) -> str:
+        run = other(text=text)
+        eventually(run.done)
+        return "".join(run.read("text"))
+
+    engine = load({"m": {"runner": "upper"}, "a": calls("careless", "m")}, "a:text", careless)
+    assert engine.generate(text="a").text == "A"
+    with pytest.raises(msr.RequestFailed, match=r"stage 'm' failed.*no good"):
+        engine.generate(text="bad")
+
+
+def test_a_condition_decides_for_all_items_and_each_takes_the_first_source_that_runs(load):
+    stages = {
+        "split": reads("words"),
+        "loud": each("upper", "split:text", when="request:loud"),
+        "all": reads("listed", {"each": ["loud:text", "split:text"], "template": "{item}!"}),
+    }
+    engine = load(stages, "all:data")
+    loud, plain = (engine.generate(text="a b", loud=flag) for flag in (True, False))
+    assert (loud.text, plain.text, plain.response.skipped) == ([["A!"], ["B!"]], [["a!"], ["b!"]], ("loud",))
+
+
 @pytest.mark.parametrize("ending", ["cancel", "timeout"])
 def test_an_ending_reaches_every_run_within_a_step(load, ending):
     late, reasons = collections.Counter(), []
@@ -328,7 +352,7 @@ def test_many_items_do_not_hold_up_a_request_with_one(load, how):
     gate.reached()
     one, _ = ask(engine, "one")
     gate.open()
-    assert one.result(PATIENCE).ok and not many.done()
+    assert one.result(PATIENCE).ok and not many.done() and seen.index("one") < 1000
     assert how != "a list" or seen.index("one") <= 7
 
 

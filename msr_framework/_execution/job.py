@@ -254,9 +254,7 @@ class Job:
     def run_ended(self, run: Run, report: Mapping[str, Any] | None) -> None:
         """Close the run's ports. After the last run, the request is over."""
         self.state.add_busy(run.stage_id, run.busy - run.overlap)
-        ahead = (stage_id for stage_id, own in self.runs.items() if own.phase is not Phase.FINISHED)
-        next_stage = next((self.host_of(stage_id).id for stage_id in ahead), None)
-        self._live.left_stage(self.state, next_stage, had_slot=bool(run.seated_at))
+        self._live.left_stage(self.state, self._next_stage(), had_slot=bool(run.seated_at))
         if self._live.trace is not None and run.queued_at and (run.called or run.stage_id != run.host.id):
             self._live.trace.run(run)
         with self._lock:
@@ -273,6 +271,12 @@ class Job:
             self.conclude()
         elif not run.called:
             self.advance()
+
+    def _next_stage(self) -> str | None:
+        for stage_id, run in self.runs.items():
+            if run.phase is not Phase.FINISHED:
+                return self._stages.hosts[stage_id].id
+        return None
 
     # Its end
 
@@ -305,6 +309,9 @@ class Job:
         now, state, skipped = perf_counter(), self.state, self._branches.skipped
         ran = dict.fromkeys([*self.route.stages, *self._tallies])
         tallies = {s: self._tallies[s] for s in ran if s in self._tallies}
+        writers = dict(self.plan.writers(skipped))
+        if any(self.plan.callees.values()):
+            writers = {name: tuple(s for s in stages if s in ran) for name, stages in writers.items()}
         timings = Timings(
             queued=(state.first_slot or now) - state.submitted,
             first_chunk=dict(state.first_chunk),
@@ -326,10 +333,7 @@ class Job:
                 for stage_id, tally in tallies.items()
                 if tally.usage is not None and (tally.called or stage_id not in skipped)
             },
-            writers={
-                name: tuple(stage_id for stage_id in writers if stage_id in ran)
-                for name, writers in self.plan.writers(skipped).items()
-            },
+            writers=writers,
             timings=timings,
         )
 

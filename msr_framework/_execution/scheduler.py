@@ -239,7 +239,10 @@ class Scheduler:
         if run.fate.ending:
             self._finish(run, run.fate.reason)
         elif answer is _DONE:
-            self._finish(run, FinishReason.COMPLETED)
+            if run.call_failure is not None and not run.catches:
+                # It never asked how that run ended, and may have taken half an answer for the whole.
+                run.fate.end_with(run.call_failure)
+            self._finish(run, run.fate.reason)
         elif answer is _MORE or run.changed:
             run.phase = Phase.READY
             self._ready.append(run)

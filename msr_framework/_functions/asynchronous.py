@@ -102,7 +102,7 @@ class AsyncCaller:
         try:
             async with self._room:
                 if not call.abandoned:
-                    with call.running():
+                    with call:
                         if is_generator:
                             await _iterate(function(inputs), call)
                         else:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -46,15 +45,14 @@ class Call:
     def abandoned(self) -> bool:
         return self._abandoned or self.run.fate.ending
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """Around the function: it is timed, and what it calls is called for this run."""
-        token = calling.set(Calling(self.run, self.stopwatch))
-        try:
-            with self.stopwatch:
-                yield
-        finally:
-            calling.reset(token)
+        calling.set(Calling(self.run, self.stopwatch))
+        self.stopwatch.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stopwatch.__exit__()
+        calling.set(None)
 
     def add(self, result: Any) -> Future[None] | None:
         """Hand over a chunk. If its seat would now pause, gives what to wait for before making the next."""

@@ -69,7 +69,7 @@ def _call(function: Function, call: Call, is_generator: bool) -> None:
     try:
         inputs = call.inputs
         if not call.abandoned:
-            with call.running():
+            with call:
                 if is_generator:
                     _iterate(function(inputs), call)
                 else:

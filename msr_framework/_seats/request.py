@@ -26,6 +26,9 @@ class Failure(NamedTuple):
     code: str | None = None
 
 
+_NO_FAILURE = Failure("", None)
+
+
 class Fate:
     """Whether a request is ending, and why. A called run has one of its own, so that it can end alone.
 
@@ -52,7 +55,7 @@ class Fate:
     @property
     def failure(self) -> Failure:
         """The first one, or one with an empty error."""
-        return self._failures[0] if self._failures else Failure("", None)
+        return self._failures[0] if self._failures else _NO_FAILURE
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
         self._on_cancel.append(callback)

@@ -14,7 +14,7 @@ from .._errors import Refused, choices
 from .._kinds import Input, KindRules, Port
 from .._outcomes import FinishReason
 from .devices import Placement, send
-from .request import Fate, RequestState
+from .request import Failure, Fate, RequestState
 
 _log = logging.getLogger(__name__)
 _numbers = itertools.count(1)
@@ -105,10 +105,10 @@ class Run:
     """
 
     __slots__ = (
-        "_future", "_limiting", "_posted", "_receivers", "beside", "busy", "called", "calls", "changed",
-        "expected", "failure", "fate", "feeds", "held", "host", "in_call", "inputs", "inputs_closed", "item",
-        "job", "number", "on_abandon", "on_end", "overlap", "phase", "prepared", "queued_at", "queues",
-        "rejected", "request", "seat", "seated_at", "skipped", "slot", "stage_id",
+        "_future", "_limiting", "_posted", "_receivers", "beside", "busy", "call_failure", "called", "calls",
+        "catches", "changed", "expected", "failure", "fate", "feeds", "held", "host", "in_call", "inputs",
+        "inputs_closed", "item", "job", "number", "on_abandon", "on_end", "overlap", "phase", "prepared",
+        "queued_at", "queues", "rejected", "request", "seat", "seated_at", "skipped", "slot", "stage_id",
     )  # fmt: skip
 
     def __init__(
@@ -125,6 +125,9 @@ class Run:
         self.feeds: tuple[str, ...] = () if caller is None else caller.feeds
         #: The runs that it has started, until they end.
         self.calls: set[Run] = set()
+        #: The first failure among them, and whether any was raised in its code, to be caught there.
+        self.call_failure: Failure | None = None
+        self.catches = False
         self.phase: str = Phase.ADMITTING
         self.slot: int | None = None
         #: The stage's handle and its view of `queues`, from `admit` to the end.

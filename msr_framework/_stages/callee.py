@@ -203,9 +203,11 @@ class CalledRun(Pending):
         return stopwatch.stopped() if stopwatch else contextlib.nullcontext()
 
     def _end(self, report: Mapping[str, Any] | None) -> None:
+        caller, failure = self._caller.run, self._run.fate.failure
+        if failure.error:
+            caller.call_failure = caller.call_failure or failure
         self._outcome.set_result((report, perf_counter()))
         self._news.tell()
-        caller = self._caller.run
         if self._run.item is not None:
             caller.wake()
         caller.calls.discard(self._run)
@@ -214,6 +216,7 @@ class CalledRun(Pending):
         fate = self._run.fate
         if fate.ending:
             error, stage_id, refused, code = fate.failure
+            self._caller.run.catches |= bool(error)
             cancelled = f"the run of stage '{self._run.stage_id}' was cancelled"
             raise RunFailed(error or cancelled, stage_id, refused=refused, code=code)
 

@@ -4,12 +4,11 @@ import asyncio
 import collections
 import os
 import random
-import sys
 from concurrent.futures import Future
 
 import attrs
 import pytest
-from toys import BLOCKED, DONE, MORE, PATIENCE, CountingChannel, config_of
+from toys import BLOCKED, DONE, MORE, PATIENCE, CountingChannel, config_of, inject, switching_often
 
 import msr_framework as msr
 
@@ -147,10 +146,6 @@ class World:
         return passed + [f"{name}.{request_id}.{index}" for index in range(node.adds)]
 
 
-def inject():
-    raise OSError("injected")
-
-
 async def read(channel, give_up_after):
     chunks = []
     try:
@@ -212,12 +207,7 @@ async def one_graph(seed):
 
 @pytest.mark.parametrize("first", range(0, GRAPHS, 50))
 def test_no_deadlock_false_stall_lost_chunk_or_missing_finish(first):
-    interval = sys.getswitchinterval()
-    # Threads then change places inside the executor's critical lines, where races would be.
-    sys.setswitchinterval(1e-5)
-    try:
+    with switching_often():
         for seed in range(first, first + 50):
             print("seed", seed)
             asyncio.run(one_graph(seed))
-    finally:
-        sys.setswitchinterval(interval)

@@ -7,13 +7,12 @@ import asyncio
 import collections
 import os
 import random
-import sys
 import zlib
 from collections.abc import AsyncIterator, Iterator
 
 import attrs
 import pytest
-from toys import BLOCKED, DONE, MORE, PATIENCE, TEXT, CountingChannel, config_of
+from toys import BLOCKED, DONE, MORE, PATIENCE, TEXT, CountingChannel, config_of, inject, switching_often
 
 import msr_framework as msr
 
@@ -230,10 +229,6 @@ def wire(way, source):
     }[way]
 
 
-def inject():
-    raise OSError("injected")
-
-
 async def read(channel, slow):
     chunks = []
     try:
@@ -308,13 +303,9 @@ async def one_graph(seed):
 
 @pytest.mark.parametrize("first", range(0, GRAPHS, 50))
 def test_order_holds_every_sink_closes_once_and_no_slot_stays_held(first):
-    interval, loaded = sys.getswitchinterval(), 0
-    # Threads then change places inside the executor's critical lines, where races would be.
-    sys.setswitchinterval(1e-5)
-    try:
+    loaded = 0
+    with switching_often():
         for seed in range(first, first + 50):
             print("seed", seed)
             loaded += asyncio.run(one_graph(seed))
-    finally:
-        sys.setswitchinterval(interval)
     assert loaded >= 15

@@ -1,5 +1,7 @@
 """Small stages and topologies for the core's tests."""
 
+import contextlib
+import sys
 import threading
 import time
 
@@ -47,6 +49,21 @@ def raising(error):
         raise error
 
     return method
+
+
+def inject():
+    raise OSError("injected")
+
+
+@contextlib.contextmanager
+def switching_often():
+    """Threads then change places inside the executor's critical lines, where races would be."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def config_of(stages, terminals, lanes=None):

@@ -68,6 +68,8 @@ class Job:
         #: The runs that have not ended, called ones too.
         self._open = set(self.runs.values())
         self._tallies: dict[str, Tally] = {}
+        #: Each stage of the route, and each that was called, to the time of its runs.
+        self._busy = dict.fromkeys(self.runs, 0.0)
         self._final: Response | None = None
         # Lanes that finish runs at once meet here. Re-entrant for a `close()` in a signal handler.
         self._lock = threading.RLock()
@@ -253,11 +255,11 @@ class Job:
 
     def run_ended(self, run: Run, report: Mapping[str, Any] | None) -> None:
         """Close the run's ports. After the last run, the request is over."""
-        self.state.add_busy(run.stage_id, run.busy - run.overlap)
         self._live.left_stage(self.state, self._next_stage(), had_slot=bool(run.seated_at))
         if self._live.trace is not None and run.queued_at and (run.called or run.stage_id != run.host.id):
             self._live.trace.run(run)
         with self._lock:
+            self._busy[run.stage_id] = self._busy.get(run.stage_id, 0.0) + run.busy + run.beside - run.overlap
             if report or run.called:
                 tally = self._tallies.get(run.stage_id) or self._tallies.setdefault(run.stage_id, Tally())
                 tally.add(run.stage_id, report, called=run.called, is_item=run.item is not None)
@@ -307,7 +309,7 @@ class Job:
 
     def _response(self) -> Response:
         now, state, skipped = perf_counter(), self.state, self._branches.skipped
-        ran = dict.fromkeys([*self.route.stages, *self._tallies])
+        ran = dict(self._busy)
         tallies = {s: self._tallies[s] for s in ran if s in self._tallies}
         writers = dict(self.plan.writers(skipped))
         if any(self.plan.callees.values()):
@@ -316,7 +318,7 @@ class Job:
             queued=(state.first_slot or now) - state.submitted,
             first_chunk=dict(state.first_chunk),
             total=now - state.submitted,
-            busy={stage_id: state.busy.get(stage_id, 0.0) for stage_id in ran},
+            busy=ran,
         )
         return Response(
             request_id=self.id,

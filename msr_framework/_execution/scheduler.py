@@ -18,7 +18,7 @@ from .._errors import FunctionError, Refused, RunFailed, describe
 from .._kinds import KindRules, kind_named
 from .._outcomes import FinishReason, Step
 from .._seats.request import Failure
-from .._seats.run import Phase, Run, failure_message, refusal_by
+from .._seats.run import Phase, Run, count_once, failure_message, refusal_by
 from .._seats.seat import Seat
 from .._seats.stopwatch import SideCalls, Stopwatch
 from .._stages.callee import Calling, calling
@@ -345,10 +345,7 @@ class Scheduler:
                 run.in_call = False
                 run.busy += end - start
             if self._shares:
-                # The step counts once for a request, however many of its runs were in it.
-                counted = {(run.request.id, run.stage_id): run for run in cohort}
-                for run in set(cohort).difference(counted.values()):
-                    run.overlap += end - start
+                count_once(cohort, end - start)
             if (trace := self.side_calls.trace) is not None:
                 requests = [run.request.id for run in cohort]
                 trace(f"lane {self.lane.name}", self.id, "step_cohort", requests, start, end)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from time import perf_counter
@@ -16,7 +15,6 @@ from .._outcomes import FinishReason
 from .._reports import Usage
 
 _log = logging.getLogger(__name__)
-_adding_time = threading.Lock()
 
 
 class Failure(NamedTuple):
@@ -99,17 +97,11 @@ class RequestState(Fate):
         self.first_slot: float | None = None
         self.first_chunk: dict[str, float] = {}
         self.progress: dict[str, tuple[float, float]] = {}
-        #: Stage to the time of its calls.
-        self.busy: dict[str, float] = {}
         #: Whether it began as a guess and is not confirmed; and whether it then gave way to other work.
         self.unconfirmed = self.gave_way = False
         # Holds an item while it is a guess. Of a confirmation and a drop, the one that pops it wins.
         self._guess: list[None] = []
         self._await_confirmation: list[Future[None]] = []
-
-    def add_busy(self, stage_id: str, seconds: float) -> None:
-        with _adding_time:
-            self.busy[stage_id] = self.busy.get(stage_id, 0.0) + seconds
 
     @property
     def is_guess(self) -> bool:

@@ -147,10 +147,9 @@ class Run:
         #: Whether the stage has emitted a chunk that its ports do not allow.
         self.rejected = False
         self.queued_at = self.seated_at = 0.0
-        #: The time of its calls on the lane, and the part of it that another run of its request counts.
-        self.busy = self.overlap = 0.0
-        #: The time of its function, beside the lane.
-        self.beside = 0.0
+        #: The time of its calls on the lane; that of its function, beside the lane; and the part of those
+        #: that another run of its request counts.
+        self.busy = self.beside = self.overlap = 0.0
         self.on_abandon: list[Callable[[], object]] = []
         #: Tells the caller, with the run's diagnostics.
         self.on_end: Callable[[Mapping[str, Any] | None], None] | None = None
@@ -368,6 +367,15 @@ def deliver(receivers: Sequence[Receiver], kind: KindRules, chunks: Sequence[Any
             receiver.put(item)
     for receiver in receivers if close else ():
         receiver.close(FinishReason.COMPLETED)
+
+
+def count_once(runs: Sequence[Run], seconds: float) -> None:
+    """A call that they shared counts once for a request's stage, however many of its runs were in it."""
+    counted = set()
+    for run in runs:
+        if (account := (run.request, run.stage_id)) in counted:
+            run.overlap += seconds
+        counted.add(account)
 
 
 def refusal_by(stage_id: str, why: str, code: str | None = None) -> Refused:

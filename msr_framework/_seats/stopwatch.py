@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 
-from .run import Run
+from .run import Run, count_once
 
 #: A row's name, the stage, the call, its request ids, its start and its end.
 TraceCall = Callable[[str, str, str, list[int], float, float], None]
@@ -64,9 +64,8 @@ class Stopwatch:
             return
         for run in self._runs:
             run.beside += end - start
-        # A batch counts once for a request, however many of its runs are in it.
-        for request, stage_id in {(run.request, run.stage_id) for run in self._runs}:
-            request.add_busy(stage_id, end - start)
+        if len(self._runs) > 1:
+            count_once(self._runs, end - start)
         if calls.trace is not None and self._runs:
             ids = [run.request.id for run in self._runs]
             calls.trace(f"{calls.stage_id} call {self._row + 1}", calls.stage_id, self._name, ids, start, end)

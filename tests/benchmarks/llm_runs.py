@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import AsyncIterator
 
+import attrs
 from measure import in_turns, report
 
 import msr_framework as msr
@@ -20,6 +21,25 @@ async def relay(prompt: str, sampling: dict, *, llm: msr.Callee) -> AsyncIterato
         yield piece
 
 
+@attrs.frozen
+class Config:
+    llm: msr.Callee
+
+
+class Relay(msr.IStage):
+    def prepare(self, seat):
+        seat.state = self.ctx.config.llm(**{name: source.value for name, source in seat.inputs.items()})
+
+    def step(self, seat):
+        done = seat.state.done()
+        for piece in seat.state.read("text"):
+            seat.emit("text", piece)
+        return msr.Step.DONE if done else seat.wait()
+
+
+RELAY = msr.Runner("stepped", build=Relay, inputs=relay.inputs, ports=relay.ports, config=Config)
+
+
 def timed(engine, terminal, payloads):
     start = time.perf_counter()
     requests = [
@@ -33,26 +53,28 @@ def timed(engine, terminal, payloads):
 
 if __name__ == "__main__":
     sampling = {"sampling": "request:sampling"}
-    overrides = {
-        "stages.llm.artifact": MODEL,
-        "stages.mapped": {"uses": "llm", "inputs": {"prompt": {"each": "request:prompts"}, **sampling}},
-        "stages.relay": {
-            "runner": "relay",
-            "inputs": {"prompt": "request:prompt", **sampling},
-            "config": {"llm": "llm"},
-        },
-        "terminals.mapped": "mapped:text",
-        "terminals.relayed": "relay:text",
+    calling = {"inputs": {"prompt": "request:prompt", **sampling}, "config": {"llm": "llm"}}
+    stages = {
+        "mapped": {"uses": "llm", "inputs": {"prompt": {"each": "request:prompts"}, **sampling}},
+        "stepped": {"runner": "stepped", **calling},
+        "function": {"runner": "relay", **calling},
+        "apart": {"runner": "relay", "lane": "own", **calling},
     }
+    overrides = {"stages.llm.artifact": MODEL, "lanes.main": {}, "lanes.own": {"device": "cpu", "threads": 1}}
+    for name, stage in stages.items():
+        overrides |= {f"stages.{name}": stage, f"terminals.{name}": f"{name}:text"}
     runners = msr.StageRegistry.discover()
     runners.add(relay)
+    runners.add(RELAY)
     alone = [{"request:prompt": prompt} for prompt in PROMPTS]
     with msr.Engine.load("chat", runners=runners, overrides=overrides) as engine:
         cases = {
             "tokens/s, eight requests": lambda: timed(engine, "text", alone)[0],
             "tokens/s, eight items": lambda: timed(engine, "mapped", [{"request:prompts": PROMPTS}])[0],
             "ms to the first text": lambda: timed(engine, "text", alone[:1])[1],
-            "ms to the first text, through a caller": lambda: timed(engine, "relayed", alone[:1])[1],
+            "  through an IStage": lambda: timed(engine, "stepped", alone[:1])[1],
+            "  through a function": lambda: timed(engine, "function", alone[:1])[1],
+            "  through a function on its own lane": lambda: timed(engine, "apart", alone[:1])[1],
         }
         figures = in_turns(cases, rounds=5, warmups=1)
     report("llm_runs", [{"case": name, "value": value} for name, value in figures.items()])

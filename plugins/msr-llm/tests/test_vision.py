@@ -40,7 +40,7 @@ class Kind:
     options: dict
 
 
-# Heads are 72 wide in the larger published encoders, which is no multiple of a kernel's 16 or 32.
+# Heads of 24, like the 72 of the larger published encoders, are no multiple of a kernel's 16.
 TOWER = {"hidden_size": 48, "intermediate_size": 80, "patch_size": 4}
 LAYERS = {"num_hidden_layers": 2, "num_attention_heads": 2}
 QWEN_TOWER = TOWER | {"depth": 3, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 36}

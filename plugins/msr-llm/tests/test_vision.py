@@ -22,6 +22,7 @@ pytestmark = pytest.mark.slow
 IMAGE, OPEN, CLOSE, VOCAB = 259, 260, 261, 262
 LETTERS = slice(94)
 TEMPLATE = (
+    "{{ bos_token or '' }}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{{ 'MARK' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
     "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

@@ -15,7 +15,7 @@ def picture_settings(keys: Keys, usual: Mapping[str, Any]) -> dict[str, Any]:
     """What a GGUF file needs to read the embeddings of its `mmproj`."""
     if (token := keys.controls.get(IMAGE)) is None:
         return {}
-    levels = range(keys.get("n_deepstack_layers", int, 0))
+    levels = list(range(keys.get("n_deepstack_layers", int, 0)))
     return {"image_token_id": token, "vision_config": {"deepstack_visual_indexes": levels}}
 
 

@@ -1,5 +1,4 @@
-/* Completes an instruction set from its `supported`, `load_halves`, `load_bytes`, `sum_tile`, `dot` and
- * `levels`. */
+/* Completes the kernels from `supported`, `load_halves`, `load_bytes`, `sum_tile`, `dot`, `levels`. */
 #include "attention.h"
 #include "blocks.h"
 #include "draw.h"

@@ -31,8 +31,7 @@ static inline int find_address(PyObject *tensor, void *found) {
     return !PyErr_Occurred();
 }
 
-/* These add the step's functions, and those that are called between torch's operators. Not 0 if that failed.
- */
+/* These add their files' functions to the module. Not 0 if that failed. */
 int add_session(PyObject *module);
 int add_linear(PyObject *module);
 int add_context(PyObject *module);

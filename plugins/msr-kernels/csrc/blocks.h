@@ -3,8 +3,7 @@
  * A tile holds each block of its outputs as planes of TILE values, one for each output: the fp16 scales, the
  * words of packed scales or the byte of an exponent, and then `bits` words for each group. So a vector's
  * lanes are outputs, and no sum runs across lanes. A group's word n holds inputs 4n to 4n + 3, a byte each.
- * Below 8 bits, four words hold the low nibbles of words n and n + 4, and the words after them the higher
- * bits.
+ * Below 8 bits, four words hold the low nibbles of words n and n + 4, and later words the higher bits.
  *
  * The including file defines `dot`, which sums the products of `count` such words with their inputs, and
  * BYTE_OFFSET, which is 128 if it takes 8-bit weights as unsigned and else 0. Its `levels` turns each byte
@@ -13,13 +12,13 @@
 
 enum { MAX_GROUPS = 8, NEAR = 1024, FAR = 16384 };
 
-/* In two stages. The first is pages ahead, because mapped weights have small pages that are slow to look up.
- */
+/* Pages ahead, because mapped weights have small pages that are slow to look up. With AVX-512, one stage
+ * straight into the first cache measured quicker than two. */
 INLINE void fetch_ahead(const int8_t *w, size_t bytes) {
     UNROLL
     for (size_t line = 0; line < bytes; line += 64) {
-        __builtin_prefetch(w + FAR + line, 0, 2);
-        __builtin_prefetch(w + NEAR + line);
+        if (LANES < 16) __builtin_prefetch(w + FAR + line, 0, 2);
+        __builtin_prefetch(w + (LANES < 16 ? NEAR : FAR / 2) + line);
     }
 }
 

@@ -1,5 +1,4 @@
-/* A layer that keeps a state. A task takes some channels, or one head, through all of one request's tokens.
- */
+/* A layer that keeps a state. A task takes some channels, or a head, through all of a request's tokens. */
 #include <string.h>
 
 #include "pass.h"

@@ -104,6 +104,7 @@ void mix_experts(const Pass *pass) {
     project_runs(
         d, &(Projection){d->residual, mixture->experts_norm, GATE, d->inner, expert->width, expert->gate,
                          .rows = tokens, .runs = runs, .lines = d->lines, .copies = p->chosen});
+    /* An Mlp starts with its `gate_up`. */
     for (Run *run = d->runs; run < d->runs + runs; run++) run->matrix = &((const Mlp *)run->matrix)->down;
     project_runs(d, &(Projection){d->inner, NO_NORM, STORE, d->results, d->sizes.hidden,
                                   .rows = tokens * p->chosen, .runs = runs, .copies = 1});

@@ -28,8 +28,7 @@ typedef enum { FP32, BF16, FP16 } Format;
 /* New ones go last, since converted weights are kept with these numbers. */
 typedef enum { INT8, Q4_0, Q4_1, Q8_0, Q4_K, Q5_K, Q6_K, Q5_0, IQ4_NL, IQ4_XS, MXFP4, ENCODINGS } Encoding;
 
-/* One output's block: its scales, in `halves` of 16 bits, `words` of 32 and `bytes`, and `groups` of weights.
- */
+/* One output's block: its scales, in 16-bit `halves`, 32-bit `words` and `bytes`, and its weights. */
 typedef struct {
     int bits, groups, halves, words, bytes;
 } BlockType;
@@ -44,8 +43,7 @@ static const BlockType BLOCK_TYPES[ENCODINGS] = {
 static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                       1,    13,   25,  38,  53,  69,  89,  113};
 
-/* Twice what those of an MXFP4 weight stand for, plus MXFP4_ZERO. Small and unsigned is quickest to multiply.
- */
+/* Twice what those of an MXFP4 weight stand for, plus MXFP4_ZERO: unsigned is quickest to multiply. */
 enum { MXFP4_ZERO = 12 };
 static const int8_t MXFP4_LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 

@@ -1,4 +1,4 @@
-/* The Python module msr_kernels.cpu. It checks every size and index, so that no call can stray. */
+/* The Python module msr_kernels.cpu, and the packing of weights. No call can stray from its buffers. */
 #include "binding.h"
 
 #include <sys/mman.h>

@@ -1,5 +1,4 @@
-/* Shares products among the threads: their inputs are rounded a row at a time, and multiplied a tile at a
- * time. */
+/* Shares products among the threads, which round the inputs by rows and then multiply by tiles. */
 #include <string.h>
 
 #include "pass.h"

@@ -1,6 +1,7 @@
 /* The Python module msr_kernels.cpu, and the packing of weights. No call can stray from its buffers. */
 #include "binding.h"
 
+#include <string.h>
 #include <sys/mman.h>
 
 #include "decoder.h"
@@ -98,11 +99,36 @@ static PyObject *widen(PyObject *module, PyObject *args) {
     return floats;
 }
 
+/* Each block goes through a tile of its own, so that only blocks.h need know what its bits mean. */
+static PyObject *widen_line(PyObject *module, PyObject *args) {
+    Py_buffer line;
+    int encoding, inputs;
+    if (!PyArg_ParseTuple(args, "iy*i", &encoding, &line, &inputs)) return NULL;
+    PyObject *floats = NULL;
+    if (require(line.len && line.len == block_row_bytes(encoding, inputs),
+                "the line does not fit its inputs"))
+        floats = PyBytes_FromStringAndSize(NULL, sizeof(float) * inputs);
+    if (floats) {
+        int length = BLOCK_TYPES[encoding].groups * GROUP;
+        size_t size = row_bytes(encoding, length);
+        _Alignas(64) uint8_t tile[TILE * size];
+        memset(tile, 0, sizeof tile);
+        float *out = (float *)PyBytes_AsString(floats);
+        for (size_t at = 0; at < (size_t)line.len; at += size, out += length) {
+            pack_blocks(encoding, (const uint8_t *)line.buf + at, 1, length, tile);
+            plain_kernels.widen(encoding, (const int8_t *)tile, 0, length, out);
+        }
+    }
+    PyBuffer_Release(&line);
+    return floats;
+}
+
 static PyMethodDef METHODS[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
     {"repack", repack, METH_VARARGS, NULL},
     {"widen", widen, METH_VARARGS, NULL},
+    {"widen_line", widen_line, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -31,6 +31,9 @@ def repack(encoding: int, rows: NDArray[Any], outputs: int, inputs: int, tiles: 
 def widen(encoding: int, tiles: NDArray[Any], output: int, inputs: int, /) -> bytes:
     """One output's weights in fp32, from the tiles that `repack` made."""
 
+def widen_line(encoding: int, line: NDArray[Any], inputs: int, /) -> bytes:
+    """The same from one output's blocks, as GGUF holds them."""
+
 def open(
     instructions: str,
     vocab_hidden_logit_gain_logit_cap: tuple[int, int, float, float],

@@ -23,7 +23,7 @@ from msr_llm._engine.native.plan import Plan
 from msr_llm._model.family import Family
 
 #: Raise it whenever `pack` would give other bytes, since packed weights are kept on disk.
-VERSION = 5
+VERSION = 6
 ENCODINGS = cpu.encodings()
 _FLOAT_KINDS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _CACHE_LINE = 64
@@ -68,27 +68,31 @@ class PackedWeights:
 
 def _lines(packed: Packed, table: Table, vocab: int, gain: float) -> Callable[[int], bytes]:
     """Recent ones are kept, for the reason that `_reader` gives."""
-    read = _reader(table.kind, packed.data[table.start : table.end], vocab, table.width)
+    is_head = table.start < packed.step_bytes
+    read = _reader(table.kind, packed.data[table.start : table.end], vocab, table.width, is_head)
 
     @functools.lru_cache(_RECENT_BYTES // (4 * table.width))
     def line(token: int) -> bytes:
         found = (read(token) * np.float32(gain)).tobytes()
-        packed.release()
+        if not is_head:
+            packed.release()
         return found
 
     return line
 
 
-def _reader(kind: str, table: NDArray[Any], vocab: int, hidden: int) -> Callable[[int], NDArray[np.float32]]:
+def _reader(
+    kind: str, table: NDArray[Any], vocab: int, width: int, in_tiles: bool
+) -> Callable[[int], NDArray[np.float32]]:
     """Each step pushes a library's code out of the caches, so one look-up in torch takes 0.3 ms."""
-    if kind in ENCODINGS:
-        encoding = ENCODINGS.index(kind)
-        return lambda token: np.frombuffer(
-            cpu.widen(encoding, table, range(vocab)[token], hidden), np.float32
-        )
+    encoding = ENCODINGS.index(kind) if kind in ENCODINGS else 0
+    if in_tiles:
+        return lambda token: np.frombuffer(cpu.widen(encoding, table, range(vocab)[token], width), np.float32)
     lines = table.reshape(vocab, -1)
+    if encoding:
+        return lambda token: np.frombuffer(cpu.widen_line(encoding, lines[token], width), np.float32)
     if kind not in _FLOAT_KINDS.values():
-        return lambda token: Blocks(kind, lines[token][None], hidden).widened().numpy()
+        return lambda token: Blocks(kind, lines[token][None], width).widened().numpy()
     if kind == "BF16":
         halves = lines.view(np.uint16)
         return lambda token: (halves[token].astype(np.uint32) << 16).view(np.float32)
@@ -211,7 +215,8 @@ class _Packer:
         for part in parts:
             padded, encoding = _whole_tiles(len(part)), 0
             if isinstance(part, Blocks):
-                encoding = self._add_tiles(part)
+                encoding, tiles = ENCODINGS.index(part.kind), self._take(padded * part.data.shape[1])
+                cpu.repack(encoding, np.ascontiguousarray(part.data), len(part), part.inputs, tiles)
             else:
                 best, inputs = cpu.instruction_sets()[0], part.shape[1]
                 tiles = self._take(padded * inputs)
@@ -221,22 +226,13 @@ class _Packer:
         return start
 
     def add_table(self, table: Matrix) -> Table:
-        """It stays as it was stored, but in tiles where the step knows its blocks."""
+        """It stays as it was stored. In tiles, one line would lie on dozens of pages."""
         start, width = self.used, sizes_of(table)[1]
-        if isinstance(table, Blocks) and table.kind in ENCODINGS:
-            self._add_tiles(table)
-            return Table(start, self.used, table.kind, width)
         kind, lines = (
             (table.kind, table.data) if isinstance(table, Blocks) else (_FLOAT_KINDS[table.dtype], raw(table))
         )
         self._take(lines.size)[:] = lines.reshape(-1)
         return Table(start, start + lines.size, kind, width)
-
-    def _add_tiles(self, blocks: Blocks) -> int:
-        encoding = ENCODINGS.index(blocks.kind)
-        tiles = self._take(_whole_tiles(len(blocks)) * blocks.data.shape[1])
-        cpu.repack(encoding, np.ascontiguousarray(blocks.data), len(blocks), blocks.inputs, tiles)
-        return encoding
 
     def _take_any(self, size: int) -> NDArray[Any]:
         self.layout.append(size > 0)
@@ -258,5 +254,5 @@ def _most_bytes(piece: Piece | Blocks) -> int:
         # Q8_0 is the widest, with two bytes of scale for each group.
         return _whole_tiles(piece.outputs) * (piece.inputs + 2 * piece.inputs // _GROUP + 16)
     if isinstance(piece, Blocks):
-        return _whole_tiles(len(piece)) * int(piece.data.shape[1]) + _CACHE_LINE
+        return piece.data.nbytes + _CACHE_LINE
     return 0 if piece is None else piece.nbytes + _CACHE_LINE

@@ -34,6 +34,15 @@ def test_tensors_are_found_in_one_file_or_in_shards(tmp_path, layout):
     assert torch.equal(tensors.stored("b"), SECOND["b"])
 
 
+def test_one_part_of_a_tensor_is_read_alone(tmp_path):
+    save_shards(tmp_path, index=True)
+    tensors = Tensors(tmp_path)
+    assert tensors.shape("a") == (2, 3)
+    assert torch.equal(tensors.read("a", 3, part=1), FIRST["a"][1])
+    with pytest.raises(ValueError, match=r"a has the shape \(2, 3\), so no part 2"):
+        tensors.stored("a", 2)
+
+
 def test_with_an_index_only_the_shards_that_are_read_are_needed(tmp_path):
     save_shards(tmp_path, index=True)
     (tmp_path / SHARDS["b"]).unlink()

@@ -123,6 +123,14 @@ def test_gpt_oss_holds_its_activation_within_the_limit(
     assert_near(ours, reference_logits(folder, text)[-STEPS:], kind, folder)
 
 
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-e2b", "gemma4-moe", "gpt-oss", "lfm2 with biases"])
+def test_each_kind_of_part_runs_in_torch_in_bf16(family_checkpoint, open_backend, reference_logits, name):
+    folder = family_checkpoint(name)
+    with torch.inference_mode():
+        [(text, ours)] = decode(open_backend(folder, "bf16", 64, 1), [tokens(40)])
+    assert_near(ours, reference_logits(folder, text)[-STEPS:], "cuda", folder)
+
+
 def test_the_stage_runs_each_family_in_the_kernels(backbone, family_folder, device):
     out = testing.run(backbone, REQUEST, artifact=family_folder, device=device, config={"max_seq": 128})
     assert out.diagnostics["backend"] == {"cpu": "native", "cuda": "cuda"}[device]

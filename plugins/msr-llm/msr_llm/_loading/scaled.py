@@ -34,7 +34,8 @@ class Scaled:
     def widened(self) -> Tensor:
         # Spreading the factors over a run takes several times less than looking each up.
         run = next(size for size in (BLOCK, BLOCK // 2, 1) if self._comes_in_runs(size))
-        wide, firsts = self.values.to(torch.float32, copy=True).unflatten(1, (-1, run)), self.groups[::run]
+        wide: Tensor = self.values.to(torch.float32, copy=True).unflatten(1, (-1, run))
+        firsts = self.groups[::run]
         if self.zeros is not None:
             wide -= self.zeros[:, firsts, None]
         return wide.mul_(self.scales[:, firsts, None]).flatten(1)

@@ -325,4 +325,4 @@ def _fields(words: Tensor, bits: int) -> Tensor:
 
 def _signed(fields: Tensor, bits: int) -> Tensor:
     """Each is stored with half its range added."""
-    return (fields - 2 ** (bits - 1)).view(torch.int8)
+    return fields.sub(2 ** (bits - 1)).view(torch.int8)

@@ -183,6 +183,9 @@ class ChatSampling(Sampling):
             asked["top_k"] = 0
         if generation.get("do_sample") and generation.get("min_p"):
             _log.warning("the checkpoint's min_p is not used: it is not one of the sampling keys")
+        for key in ("presence_penalty", "frequency_penalty"):
+            if generation.get(key) and not getattr(self, key):
+                _log.warning("the checkpoint's %s is not used; set config.%s to have it", key, key)
         config = self
         for key, value in asked.items():
             try:
@@ -249,7 +252,7 @@ class Config(Options):
     )
     reasoning: Literal["inline", "separate"] = attrs.field(
         default="separate",
-        metadata={"help": "Whether a <think> section is in the text, or on a port of its own."},
+        metadata={"help": "Whether reasoning is in the text, in <think> tags, or on a port of its own."},
     )
     system_prompt: str | None = attrs.field(
         default=None, metadata={"help": "The system message of a request whose messages bring none."}

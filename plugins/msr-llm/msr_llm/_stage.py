@@ -57,6 +57,7 @@ class Backbone(msr.IStage):
         #: Kept until `prepare`, so that the lane finds each one's grammar compiled.
         self._checked = weakref.WeakKeyDictionary[msr.Seat, Question | None]()
         kept = (shared or ctx.max_batch * model.max_seq) if backend.reuse_multiple < model.max_seq else 0
+        self._keeps_states = getattr(backend, "keeps_states", False)
         ctx.state_limits(msr.Limits(context_tokens=model.max_seq, cache_tokens=kept))
 
     def admit(self, seat: msr.Seat) -> None:
@@ -99,6 +100,8 @@ class Backbone(msr.IStage):
         options, room = question.rules.options, self._max_seq - len(question.prompt)
         reader = Reader(self._questions.tokenizer, question.rules, min(options.max_tokens or room, room))
         prompt, allowed = self._prompt(question, given), reader.allowed if reader.constrained else None
+        if self._keeps_states:
+            prompt = attrs.evolve(prompt, marks=question.branches())
         return _Answer(self._engine.start(prompt, options, partial(_hear, seat, reader), allowed), reader)
 
     def _prompt(self, question: Question, given: Mapping[str, Any]) -> Prompt:

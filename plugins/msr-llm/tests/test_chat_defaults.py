@@ -141,6 +141,7 @@ def test_the_checkpoints_settings_lie_under_the_config_and_the_request(load):
         ({"do_sample": True, "top_k": -1, "repetition_penalty": None}, (1, 0, 1), ""),
         ({"do_sample": True, "temperature": 0.5, "top_k": "many"}, (0.5, 0, 1), "top_k must be"),
         ({"do_sample": True, "min_p": 0.1}, (1, 0, 1), "min_p is not used"),
+        ({"presence_penalty": 1.5}, (0, 0, 1), "set config.presence_penalty"),
     ],
 )
 def test_a_checkpoint_samples_only_if_it_says_so_and_what_is_not_used_is_logged(

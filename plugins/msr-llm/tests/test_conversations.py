@@ -7,7 +7,6 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
-import attrs
 import pytest
 import torch
 from starlette.testclient import TestClient
@@ -16,10 +15,10 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 import msr_framework as msr
 import msr_server
 from msr_framework import testing
-from msr_llm import _stage
 from msr_llm._chat.prompt import ChatTemplate
 from msr_llm._engine.portable.backend import PortableBackend
 from msr_llm._loading.vocabulary import Vocabulary
+from msr_llm.parts import Family
 
 talks = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("talks.py"))))
 say, calling, result = talks.say, talks.calling, talks.result
@@ -193,8 +192,8 @@ def test_a_template_still_leaves_out_the_reasoning_that_opens_an_earlier_reply(l
 
 @pytest.mark.parametrize("tools", [None, talks.TOOLS])
 def test_pictures_in_results_are_read_in_their_places(backbone, roomy, tmp_path, monkeypatch, tools):
-    find, seen = _stage.find_model, []
-    monkeypatch.setattr(_stage, "find_model", lambda ctx: attrs.evolve(find(ctx), image_token=256))
+    seen = []
+    monkeypatch.setattr(Family, "image_token", 256)
     monkeypatch.setattr(
         PortableBackend, "step", lambda _, feeds: seen.extend(feeds) or [258] * feeds[0].sample
     )

@@ -10,9 +10,7 @@ from tokenizers import AddedToken, Tokenizer
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_llm._chat.formats import GENERAL, CallFormat, own_format
 from msr_llm._chat.loops import LoopGuard
-from msr_llm._chat.prompt import ChatTemplate
 from msr_llm._chat.repeats import KeyGuard, Quotes
 from msr_llm._engine.portable.backend import PortableBackend
 
@@ -416,14 +414,3 @@ def test_what_counts_as_a_loop_does_not_depend_on_the_pieces(text, is_loop):
             sent += guard.push(text[start : (start := start + rng.randint(1, 8))], may_end=True)
         assert guard.looping == is_loop
         assert text.startswith(sent) if is_loop else sent + guard.flush() == text
-
-
-def test_a_template_that_writes_no_json_or_shows_no_tools_gets_the_general_format(tiny):
-    def form(template):
-        return own_format(ChatTemplate(tiny, template=template)._render)
-
-    tags = EACH + "<function=" + NAME + "><key>{{ c.function.arguments.probe_key }}</key>{% endfor %}"
-    llama = TEMPLATE.replace("CALLS", FAMILIES["llama"][0])
-    assert form(TEMPLATE.replace("CALLS", tags)) is None
-    assert form(llama.replace("{{ tools | tojson }}", "")) is None
-    assert form(llama) == CallFormat('{"name": "', '", "parameters": ', None, "}") != GENERAL

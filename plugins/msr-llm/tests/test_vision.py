@@ -389,7 +389,9 @@ def test_a_picture_goes_with_a_schema_and_with_tools_and_other_media_are_refused
     with vision_chat(seeing("qwen3.5").folder) as engine:
         ask = functools.partial(engine.generate, image=picture(20, 20), prompt="A cat?")
         assert json.loads(ask(sampling={"json_schema": schema}).text).keys() == {"cat"}
-        (call,) = ask(tools=tools, sampling={"tool_choice": "required"}).tool_calls
+        (call,) = ask(
+            tools=tools, sampling={"tool_choice": "required", "parallel_tool_calls": False}
+        ).tool_calls
         assert call["function"]["name"] == "note" and json.loads(call["function"]["arguments"]).keys() == {
             "cat"
         }

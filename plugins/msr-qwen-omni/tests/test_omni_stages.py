@@ -11,7 +11,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_llm.parts import ChatSampling, Readers, Sampler
+from msr_llm.parts import ChatSampling, Readers, Sampler, ThoughtMarks
 from msr_qwen_omni._config import TalkerConfig
 from msr_qwen_omni._frames import sampling_of
 from msr_qwen_omni._reply import Reply
@@ -187,7 +187,11 @@ def test_reasoning_is_apart_from_the_text_and_is_not_spoken(reference):
     tokenizer = reference.tokenizer.backend_tokenizer
     thought, answer = (tokenizer.encode(it).ids for it in ("<think>Hm</think>", " Hello there"))
     eos = [tokenizer.token_to_id("<|im_end|>")]
-    readers = Readers(SimpleNamespace(tokenizer=tokenizer), tokenizer.get_vocab_size(), eos)
+    readers = Readers(
+        SimpleNamespace(tokenizer=tokenizer, marks=ThoughtMarks("<think>", "</think>")),
+        tokenizer.get_vocab_size(),
+        eos,
+    )
     reply = Reply(tokenizer, readers(answer, ChatSampling().with_options(None), 99), eos)
     chunks, spoken = (
         [*itertools.chain(*it)] for it in zip(*map(reply.take, thought + answer + eos), strict=True)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from msr_llm._chat.formats import GENERAL
+from msr_llm._chat.formats import GENERAL, write_calls
 from msr_llm._chat.messages import Content, Message, Turn, images_in, joined, read_turns
 from msr_llm._chat.tools import Tool
 
@@ -50,7 +50,7 @@ def as_plain_messages(turns: Sequence[Turn], tools: Sequence[Tool]) -> list[Turn
             turn = turn | {"content": _tagged(turn["content"])}
         elif "tool_calls" in turn:
             turn = _without_calls(turn) | {
-                "content": joined(turn["content"], GENERAL.write(turn["tool_calls"]))
+                "content": joined(turn["content"], write_calls(GENERAL, turn["tool_calls"]))
             }
         plain.append(turn)
     return _with_offer(_results_as_user(plain), tools)

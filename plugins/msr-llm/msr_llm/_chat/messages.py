@@ -53,6 +53,11 @@ def images_in(turn: Turn) -> int:
     return 0 if isinstance(turn["content"], str) else turn["content"].count(None)
 
 
+def system_messages(turns: Sequence[Turn]) -> int:
+    """How many come first."""
+    return next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+
+
 def joined(*contents: Content) -> Content:
     """With an empty line between them."""
     parts: list[str | None] = []

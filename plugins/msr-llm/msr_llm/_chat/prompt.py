@@ -1,5 +1,6 @@
 """Renders messages as tokens, with the checkpoint's own tokenizer and chat template."""
 
+import functools
 import inspect
 import itertools
 import os
@@ -12,14 +13,19 @@ from typing import Any
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
+from msr_llm._chat.formats import write_calls
+from msr_llm._chat.learning import learn_thinking
+from msr_llm._chat.marks import MARKER, THINK, squeezed
 from msr_llm._chat.messages import Content, Message, Turn, images_in, too_long
 from msr_llm._chat.shapes import as_one_message, fitted
 from msr_llm._config import EFFORTS, THINKING_LEVELS, ChatSampling
 from msr_llm._loading.vocabulary import read_vocabulary
+from msr_llm._model.replies import CallFormat, ThoughtMarks
 
 # Prose has about four characters a token. Past this many, a prompt is refused without being tokenised.
 MAX_CHARACTERS_PER_TOKEN = 32
-THINK, END_THINK = "<think>", "</think>"
+#: The characters at the end of a prompt in which a template may open or close the reasoning.
+ENDING = 128
 # Marks where tokenising starts afresh. No valid text holds a lone surrogate. A template may write it escaped.
 _CUT, _ESCAPED_CUT = "\ud800", r"\ud800"
 _CUTS = re.compile(f"{_CUT}|{re.escape(_ESCAPED_CUT)}")
@@ -27,6 +33,7 @@ _CUTS = re.compile(f"{_CUT}|{re.escape(_ESCAPED_CUT)}")
 _LEADS = ("\n", "0", "\ue000")
 # A template that is meant only for tools fails unless it is given an empty list of them, in its own way.
 _NO_TOOLS: tuple[Mapping[str, Any], ...] = ({}, {"tools": []}, {"functions": "[]", "datetime": ""})
+_GREETING = "Hi there"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
 _BARRED = re.compile(r"<[|｜].+[|｜]>")
@@ -35,8 +42,15 @@ _BARRED = re.compile(r"<[|｜].+[|｜]>")
 class ChatTemplate:
     """Safe to use from several threads."""
 
-    def __init__(self, folder: Path, image_token: int | None = None, *, template: str | None = None) -> None:
-        """`folder` may also be a GGUF file."""
+    def __init__(
+        self,
+        folder: Path,
+        image_token: int | None = None,
+        *,
+        template: str | None = None,
+        marks: ThoughtMarks | None = None,
+    ) -> None:
+        """`folder` may also be a GGUF file. `marks` replace those learned, if the template has them."""
         vocabulary = read_vocabulary(folder)
         if not (source := vocabulary.template if template is None else template):
             raise ValueError(f"{folder} has no chat template; use the model's instruction-tuned checkpoint")
@@ -51,20 +65,30 @@ class ChatTemplate:
         self.eos: int | None = None if eos is None else self.tokenizer.token_to_id(eos)
         self._placeholder = None if image_token is None else self.tokenizer.id_to_token(image_token)
         self._source = str(source)
+        self._levels: dict[tuple[str, str], str | None] = {}
+        # Trying one renders, which reads these.
+        self._no_tools: Mapping[str, Any] = {}
+        self._wants_parts = False
+        if self._placeholder is not None:
+            self._wants_parts = not any(_GREETING in self._greeted(**it) for it in _NO_TOOLS)
+        self._no_tools = next((it for it in _NO_TOOLS if self._greeted(**it)), {})
+        learned = learn_thinking(self._render, self._thinking("high"))
+        self._thought_in_content = learned is not None and learned.in_content
+        if marks is None or not all(it in self._source for it in _tags(marks)):
+            marks = learned.marks if learned else None
+        #: How the model sets its reasoning apart.
+        self.marks = marks or THINK
+        self._reasons = marks is not None or THINK.closing in self._source
         controls = self._controls()
         # Templates drop all that comes before the end of reasoning, even where a message only speaks of it.
-        hidden = [*controls, _ESCAPED_CUT, *[END_THINK] * (END_THINK in self._source)]
-        self._control = re.compile(_any_of(hidden))
+        tags = _tags(self.marks) if self._reasons else []
+        self._control = re.compile(_any_of({*controls, _ESCAPED_CUT, *tags}))
         # These find a control token in what the normalizer makes of a text, such as full-width brackets.
         added = self.tokenizer.get_added_tokens_decoder().values()
         finds = isinstance(self.tokenizer.model, models.Unigram) or any(
             it.normalized for it in added if it.content in controls
         )
         self._normalizer = self.tokenizer.normalizer if finds else None
-        self._levels: dict[tuple[str, str], str | None] = {}
-        # Trying one renders, which reads this.
-        self._no_tools: Mapping[str, Any] = {}
-        self._no_tools = next(filter(self._takes, _NO_TOOLS), {})
 
     def encode(
         self,
@@ -100,6 +124,7 @@ class ChatTemplate:
         max_seq: int,
         images: Sequence[str],
         sampling: ChatSampling,
+        calls_in_content: CallFormat | None = None,
         /,
         **options: Any,
     ) -> str:
@@ -110,20 +135,44 @@ class ChatTemplate:
             sum(map(len, images)) + _characters([[turn["content"] for turn in turns], options]), max_seq
         )
         waiting = iter(images)
-        turns = [self._as_text(turn) | self._own_thought(turn) for turn in turns]
+        turns = [self._for_template(turn, calls_in_content) for turn in turns]
         if self._placeholder is None:
             for turn in turns:
                 if not isinstance(turn["content"], str):
                     turn["content"] = "".join(next(waiting) if it is None else it for it in turn["content"])
         text = self._render_whole(turns, self._as_text(options))
         _check_size(len(text), max_seq)
-        opens = text.rstrip().endswith(THINK) and not options.get("continue_final_message")
-        if opens and sampling.reasoning_effort == "none":
-            # Some templates have no switch, and open the section in every prompt.
-            text += f"\n{END_THINK}\n\n"
+        if sampling.reasoning_effort == "none" and not options.get("continue_final_message"):
+            text += self._end_of_thought(text)
         if self._placeholder is None:
             return text
         return re.sub(re.escape(self._placeholder), lambda _: next(waiting, ""), text)
+
+    def _end_of_thought(self, prompt: str) -> str:
+        """What leaves no room to reason, where the template has no switch for that."""
+        marks = self.marks
+        if opens_thought(prompt, marks):
+            return marks.closing + marks.again if marks.answer else f"\n{marks.closing}\n\n"
+        if self._may_think(prompt) and self._always_thinks:
+            return marks.opening + marks.closing + marks.again
+        return ""
+
+    @functools.cached_property
+    def _always_thinks(self) -> bool:
+        """Its least effort is still some, or it tells the model to reason whatever it is given."""
+        variables = self._thinking("none")
+        levels = {variables[name] for name in THINKING_LEVELS if name in variables}
+        if self.marks.again and levels & set(EFFORTS[1:]):
+            return True
+        return self._reasons and self.marks.opening in self._greeted(**variables)
+
+    def _may_think(self, prompt: str) -> bool:
+        marks = self.marks
+        # Where replies have headings, what closes a thought may close the user's turn too.
+        ends = (
+            (marks.opening + marks.closing + marks.again, marks.answer) if marks.answer else (marks.closing,)
+        )
+        return self._reasons and not squeezed(prompt[-ENDING:]).endswith(tuple(map(squeezed, ends)))
 
     def _render_whole(self, turns: list[Turn], options: Mapping[str, Any]) -> str:
         def render(turns: list[Turn]) -> str:
@@ -144,7 +193,13 @@ class ChatTemplate:
 
     def _render(self, turns: Sequence[Turn], /, **options: Any) -> str:
         if self._placeholder is not None:
-            turns = [turn | {"content": _as_parts(turn["content"])} for turn in turns]
+            # Some would print a list of parts as Python does, where they expect no image.
+            turns = [
+                turn | {"content": _as_parts(turn["content"])}
+                if self._wants_parts or images_in(turn)
+                else turn
+                for turn in turns
+            ]
         options = {"add_generation_prompt": not options.get("continue_final_message")} | options
         options |= {name: value for name, value in self._no_tools.items() if options.get(name) is None}
         try:
@@ -177,24 +232,32 @@ class ChatTemplate:
         if (variable, effort) not in self._levels:
             at = EFFORTS.index(effort)
             near = sorted(EFFORTS, key=lambda it: (it == "none" != effort, abs(EFFORTS.index(it) - at)))
+            # A template may take any word, but its model knows those that it names and the usual three.
+            named = re.findall(r"""['"](\w+)['"]""", self._source)
+            if not set(EFFORTS[1:]).isdisjoint(named):
+                near.sort(
+                    key=lambda it: it not in (*named, "low", "medium", "high") or it == "none" != effort
+                )
             if effort == "none":
-                # A template may take any word, and yet reason unless it gets its own for the least.
-                named = re.findall(r"""['"](\w+)['"]""", self._source)
                 near = [it for it in ("none", "no_think", "minimal", "low") if it in named] + near
-            self._levels[variable, effort] = next((it for it in near if self._takes({variable: it})), None)
+            self._levels[variable, effort] = next(
+                (it for it in near if self._greeted(**{variable: it})), None
+            )
         return self._levels[variable, effort]
 
-    def _takes(self, variables: Mapping[str, Any]) -> bool:
+    def _greeted(self, **variables: Any) -> str:
+        """The prompt for a greeting, or nothing if the template refuses these variables."""
         try:
-            self._render([{"role": "user", "content": "Hi"}], **variables)
+            return self._render([{"role": "user", "content": _GREETING}], **variables)
         except ValueError:
-            return False
-        return True
+            return ""
+
+    def _tokens(self, text: str) -> list[int]:
+        first, *rest = _CUTS.split(text)
+        return self._ids([first])[0] + [token for piece in self._going_on(rest) for token in piece]
 
     def _tokenize(self, text: str, max_seq: int) -> list[int]:
-        first, *rest = _CUTS.split(text)
-        tokens = self._ids([first])[0] + [token for piece in self._going_on(rest) for token in piece]
-        if not tokens:
+        if not (tokens := self._tokens(text)):
             raise ValueError("the model's chat template gives no text for these messages")
         if len(tokens) >= max_seq:
             raise too_long(f"the prompt has {len(tokens)} tokens", max_seq)
@@ -252,18 +315,35 @@ class ChatTemplate:
             ]
         return _CUT.join(pieces)
 
-    def _own_thought(self, turn: Turn) -> Turn:
+    def _for_template(self, turn: Turn, calls_in_content: CallFormat | None) -> Turn:
         """Lets the template find a reply's reasoning, to show it or not, as its model expects."""
+        own: Turn = self._as_text(turn)
         if turn["role"] != "assistant":
-            return {}
-        own: Turn = {}
-        if turn["content"].lstrip().startswith(THINK):
-            space, _, rest = turn["content"].partition(THINK)
-            thought, end, answer = rest.partition(END_THINK)
-            own["content"] = space + THINK + self._as_text(thought) + end + self._as_text(answer)
-        if "reasoning_content" in turn and "reasoning_content" not in self._source:
-            own |= dict.fromkeys(("reasoning", "thinking"), self._as_text(turn["reasoning_content"]))
+            return own
+        if turn["content"].lstrip().startswith(THINK.opening):
+            space, _, rest = turn["content"].partition(THINK.opening)
+            thought, end, answer = rest.partition(THINK.closing)
+            thought, answer = self._as_text([thought, answer])
+            if self.marks == THINK:
+                own["content"] = space + THINK.opening + thought + end + answer
+            elif end:
+                own |= {"content": answer.lstrip(), "reasoning_content": thought.strip()}
+        if calls_in_content is not None and "tool_calls" in own:
+            own["content"] += write_calls(calls_in_content, own.pop("tool_calls"))
+        if (thought := own.get("reasoning_content")) is not None:
+            if self._thought_in_content:
+                own["content"] = self.marks.opening + thought + self.marks.closing + own["content"]
+            elif "reasoning_content" not in self._source:
+                own |= dict.fromkeys(("reasoning", "thinking"), thought)
         return own
+
+
+def opens_thought(prompt: str, marks: ThoughtMarks) -> bool:
+    return prompt[-ENDING:].rstrip().endswith(marks.opening.strip())
+
+
+def _tags(marks: ThoughtMarks) -> list[str]:
+    return MARKER.findall(marks.opening + marks.closing)
 
 
 def _check_size(characters: int, max_seq: int) -> None:
@@ -273,7 +353,7 @@ def _check_size(characters: int, max_seq: int) -> None:
 
 def _as_parts(content: Content) -> list[dict[str, str]]:
     parts = [content] if isinstance(content, str) else content
-    return [{"type": "image"} if part is None else {"type": "text", "text": part} for part in parts]
+    return [{"type": "text", "text": it} if isinstance(it, str) else it or {"type": "image"} for it in parts]
 
 
 def _characters(value: Any) -> int:

@@ -4,26 +4,29 @@ import functools
 import json
 import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 import msr_framework as msr
-from msr_llm._chat.formats import GENERAL, ID_LENGTH, CallFormat, own_format
+from msr_llm._chat.branches import branches
+from msr_llm._chat.formats import GENERAL, ID_LENGTH
 from msr_llm._chat.general import as_plain_messages
 from msr_llm._chat.images import image_texts
+from msr_llm._chat.learning import learn_calling
+from msr_llm._chat.marks import THINK, split
 from msr_llm._chat.messages import Turn, images_in, read_turns
-from msr_llm._chat.prompt import END_THINK, THINK, ChatTemplate
-from msr_llm._chat.reader import Reader, Rules
-from msr_llm._chat.rules import Rulebook
+from msr_llm._chat.prompt import ENDING, ChatTemplate, opens_thought
+from msr_llm._chat.reader import Reader
+from msr_llm._chat.rules import Rulebook, Rules
 from msr_llm._chat.tools import Tool, callable_tools, read_tools
 from msr_llm._config import ChatSampling, Config, Options
 from msr_llm._loading.load import Found
+from msr_llm._model.family import Family
+from msr_llm._model.replies import CallFormat
 
 _log = logging.getLogger("msr_llm")
-#: The characters at the end of a prompt in which a template may open the reasoning.
-_ENDING = 32
 _SPOKEN = ("transcript", "prompt", "image_text")
 _USABLE_ID = re.compile(f"[A-Za-z0-9]{{{ID_LENGTH}}}")
 
@@ -33,6 +36,8 @@ class Question:
     prompt: list[int]
     images: list[str]
     rules: Rules
+    branches: Callable[[], list[int]]
+    """Finds the lengths at which later prompts are likely to part from this one."""
 
 
 class Questions:
@@ -40,11 +45,19 @@ class Questions:
 
     def __init__(self, model: Found, config: Config, slots: int) -> None:
         self._model, self._config = model, config.with_checkpoint(model.generation)
-        template = self._template = ChatTemplate(model.folder, model.image_mark)
-        self.tokenizer = template.tokenizer
-        self.eos = frozenset(t for t in model.eos | {template.eos} if t is not None and 0 <= t < model.vocab)
+        family = model.family or Family
+        template = self._template = ChatTemplate(model.folder, model.image_mark, marks=family.thought_marks)
+        self.tokenizer, marks = template.tokenizer, template.marks
+        named = {t for t in model.eos | {template.eos} if t is not None and 0 <= t < model.vocab}
+        ends = {self.tokenizer.id_to_token(token) or "": token for token in named}
+        # A file may take what ends one of a reply's messages for the end of the reply.
+        within = {ends[it] for it in split(marks.closing + marks.again, set(filter(None, ends)))[1::2]}
+        self.eos = frozenset(named - (within - {ends.get(marks.answer_end)}) or named)
+        added = {token.content for token in self.tokenizer.get_added_tokens_decoder().values()}
+        last = [text for text, token in ends.items() if text and token in self.eos]
+        self._calling = learn_calling(template._render, marks, family.call_format, added, last)
         template._check_variables(config.template)
-        self._rulebook = Rulebook(self.tokenizer, model.vocab, self.eos)
+        self._rulebook = Rulebook(self.tokenizer, model.vocab, self.eos, marks)
         # `admit` tokenises on the caller's thread, which spares the lane from doing it again.
         self._tokenize = functools.lru_cache(4 * slots)(template._tokenize)
 
@@ -92,10 +105,6 @@ class Questions:
             return None
         return self._question(turns, images, read_tools(given.get("tools")), options)
 
-    @functools.cached_property
-    def _own_format(self) -> CallFormat | None:
-        return own_format(self._template._render)
-
     def _conversation(
         self, turns: list[Turn], given: Mapping[str, Any], images: int, user_turn: bool
     ) -> list[Turn]:
@@ -120,44 +129,59 @@ class Questions:
                 "continue_final_message cannot go with json_schema, or with a call that is required"
             )
         uses_tools = bool(tools) or any("tool_calls" in turn for turn in turns)
-        text, form = self._text(turns, images, tools if allowed else [], uses_tools, options)
+        shown = tools if allowed else []
+        text, form = self._text(turns, images, shown, uses_tools, options)
         prompt = list(self._tokenize(text, self._model.max_seq))
         if max(prompt) >= self._model.vocab:
             raise ValueError(
                 f"the tokenizer gives token {max(prompt)}, but the model has only {self._model.vocab}"
             )
-        ending = turns[-1]["content"] if continues else text[-_ENDING:]
+        said = turns[-1]["content"] if continues else ""
+        in_thought = THINK.opening in said and THINK.closing not in said and self._template.marks == THINK
         rules = self._rulebook.rules(
             options,
-            allowed,
             form,
+            tools,
+            allowed,
             must_call=must_call,
             context=prompt[-4:] if continues else [],
-            in_thought=_opens_thought(ending),
-            may_think=END_THINK in self._template._source and END_THINK not in ending,
+            in_thought=in_thought if continues else opens_thought(text, self._template.marks),
+            may_think=self._template._may_think(text),
             separate_reasoning=self._config.reasoning == "separate",
         )
-        return Question(prompt, images, rules)
+
+        def write(others: list[Turn]) -> str:
+            own = images[len(images) - sum(map(images_in, others)) :]
+            asking = attrs.evolve(options, continue_final_message=continues and others[-1] is turns[-1])
+            try:
+                return self._text(others, own, shown, uses_tools, asking)[0]
+            except ValueError:
+                return ""
+
+        return Question(
+            prompt, images, rules, lambda: branches(turns, text, prompt, write, self._template._tokens)
+        )
 
     def _text(
         self, turns: list[Turn], images: Sequence[str], tools: list[Tool], uses_tools: bool, options: Options
     ) -> tuple[str, CallFormat | None]:
         """The prompt, and the format of calls in it."""
 
-        def text(turns: list[Turn], **variables: Any) -> str:
+        def text(turns: list[Turn], written: CallFormat | None = None, **variables: Any) -> str:
             if options.continue_final_message:
                 variables["continue_final_message"] = True
-            return self._template._text(turns, self._model.max_seq, images, options, **variables)
+            return self._template._text(turns, self._model.max_seq, images, options, written, **variables)
 
+        own, in_content = self._calling or (None, False)
         if not uses_tools:
-            return text(turns), None
+            return text(turns), own if own and self._rulebook.is_never_text(own) else None
         try:
             tools = json.loads(json.dumps(tools, default=dict))
         except (TypeError, RecursionError) as error:
             raise ValueError(f"tools must be plain JSON: {error}") from None
-        if (own := self._own_format) is not None:
+        if own is not None:
             try:
-                return text(_with_usable_ids(turns), tools=tools or None), own
+                return text(_with_usable_ids(turns), own if in_content else None, tools=tools or None), own
             except msr.Refused:
                 raise
             except ValueError as error:
@@ -169,29 +193,17 @@ class Readers:
     """Makes a `Reader` for each reply of a stage that has no tools."""
 
     def __init__(self, template: ChatTemplate, vocab: int, eos: Collection[int]) -> None:
-        self._tokenizer, self._rulebook = (
-            template.tokenizer,
-            Rulebook(template.tokenizer, vocab, frozenset(eos)),
-        )
+        self._tokenizer, self._marks = template.tokenizer, template.marks
+        self._rulebook = Rulebook(template.tokenizer, vocab, frozenset(eos), template.marks)
 
     def __call__(self, prompt: Sequence[int], sampling: ChatSampling, room: int) -> Reader:
         """`room` is how many tokens the context has left. Reasoning is set apart from the text."""
-        ending = self._tokenizer.decode(list(prompt[-_ENDING:]), skip_special_tokens=False)[-_ENDING:]
-        rules = self._rulebook.rules(
-            Options(**{field.name: getattr(sampling, field.name) for field in attrs.fields(ChatSampling)}),
-            [],
-            None,
-            must_call=False,
-            context=[],
-            in_thought=_opens_thought(ending),
-            may_think=False,
-            separate_reasoning=True,
+        ending = self._tokenizer.decode(list(prompt[-ENDING:]), skip_special_tokens=False)
+        options = Options(
+            **{field.name: getattr(sampling, field.name) for field in attrs.fields(ChatSampling)}
         )
+        rules = self._rulebook.rules(options, None, in_thought=opens_thought(ending, self._marks))
         return Reader(self._tokenizer, rules, min(sampling.max_tokens or room, room))
-
-
-def _opens_thought(ending: str) -> bool:
-    return THINK in ending and END_THINK not in ending
 
 
 def _with_usable_ids(turns: Sequence[Turn]) -> list[Turn]:

@@ -44,9 +44,11 @@ class LooseScanner(Scanner):
     def __init__(self, strings: Sequence[str]) -> None:
         self._given = {"".join(string.split()): string for string in strings}
         super().__init__(sorted(self._given))
-        self._first = re.compile("|".join({r"\s*" + re.escape(it[0]) for it in self._given}) or "(?!)")
+        self._first = re.compile("|".join({r"\s*" + re.escape(it[0]) for it in self._given}))
 
     def push(self, fresh: str, may_match: bool = True) -> Scanned:
+        if not self._strings:
+            return Scanned(fresh)
         text, self._held = self._held + fresh, ""
         for first in self._first.finditer(text):
             start, seen = first.start(), ""

@@ -383,7 +383,7 @@ class _Reading:
         return "allOf" not in shape or self._trial(shape).takes(value)
 
     def _keys(self, patterns: Mapping[str, bool], taken: Sequence[str] = ()) -> Trial:
-        return self._trial(scalars.keys_matching(patterns, taken))
+        return self._trial(scalars.in_quotes(scalars.keys_matching(patterns, taken)))
 
     def _trial(self, part: Scalar | str) -> Trial:
         self._budget.check()

@@ -9,7 +9,7 @@ import itertools
 import re
 from collections.abc import Callable, Sequence
 
-from msr_llm._chat.messages import Content, Turn, joined
+from msr_llm._chat.messages import Content, Turn, joined, system_messages
 
 #: For a turn that a template insists on, and nobody took.
 _NO_WORDS = {"user": "...", "assistant": "OK.", "system": "...", "tool": "(nothing)"}
@@ -63,11 +63,17 @@ def _fault(turns: Sequence[Turn], render: Render) -> str:
         return turn
 
     try:
-        shown = set(_MARK.findall(render(list(map(marked, turns)))))
+        copy = list(map(marked, turns))
+        shown = {made: at for at, made in enumerate(_MARK.findall(render(copy)))}
     except ValueError as error:
         return str(error)
-    lost = next((role for made, role in owners.items() if made not in shown), None)
-    return f"the model's chat template leaves out a message of the role {lost!r}" if lost else ""
+    if lost := next((role for made, role in owners.items() if made not in shown), None):
+        return f"the model's chat template leaves out a message of the role {lost!r}"
+    for earlier, turn in itertools.pairwise(copy):
+        said, result = (shown.get(str(it["content"])) for it in (earlier, turn))
+        if "tool_calls" in earlier and turn["role"] == "tool" and said and result and said > result:
+            return "the model's chat template puts the words beside a call after its result"
+    return ""
 
 
 def _repaired(turns: list[Turn], repairs: Sequence[_Repair]) -> list[Turn]:
@@ -84,35 +90,30 @@ def _is_blank(content: Content) -> bool:
     return isinstance(content, str) and not content.strip()
 
 
-def _opening(turns: Sequence[Turn]) -> int:
-    """How many system messages come first."""
-    return next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
-
-
 def _one(turns: Sequence[Turn]) -> Turn:
     return turns[-1] | {"content": joined(*(turn["content"] for turn in turns))}
 
 
 def _no_system_role(turns: list[Turn]) -> list[Turn]:
-    if not (count := _opening(turns)):
+    if not (count := system_messages(turns)):
         return turns
     count += count < len(turns) and turns[count]["role"] == "user"
     return [_one(turns[:count]) | {"role": "user"}, *turns[count:]]
 
 
 def _one_opening(turns: list[Turn]) -> list[Turn]:
-    count = _opening(turns)
+    count = system_messages(turns)
     return [_one(turns[:count]), *turns[count:]] if count else turns
 
 
 def _no_later_system(turns: list[Turn]) -> list[Turn]:
     """Each stays where it was said: to move it to the top would change the prompt's start."""
-    count = _opening(turns)
+    count = system_messages(turns)
     return turns[:count] + [it | {"role": "user"} if it["role"] == "system" else it for it in turns[count:]]
 
 
 def _user_first(turns: list[Turn]) -> list[Turn]:
-    count = _opening(turns)
+    count = system_messages(turns)
     if count < len(turns) and turns[count]["role"] == "user":
         return turns
     return [*turns[:count], _filler("user"), *turns[count:]]

@@ -34,7 +34,7 @@ class Object:
     named: dict[str, Value]
     required: frozenset[str]
     others: list[tuple[str | Value, Value]]
-    """The keys that have no name, as a terminal or as a string's shape, with their values."""
+    """The keys that have no name, as a terminal without quotes or as a string's shape, with their values."""
     least: int
     most: int
     """These two count the keys that are not required."""

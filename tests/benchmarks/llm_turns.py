@@ -38,7 +38,9 @@ class Msr:
             {"request:messages": messages, "request:sampling": sampling}, self._msr.Sinks(text=channel)
         )
         try:
-            yield from channel
+            # Not `yield from`, which would close the channel with this generator.
+            for piece in channel:  # noqa: UP028
+                yield piece
         except GeneratorExit:
             request.cancel()
         response = request.result()

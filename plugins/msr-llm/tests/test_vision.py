@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import shutil
 
 import attrs
@@ -312,14 +313,23 @@ def vision_chat(folder, device="cpu", precision="auto", changes=(), **llm):
 def record_logits(engine):
     """Makes the back end greedy over the letters. It notes, by prompt, the logits of each token's choice."""
     backend, noted, rows = engine.stage("llm")._engine._backend, {}, {}
-    begin = backend.begin
+    begin, draw, on_gpu = backend.begin, backend.step, backend.name == "cuda"
+    if on_gpu:
+        # It then reads only what it is fed, and keeps the logits of a row that is constrained.
+        backend._least_to_run_ahead = math.inf
 
-    def noting_begin(row, prompt, *rest):
+    def noting_begin(row, prompt, sampling, eos, constrained):
         rows[row] = noted[tuple(prompt)] = []
-        begin(row, prompt, *rest)
+        begin(row, prompt, sampling, eos, constrained or on_gpu)
+
+    def forward(feeds):
+        if not on_gpu:
+            return backend.forward(feeds)
+        draw(feeds)
+        return [backend._sampler._kept[feed.row] for feed in feeds if feed.sample]
 
     def step(feeds):
-        lines = [line.float().cpu().clone() for line in backend.forward(feeds)]
+        lines = [line.float().cpu().clone() for line in forward(feeds)]
         for feed, line in zip((it for it in feeds if it.sample), lines, strict=True):
             rows[feed.row].append(line)
         return [int(line[LETTERS].argmax()) for line in lines]

@@ -53,6 +53,8 @@ def test_embeddings_and_logits_are_transformers(make_checkpoint, encoder, tmp_pa
     sizes = {} if "gemma" in name else {"size": {"shortest_edge": 70 * 64, "longest_edge": 70 * 64}}
     getattr(transformers, kind.processor)(**kind.options | sizes).save_pretrained(folder)
     peer_llama.convert(folder, tmp_path / "model.gguf", "F32")
+    # As published. Without it the converter would be told to leave that layer out, which is only for text.
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"mtp_num_hidden_layers": 1}))
     peer_llama.convert(folder, tmp_path / "mmproj-model.gguf", "F32", "--mmproj")
 
     reference, images = vision.Reference(folder, kind), [vision.picture(200, 130), vision.picture(90, 140, 1)]

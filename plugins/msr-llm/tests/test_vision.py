@@ -206,8 +206,11 @@ def test_the_default_precision_is_close_and_a_second_start_reads_no_weights(
 ):
     reference, inputs = seeing(name), {"image": picture(200, 130)}
     first = testing.run(encoder, inputs, artifact=reference.folder, device=device)
-    assert_encodes(first, *reference.encode(inputs["image"]), tolerance=0.1)
+    wanted = reference.encode(inputs["image"])
+    assert_encodes(first, *wanted, tolerance=0.1)
     if device == "cpu":
+        as_on_a_gpu = testing.run(encoder, inputs, artifact=reference.folder, config={"precision": "bf16"})
+        assert_encodes(as_on_a_gpu, *wanted, tolerance=0.1)
         monkeypatch.delattr("msr_framework.modeling.Tensors.stored")
         second = testing.run(encoder, inputs, artifact=reference.folder)
         assert torch.equal(first.values["embeds"], second.values["embeds"])

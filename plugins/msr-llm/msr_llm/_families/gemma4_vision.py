@@ -94,7 +94,7 @@ class Gemma4Vision(Vision):
 
         def embed(tiles: Tensor) -> Tensor:
             x = patches(squares(2 * (tiles - 0.5), patch).flatten(3))
-            return x + (across[: x.shape[2]] + down[: x.shape[1], None])
+            return x.add_(across[: x.shape[2]] + down[: x.shape[1], None])
 
         blocks = [
             self._block(weights, f"encoder.layers.{n}.") for n in range(self.count("num_hidden_layers"))
@@ -109,7 +109,7 @@ class Gemma4Vision(Vision):
             shift = weights.read("std_bias", hidden), weights.read("std_scale", hidden)
 
         def pool(x: Tensor) -> Tensor:
-            pooled = squares(x, self._pool).float().mean(3) * hidden**0.5
+            pooled: Tensor = squares(x, self._pool).float().mean(3) * hidden**0.5
             return (pooled if shift is None else (pooled - shift[0]) * shift[1]).to(x.dtype)
 
         product = weights.linear("embedding_projection.weight", shape=(self.width, hidden), bias=False)
@@ -159,4 +159,4 @@ class Gemma4Vision(Vision):
 
 def _halves_paired(heads: Tensor) -> Tensor:
     """Each half of a head turns within itself, whereas a `Rotary` pairs the first half with the second."""
-    return heads.unflatten(-1, (2, 2, -1)).transpose(-3, -2).flatten(-3)
+    return heads.view(*heads.shape[:-1], 2, 2, -1).transpose(-3, -2).flatten(-3)

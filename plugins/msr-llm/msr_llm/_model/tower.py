@@ -1,8 +1,7 @@
 """The parts of an image encoder: a transformer in which all patches of a tile see each other."""
 
-import functools
 from collections.abc import Callable, Generator, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import attrs
@@ -23,12 +22,12 @@ _GPU_PATCHES = 8192
 
 
 def chain(*calls: Call) -> Call:
-    return lambda x: functools.reduce(lambda y, call: call(y), calls, x)
+    return lambda x: reduce(lambda y, call: call(y), calls, x)
 
 
 def squares(x: Tensor, side: int) -> Tensor:
     """From `[tiles, rows, columns, width]` to `[tiles, rows / side, columns / side, side * side, width]`."""
-    return x.unflatten(2, (-1, side)).unflatten(1, (-1, side)).transpose(2, 3).flatten(3, 4)
+    return x.reshape(len(x), -1, side, x.shape[2] // side, side, x.shape[3]).transpose(2, 3).flatten(3, 4)
 
 
 @attrs.frozen

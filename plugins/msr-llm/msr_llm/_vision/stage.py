@@ -61,7 +61,7 @@ class Encoder(msr.IStage):
         if self._on_cpu:
             return
         # Each batch size once, so that no request waits for kernels to be chosen or memory to be claimed.
-        tiles = self._passes(self._vision.cut(Image.new("RGB", (4096, 4096))))[0]
+        tiles = self._passes(self._vision.cut(Image.new("RGB", (1024, 1024))))[0]
         for count in range(len(tiles), 0, -1):
             list(self._tower.run(tiles[:count].to(self.ctx.device).to(self._dtype), False, lambda _: None))
 

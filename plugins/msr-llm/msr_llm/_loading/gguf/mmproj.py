@@ -36,7 +36,7 @@ def open_mmproj(path: Path) -> tuple[type[Vision], Mmproj]:
             f"its projector {projector!r} is not one of {', '.join(sorted(known))}; "
             "give both stages the model's safetensors checkpoint"
         )
-    file.check_filled(Extent(*place, math.prod(shape[:-1])) for _, shape, *place in index.values())
+    file.check_filled(Extent(at, size, math.prod(shape[:-1])) for _, shape, at, size in index.values())
 
     def stored(name: str) -> Tensor:
         if name not in index:

@@ -1,7 +1,7 @@
-"""Weights of 4 or 8 bits for a GPU, where a weight is `scale * value + centre` in each group of inputs."""
+"""Weights of 4 or 8 bits for a GPU, with factors for each group of inputs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import attrs
 import torch
@@ -19,6 +19,7 @@ _LINES = 8192
 _BLOCK_BYTES = {"Q4_0": 18, "Q4_1": 20, "Q4_K": 144, "Q5_0": 22, "Q8_0": 34, "IQ4_NL": 18, "IQ4_XS": 136}
 # What the nibbles of IQ4_NL and IQ4_XS stand for.
 _IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_FP4_VALUES = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 
 
 class Groups(NamedTuple):
@@ -31,6 +32,8 @@ class Groups(NamedTuple):
 
 @attrs.frozen
 class GroupedLinear:
+    """A weight is `scale * value + centre`."""
+
     weight: Tensor
     """int16 `[chunks, outputs, 8 * bits]`. Each GROUP words hold whole groups, the first in the low bits."""
     factors: Tensor
@@ -61,6 +64,54 @@ class GroupedLinear:
         scales, centres = self.factors.float().permute(2, 1, 0)[..., None]
         wide: Tensor = values * scales + centres
         return wide.flatten(1)[:, : self.inputs].bfloat16()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.widened(), self.bias)
+
+
+@attrs.frozen
+class Fp4Linear:
+    """MXFP4: a weight is a float of four bits, times its group's power of two."""
+
+    PLACES: ClassVar = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
+    """Where in a word each group of a chunk has its bits. A shift or three puts them at the first's places,
+    where they are a bf16 of 2 ** -126 times their value."""
+    RAISED: ClassVar = 94
+    """Is added to the powers, so that one product undoes most of that. The sums make up for the rest."""
+
+    weight: Tensor
+    """int16 `[chunks, outputs, GROUP]`."""
+    factors: Tensor
+    """uint8 `[chunks, outputs, 4]`: the powers, as bf16's exponents."""
+    inputs: int
+    bias: Tensor | None = None
+
+    @classmethod
+    def of(cls, parts: Sequence[Blocks], device: torch.device, bias: Tensor | None = None) -> "Fp4Linear":
+        """The parts' outputs one after another."""
+        data = torch.cat([torch.tensor(part.data, device=device) for part in parts]).unflatten(1, (-1, 17))
+        data = F.pad(data, (0, 0, 0, -data.shape[1] % 4)).unflatten(1, (-1, 4)).transpose(0, 1)
+        if (power := int(data[..., 0].max())) + cls.RAISED > 254:
+            raise ValueError(f"the weights are damaged: an MXFP4 block has the scale 2 ** {power - 127}")
+        codes = torch.cat([data[..., 1:] & 15, data[..., 1:] >> 4], -1)
+        spread = [
+            [sum((n >> bit & 1) << at for bit, at in enumerate(it)) for n in range(16)] for it in cls.PLACES
+        ]
+        fields = torch.tensor(spread, device=device).to(torch.int16)
+        words = fields[torch.arange(4, device=device)[:, None], codes.int()].sum(2, dtype=torch.int16)
+        return cls(words.contiguous(), (data[..., 0] + cls.RAISED).contiguous(), parts[0].inputs, bias)
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[1]
+
+    def widened(self) -> Tensor:
+        """bf16 `[outputs, inputs]`, which is exact."""
+        places = torch.tensor(self.PLACES, dtype=torch.int16, device=self.weight.device)[:, None]
+        codes = torch.stack([(self.weight[:, :, None] >> places[..., n] & 1) << n for n in range(4)]).sum(0)
+        values = torch.tensor(_FP4_VALUES, device=places.device)[codes]
+        wide = values * torch.exp2(self.factors[..., None].float() - 127 - self.RAISED)
+        return wide.transpose(0, 1).flatten(1)[:, : self.inputs].bfloat16()
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.linear(x, self.widened(), self.bias)

@@ -6,7 +6,7 @@ import attrs
 import torch.nn.functional as F
 from torch import Tensor
 
-from msr_kernels.grouped import GroupedLinear
+from msr_kernels.grouped import Fp4Linear, GroupedLinear
 
 
 @attrs.frozen
@@ -42,4 +42,4 @@ class SlicedLinear:
         return F.linear(x, self.weight.transpose(0, 1).flatten(1), self.bias)
 
 
-Product = Linear | SlicedLinear | GroupedLinear
+Product = Linear | SlicedLinear | GroupedLinear | Fp4Linear

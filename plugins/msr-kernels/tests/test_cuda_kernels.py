@@ -163,6 +163,9 @@ LAYERS = {
     "256": (4, 2, 256, {"offset": 1.0, "window": 700, "scale": 0.1}),
     "256, capped": (2, 1, 256, {"cap": 2.0}),
     "512": (2, 1, 512, {"turned": 64, "offset": 0.0, "window": 600}),
+    "64, with sinks": (8, 1, 64, {"sinks": True}),
+    "256, gated": (4, 1, 256, {"gated": True, "turned": 32, "offset": 1.0}),
+    "512, keys as values": (8, 1, 512, {"values_are_keys": True, "v_norm": True, "offset": 0.0}),
 }
 # Runs of tokens across the edges of a warp's keys, a page, a split and a window.
 STARTS, RUN, LONGEST = [0, 60, 508, 760, 2300], 8, 2432
@@ -175,7 +178,9 @@ class Case:
         count, kv_heads, width, extra = LAYERS[layer]
         self.rows = ints(range(len(starts))).repeat_interleave(run)
         self.places = ints([start + n for start in starts for n in range(run)])
-        self.qkv = noise(2, len(self.rows), (count + 2 * kv_heads) * width).float() * 0.7
+        gated, same = extra.get("gated", False), extra.get("values_are_keys", False)
+        self.projected = count * (1 + gated), kv_heads, 0 if same else kv_heads
+        self.qkv = noise(2, len(self.rows), sum(self.projected) * width).float() * 0.7
         angles = noise(LONGEST + shift, extra.get("turned", width // 2), seed=5).float()
         norms = tuple(norm_of(width, n, extra["offset"]) for n in (3, 4)) if "offset" in extra else None
         if norms:
@@ -184,6 +189,9 @@ class Case:
         for row, start in enumerate(starts):
             whole[0][row, :, start:] = whole[1][row, :, start:] = torch.nan
         options = {name: extra.get(name) for name in ("window", "scale", "cap")}
+        options["sinks"] = 5 + noise(count, seed=6).float() if "sinks" in extra else None
+        options["v_norm"] = norm_of(width, 7) if "v_norm" in extra else None
+        options |= {"gated": gated, "values_are_keys": same}
         self.whole = Heads(count, *whole, rope=(angles.cos(), angles.sin()), norms=norms, **options)
         self.paged = self._scattered(starts)
         self.expected = self._exact(angles[self.places + shift].double()[:, None])
@@ -205,7 +213,10 @@ class Case:
     def _exact(self, angles):
         heads, half = self.whole, angles.shape[-1]
         projected = self.qkv.double().sum(0).unflatten(1, (-1, heads.head_dim))
-        *turning, v = projected.split([heads.count, heads.kv_heads, heads.kv_heads], 1)
+        q, k, v = projected.split(self.projected, 1)
+        turning, gates = ([q[:, ::2], k], q[:, 1::2].sigmoid()) if heads.gated else ([q, k], 1)
+        v = k if heads.values_are_keys else v
+        v = exactly_normed(v, heads.v_norm) if heads.v_norm else v
         for n, x in enumerate(turning):
             x = exactly_normed(x, heads.norms[n]) if heads.norms else x
             low, high, rest = x.split([half, half, heads.head_dim - 2 * half], -1)
@@ -218,8 +229,11 @@ class Case:
             scores = q.unflatten(0, (heads.kv_heads, -1)) @ keys[row, :, seen].mT
             scores *= heads.scale or heads.head_dim**-0.5
             scores = (scores / heads.cap).tanh() * heads.cap if heads.cap else scores
-            results.append((scores.softmax(-1) @ values[row, :, seen]).flatten(0, 1))
-        return torch.stack(results)
+            if heads.sinks is not None:
+                scores = torch.cat([scores, heads.sinks.view(heads.kv_heads, -1, 1)], -1)
+            weights = scores.softmax(-1)[..., : seen.stop - seen.start]
+            results.append((weights @ values[row, :, seen]).flatten(0, 1))
+        return torch.stack(results) * gates
 
     def fresh(self, heads):
         return attrs.evolve(heads, keys=heads.keys.clone(), values=heads.values.clone())
@@ -258,6 +272,18 @@ def test_a_prompt_attends_within_the_window_and_alike_wherever_it_is_cut(layer):
         results.append(case.attention.read(case.fresh(case.paged), case.qkv, **inputs).clone())
     assert case.worst(results[0]) < 6e-3
     assert torch.equal(*results)
+
+
+def test_tokens_may_see_ahead_in_a_cache_that_another_layer_wrote():
+    case, zeros = Case("80, partly turned", [730], 80), ints([0] * 80)
+    inputs = {"rows": case.rows, "places": case.places, "tiles": ints(cut_tiles(0, 0, 730, 80))}
+    case.attention.read(case.whole, case.qkv, **inputs)
+    borrower, q = attrs.evolve(case.whole, borrows=True, rope=None), case.qkv[:1, :, :160].bfloat16()
+    result = case.attention.read(borrower, q.contiguous(), ahead=zeros + 809, **inputs)
+    k, v = (it[0, :, :810].double() for it in (borrower.keys, borrower.values))
+    seen = torch.arange(810, device=DEVICE) > case.places[:, None] - borrower.window
+    expected = F.scaled_dot_product_attention(q.double().view(80, 2, 80).transpose(0, 1), k, v, seen)
+    assert error(result, expected.transpose(0, 1)) < 6e-3
 
 
 @pytest.mark.parametrize("paged", [False, True])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from msr_kernels.blocks import Blocks
-from msr_kernels.grouped import GroupedLinear, grouped
+from msr_kernels.grouped import Fp4Linear, GroupedLinear, grouped
 
 CPU = torch.device("cpu")
 
@@ -62,3 +62,13 @@ def test_for_a_gpu_blocks_keep_every_value_but_for_bf16(kind):
     data[:, :2] = np.array([3 / 1024], np.float16).view(np.uint8)
     blocks = Blocks(kind, data.reshape(8, -1), 512)
     assert torch.equal(GroupedLinear.of(grouped(blocks, 8, CPU), 512).widened(), blocks.widened().bfloat16())
+
+
+def test_mxfp4_keeps_its_values_and_a_scale_that_no_model_has_is_refused():
+    data = np.random.default_rng(0).integers(256, size=(6, 5, 17), dtype=np.uint8)
+    data[..., 0] = 100 + data[..., 0] % 60
+    blocks = Blocks("MXFP4", data.reshape(6, -1), 160)
+    assert torch.equal(Fp4Linear.of([blocks[:2], blocks[2:]], CPU).widened().float(), blocks.widened())
+    blocks.data[3, 17] = 255
+    with pytest.raises(ValueError, match=r"damaged: an MXFP4 block has the scale 2 \*\* 128"):
+        Fp4Linear.of([blocks], CPU)

@@ -21,6 +21,7 @@ PAGE = tl.constexpr(64)
 SPLITS = 8
 LEAST_SPLIT = 256
 WIDEST_HEAD = 512
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @attrs.frozen
@@ -42,6 +43,21 @@ class Heads:
     """Cosines and sines, fp32 `[lines, n]`. Dimension i turns with i + n, and those from 2n on stay."""
     norms: tuple[RmsNorm, RmsNorm] | None = None
     """For each head of queries, and of keys. They have one `eps` and one `offset`."""
+    v_norm: RmsNorm | None = None
+    sinks: Tensor | None = None
+    """`[count]`: a score that takes its share of each head's softmax, and has no value."""
+    gated: bool = False
+    """In the projection each query is followed by a gate, whose sigmoid multiplies the head's result."""
+    values_are_keys: bool = False
+    """The projection has no values. They are the keys, before those are normalised or turned."""
+    borrows: bool = False
+    """The projection has only queries, and the cache is one that an earlier layer writes."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has none of the last five."""
+        others = self.gated or self.values_are_keys or self.borrows
+        return self.v_norm is None and self.sinks is None and not others
 
     @property
     def kv_heads(self) -> int:
@@ -84,7 +100,15 @@ class TokenAttention:
         self._weights = torch.empty(max_tokens, heads, SPLITS, dtype=torch.float32, device=device)
         self._arrived = torch.zeros(max_tokens, heads, dtype=torch.int32, device=device)
 
-    def __call__(self, heads: Heads, queries: Tensor, rows: Tensor, positions: Tensor, out: Tensor) -> None:
+    def __call__(
+        self,
+        heads: Heads,
+        queries: Tensor,
+        rows: Tensor,
+        positions: Tensor,
+        out: Tensor,
+        gates: Tensor | None,
+    ) -> None:
         """Each token attends to its row, up to and with its position. A negative row is skipped.
 
         `rows` and `positions` are read early, so the kernel just before this one must not write them.
@@ -101,6 +125,8 @@ class TokenAttention:
             self._sums,
             self._weights,
             self._arrived,
+            heads.sinks,
+            gates,
             heads.keys.shape[2],
             heads.width,
             *heads.in_base_two(),
@@ -124,8 +150,13 @@ def cut_tiles(first: int, row: int, start: int, length: int) -> list[tuple[int, 
     return [(first + done, row, start + done, min(TILE, length - done)) for done in range(0, length, TILE)]
 
 
-def attend_tiles(heads: Heads, queries: Tensor, tiles: Tensor, out: Tensor) -> None:
-    """For prompts. `tiles` is int32 `[n, 4]`, from `cut_tiles`; one of length 0 is skipped."""
+def attend_tiles(
+    heads: Heads, queries: Tensor, tiles: Tensor, out: Tensor, gates: Tensor | None, ahead: Tensor | None
+) -> None:
+    """For prompts. `tiles` is int32 `[n, 4]`, from `cut_tiles`; one of length 0 is skipped.
+
+    `ahead` is the last place that each token sees, if that may lie past its own. Its window stays as it is.
+    """
     head_dim = heads.head_dim
     _attend_tiles[(heads.count, len(tiles))](
         queries,
@@ -134,6 +165,9 @@ def attend_tiles(heads: Heads, queries: Tensor, tiles: Tensor, out: Tensor) -> N
         heads.pages,
         tiles,
         out,
+        heads.sinks,
+        gates,
+        ahead,
         heads.keys.shape[2],
         heads.width,
         *heads.in_base_two(),
@@ -193,6 +227,7 @@ def _attend(
     WINDOW: tl.constexpr,
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
+    ahead: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Attention to positions `start` to `end`, for each query up to its `last`, and its weights' log sum."""
     dims = tl.arange(0, q.shape[1])[None, :]
@@ -206,7 +241,7 @@ def _attend(
         at = (index * stride + place) * DIM + (tl.arange(0, KEYS)[:, None] * DIM + dims)
         inside = (places[:, None] < end) & (dims < DIM)
         k, v = tl.load(keys + at, inside, 0.0), tl.load(values + at, inside, 0.0)
-        seen = places[None, :] <= last
+        seen = places[None, :] <= (last if ahead is None else ahead)
         if WINDOW is not None:
             seen &= places[None, :] > last - WINDOW
         scores = tl.dot(q, tl.trans(k)) * scale
@@ -233,6 +268,8 @@ def _attend_tokens(
     sums: tl.tensor,
     weights: tl.tensor,
     arrived: tl.tensor,
+    sinks: tl.tensor,
+    gates: tl.tensor,
     max_seq: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
@@ -278,6 +315,7 @@ def _attend_tokens(
     sums += heads[:, None] * SPLITS * DIM + dims
     weights += heads * SPLITS
     arrived += token * kv_heads + kv_head
+    sink = None if sinks is None else tl.load(sinks + kv_head * GROUP + members, real, 0.0)
     for split in range(own, splits, tl.num_programs(2)):
         start, end = base + split * span, base + tl.minimum(split * span + span, length)
         last = end - 1 if WINDOW is None else position
@@ -285,7 +323,7 @@ def _attend_tokens(
             q, keys, values, pages, width, row, stride, start, end, last, scale, cap, WINDOW, DIM, KEYS
         )
         if splits == 1:
-            tl.store(out + at, result, inside)
+            _finish(out + at, result, weight, sink, gates, at, inside)
         else:
             tl.store(sums + split * DIM, result, inside)
             tl.store(weights + split, weight, real)
@@ -293,7 +331,32 @@ def _attend_tokens(
             tl.debug_barrier()
             if tl.atomic_add(arrived, 1, sem="acq_rel") == splits - 1:
                 tl.store(arrived, 0)
-                tl.store(out + at, _join(sums, weights, splits, real, inside, DIM, SPLITS), inside)
+                _finish(
+                    out + at,
+                    *_join(sums, weights, splits, real, inside, DIM, SPLITS),
+                    sink,
+                    gates,
+                    at,
+                    inside,
+                )
+
+
+@triton.jit
+def _finish(
+    target: tl.tensor,
+    result: tl.tensor,
+    weight: tl.tensor,
+    sink: tl.tensor,
+    gates: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+) -> None:
+    """`weight` is the log of the sum of the keys' weights, in base two."""
+    if sink is not None:
+        result /= (1 + tl.exp2(sink.to(tl.float32) * _LOG2_E - weight))[:, None]
+    if gates is not None:
+        result *= tl.load(gates + at, inside, 0.0).to(tl.float32)
+    tl.store(target, result, inside)
 
 
 @triton.jit
@@ -305,8 +368,8 @@ def _join(
     inside: tl.tensor,
     DIM: tl.constexpr,
     SPLITS: tl.constexpr,
-) -> tl.tensor:
-    """The splits' weighted mean, in their own order rather than that of their arrival."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """The splits' weighted mean, in their own order rather than that of their arrival, and their weight."""
     top = tl.load(weights, real, 0.0, cache_modifier=".cg")
     mass = tl.full(top.shape, 1.0, tl.float32)
     total = tl.load(sums, inside, 0.0, cache_modifier=".cg")
@@ -316,7 +379,7 @@ def _join(
         new_top = tl.maximum(top, weight)
         fade, share = tl.exp2(top - new_top), tl.exp2(weight - new_top)
         total, mass, top = total * fade[:, None] + part * share[:, None], mass * fade + share, new_top
-    return total / mass[:, None]
+    return total / mass[:, None], top + tl.log2(mass)
 
 
 @triton.jit(do_not_specialize=["max_seq", "width"])
@@ -327,6 +390,9 @@ def _attend_tiles(
     pages: tl.tensor,
     tiles: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
+    gates: tl.tensor,
+    ahead: tl.tensor,
     max_seq: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
@@ -351,7 +417,11 @@ def _attend_tiles(
     q = tl.load(queries + at, inside, 0.0)
     # Blocks of keys start at the same positions wherever the tile does, so a prompt's cut changes no bit.
     base, last = _first_block(start, WINDOW, KEYS), start + tokens
-    result, _ = _attend(
-        q, keys + own, values + own, pages, width, row, stride, base, end, last, scale, cap, WINDOW, DIM, KEYS
+    reach = None if ahead is None else tl.load(ahead + first + tokens, tokens < length, start)
+    if ahead is not None:
+        end = tl.max(reach) + 1
+    keys, values = keys + own, values + own
+    result, weight = _attend(
+        q, keys, values, pages, width, row, stride, base, end, last, scale, cap, WINDOW, DIM, KEYS, reach
     )
-    tl.store(out + at, result, inside)
+    _finish(out + at, result, weight, None if sinks is None else tl.load(sinks + head), gates, at, inside)

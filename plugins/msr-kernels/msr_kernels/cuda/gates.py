@@ -5,6 +5,7 @@
 
 import math
 import struct
+from typing import Protocol
 
 _LOG2_E = math.log2(math.e)
 _TANH = -2 * math.sqrt(2 / math.pi) * _LOG2_E
@@ -48,4 +49,28 @@ _STEPS = {
         "fma.rn.f32 $0, $0, size, t",
     ],
 }
-GATES = {name: f"{{ {'; '.join(steps)}; mul.rn.f32 $0, $0, $2; }}" for name, steps in _STEPS.items()}
+
+
+class Clamp(Protocol):
+    """`gate * sigmoid(slope * gate) * (up + 1)`, with the gate held below `limit`, and `up` within it."""
+
+    @property
+    def slope(self) -> float: ...
+
+    @property
+    def limit(self) -> float: ...
+
+
+def gate_of(activation: str | Clamp) -> str:
+    if isinstance(activation, str):
+        return f"{{ {'; '.join(_STEPS[activation])}; mul.rn.f32 $0, $0, $2; }}"
+    steps = [
+        ".reg .f32 held",
+        f"min.NaN.f32 held, $1, {_real(activation.limit)}",
+        f"mul.rn.f32 $0, held, {_real(-activation.slope * _LOG2_E)}",
+        *(step.replace("$1", "held") for step in _SIGMOID),
+        f"min.NaN.f32 held, $2, {_real(activation.limit)}",
+        f"max.NaN.f32 held, held, {_real(-activation.limit)}",
+        "fma.rn.f32 $0, $0, held, $0",
+    ]
+    return f"{{ {'; '.join(steps)}; }}"

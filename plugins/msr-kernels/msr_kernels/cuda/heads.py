@@ -21,6 +21,7 @@ class Attention:
         heads, head_dim = max(it.count for it in layers), max(it.head_dim for it in layers)
         keys = layers[0].keys
         self._queries, self._results = (keys.new_zeros(max_tokens * heads * head_dim) for _ in range(2))
+        self._gates = torch.zeros_like(self._queries) if any(it.gated for it in layers) else None
         self._by_token = TokenAttention(max_decoded, heads, head_dim, keys.device)
         self._in_one = None
         if needs.hopper_kernels_run_on(keys.device):
@@ -39,12 +40,12 @@ class Attention:
         rows_repeat: bool = True,
     ) -> Tensor:
         """Each token attends by itself. `rows_repeat` says that a row may have several tokens."""
-        queries, out = self._buffers(heads, len(rows))
+        queries, out, gates = self._buffers(heads, len(rows))
         if self._in_one is not None and self._in_one.takes(heads):
             self._in_one(heads, qkv, rows, places, angles, out, rows_repeat)
         else:
-            rotate_and_store(heads, qkv, rows, places, angles, queries)
-            self._by_token(heads, queries, rows, places, out)
+            rotate_and_store(heads, qkv, rows, places, angles, queries, gates)
+            self._by_token(heads, queries, rows, places, out, gates)
         return out
 
     def read(
@@ -56,13 +57,15 @@ class Attention:
         places: Tensor,
         tiles: Tensor,
         angles: Tensor | None = None,
+        ahead: Tensor | None = None,
     ) -> Tensor:
-        """For pieces of prompts, end to end, with their `tiles` from `cut_tiles`."""
-        queries, out = self._buffers(heads, len(rows))
-        rotate_and_store(heads, qkv, rows, places, angles, queries)
-        attend_tiles(heads, queries, tiles, out)
+        """For pieces of prompts, end to end. `attend_tiles` says what `tiles` and `ahead` are."""
+        queries, out, gates = self._buffers(heads, len(rows))
+        rotate_and_store(heads, qkv, rows, places, angles, queries, gates)
+        attend_tiles(heads, queries, tiles, out, gates, ahead)
         return out
 
-    def _buffers(self, heads: Heads, count: int) -> list[Tensor]:
+    def _buffers(self, heads: Heads, count: int) -> tuple[Tensor, Tensor, Tensor | None]:
         size = torch.Size((count, heads.count, heads.head_dim))
-        return [buffer[: size.numel()].view(size) for buffer in (self._queries, self._results)]
+        queries, out = (buffer[: size.numel()].view(size) for buffer in (self._queries, self._results))
+        return queries, out, self._gates if heads.gated else None

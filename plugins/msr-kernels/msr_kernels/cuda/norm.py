@@ -36,17 +36,22 @@ def embed(table: Tensor, tokens: Tensor, rows: Tensor, sampled: Tensor, out: Ten
 
 def add_norm(
     stream: Tensor,
-    norm: RmsNorm,
+    norm: RmsNorm | None,
     out: Tensor,
     update: Tensor | None = None,
     after: RmsNorm | None = None,
     gain: float = 1.0,
+    stream_gain: float = 1.0,
 ) -> None:
-    """Adds `after(update) * gain` to `stream` in place, and writes the sum's norm to `out`.
+    """Makes `stream` `(stream + after(update) * gain) * stream_gain`, and writes that, or its norm, to `out`.
 
     All are `[tokens, width]`, but `update` may be `[parts, tokens, width]`: parts still to be summed.
     """
-    _launch(stream, norm.weight, norm.eps, norm.offset, out, update, after, gain)
+    _launch(stream, *norm_arguments(norm), out, update, after, gain, stream_gain)
+
+
+def norm_arguments(norm: RmsNorm | None) -> tuple[Tensor | None, float, float]:
+    return (None, 0.0, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
 
 
 def normed(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
@@ -66,13 +71,14 @@ def cap_logits(logits: Tensor, gain: float, cap: float | None) -> None:
 
 def _launch(
     stream: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: float,
     offset: float,
     out: Tensor,
     update: Tensor | None = None,
     after: RmsNorm | None = None,
     gain: float = 1.0,
+    stream_gain: float = 1.0,
 ) -> None:
     count, width = stream.shape
     block = triton.next_power_of_2(width)
@@ -84,6 +90,8 @@ def _launch(
         stream.numel(),
         eps,
         *((None, None, None) if after is None else (after.weight, after.eps, after.offset)),
+        # No constant, since each layer may have its own.
+        None if stream_gain == 1 else float(stream_gain),
         offset,
         gain,
         width,
@@ -107,6 +115,18 @@ def load_gains(at: tl.tensor, inside: tl.tensor, OFFSET: tl.constexpr) -> tl.ten
     if OFFSET != 0:
         gains += OFFSET
     return gains
+
+
+@triton.jit
+def rms_normed(
+    x: tl.tensor, weight: tl.tensor, eps: tl.tensor, OFFSET: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Over the last dimension, which is zero past `WIDTH`. Without a weight, `x` as it is."""
+    if weight is not None:
+        columns = tl.arange(0, x.shape[-1])
+        gains = load_gains(weight + columns, columns < WIDTH, OFFSET)
+        x *= tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + eps) * gains
+    return x
 
 
 @triton.jit
@@ -142,6 +162,7 @@ def _add_norm(
     after: tl.tensor,
     after_eps: tl.tensor,
     AFTER_OFFSET: tl.constexpr,
+    stream_gain: tl.tensor,
     OFFSET: tl.constexpr,
     GAIN: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -154,7 +175,8 @@ def _add_norm(
     columns = tl.max_contiguous(tl.arange(0, BLOCK), min(BLOCK, 4))
     inside, at = columns < WIDTH, tl.program_id(0) * WIDTH + columns
     own = tl.program_id(0) * STRIDE + columns
-    gains = load_gains(weight + columns, inside, OFFSET)
+    if weight is not None:
+        gains = load_gains(weight + columns, inside, OFFSET)
     if after is not None:
         after_gains = load_gains(after + columns, inside, AFTER_OFFSET)
     take_turn(OVERLAP)
@@ -167,8 +189,10 @@ def _add_norm(
             if after is not None:
                 y *= tl.rsqrt(tl.sum(y * y) / WIDTH + after_eps) * after_gains
             x += y * GAIN
+        if stream_gain is not None:
+            x *= stream_gain
         tl.store(stream + own, x, inside)
-    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains, inside)
+    tl.store(out + at, x if weight is None else x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains, inside)
 
 
 @triton.jit

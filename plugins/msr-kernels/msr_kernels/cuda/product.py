@@ -11,10 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from msr_kernels.cuda import needs
-from msr_kernels.cuda.gates import GATES
+from msr_kernels.cuda.gates import Clamp, gate_of
 from msr_kernels.cuda.norm import add_parts
 from msr_kernels.cuda.overlap import let_next_start, overlap, prefetch, take_turn
-from msr_kernels.cuda.sums import CHUNK, GROUP, SLICE, sum_grouped, sum_plain
+from msr_kernels.cuda.sums import CHUNK, GROUP, SLICE, gated_tile, sum_grouped, sum_plain, tile_lines
 from msr_kernels.cuda.tiles import parts_for, size_of, tile_for
 from msr_kernels.grouped import GroupedLinear
 from msr_kernels.products import Linear, Product, SlicedLinear
@@ -28,9 +28,9 @@ def multiply(x: Tensor, product: Product, out: Tensor) -> None:
     _launch(x, product, out, None)
 
 
-def multiply_gated(x: Tensor, gate_up: Product, out: Tensor, activation: str = "silu") -> None:
+def multiply_gated(x: Tensor, gate_up: Product, out: Tensor, activation: str | Clamp = "silu") -> None:
     """`activation(gate(x)) * up(x)` in bf16, for `gate` stacked on `up`."""
-    _launch(x, gate_up, out, GATES[activation])
+    _launch(x, gate_up, out, gate_of(activation))
 
 
 def multiplied(x: Tensor, product: Product) -> Tensor:
@@ -39,7 +39,7 @@ def multiplied(x: Tensor, product: Product) -> Tensor:
 
 
 def multiplied_gated(x: Tensor, gate_up: Product, activation: str = "silu") -> Tensor:
-    return _allocating(x, gate_up, GATES[activation])
+    return _allocating(x, gate_up, gate_of(activation))
 
 
 def _allocating(x: Tensor, product: Product, gate: str | None) -> Tensor:
@@ -111,9 +111,7 @@ def _multiply(
     # Neighbouring programs share their weights, which then come from memory once.
     tiles, own, start = tl.cdiv(count, TOKENS), tl.program_id(0), tl.program_id(1) * span
     first, block, length = own % tiles * TOKENS, own // tiles, tl.minimum(span, inputs - start)
-    tokens, lines = first + tl.arange(0, TOKENS)[None, :], block * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
-    # A gated tile alternates lines of the gate and of the values that it gates.
-    lines = tl.minimum(lines // 2, width - 1) + lines % 2 * width if GATED else tl.minimum(lines, width - 1)
+    tokens, lines = first + tl.arange(0, TOKENS)[None, :], tile_lines(block, width, OUTPUTS, GATED)
     x, present, outputs = x + tokens * inputs + start, tokens < count, 2 * width if GATED else width
     # So its lines are two runs, as any tile's are.
     RUN: tl.constexpr = OUTPUTS // 2
@@ -146,9 +144,7 @@ def _multiply(
     if GATED:
         if bias is not None:
             total += tl.trans(tl.load(bias + lines)).to(tl.float32)
-        gate, up = tl.split(tl.reshape(total, (TOKENS, OUTPUTS // 2, 2)))
-        total = tl.inline_asm_elementwise(GATE, "=&r,r,r", [gate, up], tl.float32, True, 1)
-        _store(total, None, out, first, block, count, width)
+        _store(gated_tile(total, GATE), None, out, first, block, count, width)
     else:
         _store(total, bias, out, first, block, count, width)
 

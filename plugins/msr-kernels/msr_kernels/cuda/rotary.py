@@ -11,16 +11,22 @@ from msr_kernels.cuda.overlap import overlap, take_turn
 
 
 def rotate_and_store(
-    heads: Heads, qkv: Tensor, rows: Tensor, positions: Tensor, angles: Tensor | None, queries: Tensor
+    heads: Heads,
+    qkv: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    angles: Tensor | None,
+    queries: Tensor,
+    gates: Tensor | None,
 ) -> None:
-    """Writes `queries`, `[tokens, heads, head_dim]`, and each token's place in the cache.
+    """Writes `queries` and any `gates`, `[tokens, heads, head_dim]`, and each token's place in the cache.
 
     `qkv` is `[tokens, width]` or parts to be summed. A token with a negative row is padding. Its line of the
     rope is its entry in `angles`, or else its position.
     """
     count, half = len(queries), heads.head_dim // 2
-    part_size = count * qkv.shape[-1]
-    _rotate_and_store[(count, triton.cdiv(heads.count + 2 * heads.kv_heads, 8))](
+    part_size, kv_heads = count * qkv.shape[-1], 0 if heads.borrows else heads.kv_heads
+    _rotate_and_store[(count, triton.cdiv(heads.count * (1 + heads.gated) + 2 * kv_heads, 8))](
         qkv,
         rows,
         positions,
@@ -31,13 +37,16 @@ def rotate_and_store(
         heads.values,
         heads.pages,
         queries,
+        gates,
+        *((heads.v_norm.weight, heads.v_norm.eps, heads.v_norm.offset) if heads.v_norm else (None,) * 3),
+        heads.values_are_keys,
         part_size,
         heads.keys.shape[2],
         heads.width,
         *((heads.norms[0].eps, heads.norms[0].offset) if heads.norms else (0.0, 0.0)),
         qkv.numel() // part_size,
         heads.count,
-        heads.kv_heads,
+        kv_heads,
         half,
         heads.turned,
         triton.next_power_of_2(half),
@@ -60,6 +69,11 @@ def _rotate_and_store(
     values: tl.tensor,
     pages: tl.tensor,
     queries: tl.tensor,
+    gates: tl.tensor,
+    v_norm: tl.tensor,
+    v_eps: tl.tensor,
+    V_OFFSET: tl.constexpr,
+    VALUES_ARE_KEYS: tl.constexpr,
     part_size: tl.tensor,
     max_seq: tl.tensor,
     width: tl.tensor,
@@ -77,7 +91,10 @@ def _rotate_and_store(
     token = tl.program_id(0)
     head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
     pairs = tl.arange(0, BLOCK)[None, :]
-    inside = (pairs < HALF) & (head < HEADS + 2 * KV_HEADS)
+    # Here the queries come first, then the keys, the values and the gates.
+    GATES: tl.constexpr = 0 if gates is None else HEADS
+    FIRST_GATE: tl.constexpr = HEADS + 2 * KV_HEADS
+    inside = (pairs < HALF) & (head < FIRST_GATE + GATES)
     # The dimensions that stay as they are make pairs too, which turn by no angle.
     if TURNED == HALF or TURNED == 0:
         dims, apart = pairs, HALF
@@ -87,11 +104,15 @@ def _rotate_and_store(
             tl.where(pairs < TURNED, TURNED, HALF - TURNED),
         )
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    source = tl.where(is_value, head - KV_HEADS, head) if VALUES_ARE_KEYS else head
+    if gates is not None:
+        source = tl.where(is_query, 2 * head, source + GATES)
+        source = tl.where(head < FIRST_GATE, source, 2 * (head - FIRST_GATE) + 1)
     take_turn(OVERLAP)
     row, position, angle = tl.load(rows + token), tl.load(positions + token), tl.load(angles + token)
     index, place = locate(pages, width, tl.maximum(row, 0), tl.where(row < 0, 0, position))
 
-    qkv += (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + dims
+    qkv += (token * (FIRST_GATE + GATES - (KV_HEADS if VALUES_ARE_KEYS else 0)) + source) * 2 * HALF + dims
     low, high = tl.zeros((HEAD_BLOCK, BLOCK), tl.float32), tl.zeros((HEAD_BLOCK, BLOCK), tl.float32)
     for part in tl.static_range(PARTS):
         low += tl.load(qkv + part * part_size, inside, 0.0).to(tl.float32)
@@ -102,11 +123,19 @@ def _rotate_and_store(
         cos = tl.load(cosines + angle * TURNED + pairs, turns, 1.0 if TURNED < HALF else 0.0).to(tl.float32)
         sin = tl.load(sines + angle * TURNED + pairs, turns, 0.0).to(tl.float32)
 
+    if gates is not None:
+        gates += (token * HEADS + head - FIRST_GATE) * 2 * HALF + dims
+        _store_pairs(gates, apart, tl.sigmoid(low), tl.sigmoid(high), inside & (head >= FIRST_GATE))
+        inside &= head < FIRST_GATE
     a, b = low, high
     if q_norm is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
         a *= scale * _gains(q_norm, k_norm, is_query, dims, pairs < HALF, OFFSET)
         b *= scale * _gains(q_norm, k_norm, is_query, dims + apart, pairs < HALF, OFFSET)
+    if v_norm is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + v_eps)
+        low *= scale * load_gains(v_norm + dims, pairs < HALF, V_OFFSET)
+        high *= scale * load_gains(v_norm + dims + apart, pairs < HALF, V_OFFSET)
     if TURNED > 0:
         a, b = a * cos - b * sin, b * cos + a * sin
 

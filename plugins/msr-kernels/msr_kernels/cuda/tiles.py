@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-not-found, import-untyped"
-"""How a product is cut up among a card's multiprocessors. The choices were measured on an H200."""
+"""How a product is cut up among a card's multiprocessors. The dense choices were measured on an H200."""
 
 import functools
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import triton
 
-from msr_kernels.grouped import CHUNK, GroupedLinear
+from msr_kernels.grouped import CHUNK, Fp4Linear, GroupedLinear
 from msr_kernels.products import Product, SlicedLinear
 
 MAX_PARTS = 8
@@ -37,7 +37,7 @@ _LARGEST = Tile(128, 256, 64, 8, 4)
 
 def size_of(product: Product) -> tuple[int, int]:
     """Its outputs and inputs."""
-    if isinstance(product, GroupedLinear | SlicedLinear):
+    if isinstance(product, GroupedLinear | SlicedLinear | Fp4Linear):
         return product.outputs, product.inputs
     return len(product.weight), product.weight.shape[1]
 
@@ -69,7 +69,6 @@ def tile_for(product: Product, count: int, parts: int) -> Tile:
             )
         else:
             tile = Tile(few, 128, CHUNK, 4, 3) if count <= 64 else Tile(128, 128, CHUNK, 8, 3)
-        weight_bytes = (product.bits + 1) / 8
     else:
         if count <= 32:
             tile = Tile(max(few, 16), 64, 128, 4, 4, prefetch=256)
@@ -79,8 +78,33 @@ def tile_for(product: Product, count: int, parts: int) -> Tile:
             choices = _MIDDLE if count <= 64 else _LARGE
             tile = next((tile for tile in choices if waves(tile) == 1), choices[-1])
             tile = _LARGEST if count > 64 and waves(tile) > 3 else tile
-        weight_bytes = 2
-    fit = (card.shared_bytes - 1024) / (tile.inputs * (2 * tile.tokens + weight_bytes * tile.outputs))
+    return _fitted(tile, product)
+
+
+def expert_tile_for(product: Product, pairs: int, experts: int) -> Tile:
+    """For so many pairs of a token and an expert. The choices follow from the dense ones, unmeasured."""
+    # Room for more than the mean, since a second tile of an expert goes through all its weights again.
+    tokens = min(triton.next_power_of_2(triton.cdiv(3 * pairs, 2 * experts)), 128)
+    few = pairs <= 16
+    if isinstance(product, GroupedLinear | Fp4Linear):
+        if few:
+            tile = Tile(8, 64, CHUNK, 4, 5)
+        else:
+            tile = Tile(max(tokens, 16), 128, CHUNK, 4 if tokens <= 64 else 8, 3)
+    elif tokens <= 32:
+        tile = Tile(max(tokens, 16), 64, 128, 4, 4 if few else 3)
+    else:
+        tile = _MIDDLE[-1] if tokens == 64 else _LARGE[-1]
+    return _fitted(tile, product)
+
+
+def _fitted(tile: Tile, product: Product) -> Tile:
+    """With no more stages than the card's shared memory holds."""
+    weight_bytes = 17 / 32 if isinstance(product, Fp4Linear) else 2
+    if isinstance(product, GroupedLinear):
+        weight_bytes = (product.bits + 1) / 8
+    room = card_of(product.weight.device).shared_bytes - 1024
+    fit = room / (tile.inputs * (2 * tile.tokens + weight_bytes * tile.outputs))
     return tile._replace(stages=min(tile.stages, int(fit)))
 
 

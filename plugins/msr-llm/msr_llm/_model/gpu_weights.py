@@ -1,16 +1,19 @@
 """The forms that a GPU's weights take."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
 from msr_kernels.blocks import Blocks, Source
 from msr_kernels.cuda.needs import kernels_run_on
-from msr_kernels.grouped import GroupedLinear, grouped
+from msr_kernels.grouped import Fp4Linear, GroupedLinear, grouped
 from msr_kernels.products import Linear, Product, SlicedLinear
+from msr_llm._model.experts import Experts
+from msr_llm._model.layers import GatedMlp
 from msr_llm._model.weights import Weights, is_head
 
 _LINES = 8192
@@ -50,6 +53,14 @@ class GpuWeights(Weights):
             else super().product(matrix, bias)
         )
 
+    def experts(self, *arguments: Any, **options: Any) -> Experts:
+        if not self._sliced:
+            return super().experts(*arguments, **options)
+        reader = _ExpertWeights(self._source, self.device, self._bits, sliced=True)
+        mlps = Weights.experts(reader, *arguments, **options).mlps
+        pairs = zip(_gathered([it.gate_up for it in mlps]), _gathered([it.down for it in mlps]), strict=True)
+        return Experts([GatedMlp(*pair, mlps[0].activation) for pair in pairs])
+
     def _joined(
         self, matrices: list[Tensor | Blocks], inputs: int, bits: int | None, bias: Tensor | None
     ) -> Product:
@@ -59,6 +70,26 @@ class GpuWeights(Weights):
             return make(torch.cat(list(map(self._place, floats))), bias)
         parts = [part for matrix in matrices for part in grouped(matrix, bits or 8, self.device)]
         return GroupedLinear.of(parts, inputs, bias)
+
+
+class _ExpertWeights(GpuWeights):
+    """Only the experts' kernel reads MXFP4 as it is."""
+
+    def _joined(
+        self, matrices: list[Tensor | Blocks], inputs: int, bits: int | None, bias: Tensor | None
+    ) -> Product:
+        kept = [it for it in matrices if isinstance(it, Blocks) and it.kind == "MXFP4"]
+        if len(kept) == len(matrices):
+            return Fp4Linear.of(kept, self.device, bias)
+        return super()._joined(matrices, inputs, bits, bias)
+
+
+def _gathered(products: Sequence[Product]) -> Sequence[Product]:
+    """With their weights in one tensor. Torch's allocator wastes a tenth on those of a few megabytes."""
+    if len({it.weight.shape for it in products}) > 1:
+        return products
+    whole = torch.stack([it.weight for it in products])
+    return [attrs.evolve(it, weight=weight) for it, weight in zip(products, whole, strict=True)]
 
 
 class CalledGpuWeights(GpuWeights):

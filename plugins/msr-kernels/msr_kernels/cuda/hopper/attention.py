@@ -21,9 +21,8 @@ class StepAttention:
 
     @staticmethod
     def takes(heads: Heads) -> bool:
-        return (
-            heads.pages is not None and heads.head_dim in (64, 128, 256) and heads.count <= 8 * heads.kv_heads
-        )
+        fits = heads.head_dim in (64, 128, 256) and heads.count <= 8 * heads.kv_heads
+        return heads.pages is not None and fits and heads.is_plain
 
     def __call__(
         self,

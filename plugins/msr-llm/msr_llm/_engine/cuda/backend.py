@@ -9,16 +9,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from msr_kernels.cuda.attention import TILE
 from msr_llm._config import Sampling
 from msr_llm._engine.backend import Feed
 from msr_llm._engine.cuda.cache import Held, PagedCache
 from msr_llm._engine.cuda.fit import check
 from msr_llm._engine.cuda.opaque import Design, OpaqueModel
-from msr_llm._engine.cuda.passes import MAX_SCORED, Extras, Passes
-from msr_llm._engine.cuda.stack import FusedModel, mlps_in_torch
+from msr_llm._engine.cuda.passes import MAX_SCORED, Entry, Extras, Passes
+from msr_llm._engine.cuda.stack import FusedModel, mlps_in_torch, with_caches
+from msr_llm._engine.cuda.states import slot_size
 from msr_llm._engine.sampler import allows_only
 from msr_llm._model.architecture import Model
 from msr_llm._model.family import Transformer
+from msr_llm._model.states import StateLayer
 
 
 class _Request(NamedTuple):
@@ -33,7 +36,7 @@ class CudaBackend:
 
     Before a step hands over a row's token, it starts the pass that reads that token where it was drawn. The
     row's next feed then only collects the result. If the reply ends instead, that pass wrote one position
-    past what the row is known to hold, which does no harm.
+    past what the row is known to hold, or a state that no later prompt can use, which does no harm.
 
     A constrained row takes part in that pass too, so its mask is computed while the device works. Only its
     draw waits for the feed that brings the mask.
@@ -57,27 +60,35 @@ class CudaBackend:
         levels: int = 1,
         tap: int | None = None,
         design: Design | None = None,
+        longest_run: int = 0,
     ) -> None:
         """With a `design`, the model's own code runs. Without one, it must be made of the kernels' parts."""
-        fused, extras = None, Extras()
+        fused, extras, slot_sizes = None, Extras(), []
         if design is None:
             check(model)
             fused = cast(Transformer, model)
             design, extras = _design_of(fused), _extras_of(fused, levels, tap)
+            slot_sizes = [slot_size(it.mixer) for it in fused.stack.layers if isinstance(it, StateLayer)]
+        self.keeps_states, self.longest_run = bool(slot_sizes), longest_run
+        if self.keeps_states:
+            # A delta rule goes through a prompt in tiles.
+            self.reuse_multiple = TILE
         # Torch's rounding depends on a pass's size, so a prompt is read alone, always in the same pieces.
         self._reads_alone = extras.mlps_in_torch
         if self._reads_alone:
             self.max_feed_tokens = self.reuse_multiple = self.prompt_tokens_per_step = 512
         self._vocab, self._max_seq = design.vocab, max_seq
-        self._cache = PagedCache(
-            design.layers, max_batch, max_seq, cache_tokens, self.max_feed_tokens, design.device
+        most_fed, guesses = max(self.max_feed_tokens, longest_run), self.cheap_tokens * has_draft
+        cache = self._cache = PagedCache(
+            design.layers, max_batch, max_seq, cache_tokens, most_fed, design.device, slot_sizes, guesses
         )
+        extras = extras._replace(slots=cache.pages.slots if self.keeps_states else None)
         others = 0 if self._reads_alone else self.prompt_tokens_per_step
-        max_read, lines = min(others + self.max_feed_tokens, max_batch * max_seq), max(max_batch, MAX_SCORED)
+        max_read, lines = min(others + most_fed, max_batch * max_seq), max(max_batch, MAX_SCORED)
         runner = (
-            OpaqueModel(model, design, self._cache.layers, max(max_read, lines), lines)
+            OpaqueModel(model, design, cache.layers, max(max_read, lines), lines)
             if fused is None
-            else FusedModel(fused, self._cache.layers, max_seq, max(max_read, lines), lines)
+            else FusedModel(fused, cache.layers, max_seq, max(max_read, lines), lines, cache.slots)
         )
         self._passes = Passes(runner, design.vocab, max_batch, max_read, has_draft, extras)
         self._pages, self._sampler = self._cache.pages, self._passes.sampler
@@ -158,7 +169,7 @@ class CudaBackend:
             self._passes.read(pieces)
         entries, lines = [], []
         for feed, cut in zip(feeds, cuts, strict=True):
-            entries += [(feed.row, feed.start + n, feed.tokens[n]) for n in range(cut, len(feed.tokens))]
+            entries += self._entries(feed.row, feed.start + cut, feed.tokens[cut:])
             lines += [len(entries) - 1] * feed.sample
         if entries:
             self._passes.score(entries)
@@ -184,12 +195,11 @@ class CudaBackend:
         """Reads the tokens of replies that did not run ahead or that lost their pages, and any guesses."""
         entries, drawing = [], []
         for feed in feeds:
-            row, end, tokens = feed.row, feed.start + len(feed.tokens), [*feed.tokens, *feed.guesses]
+            row, end, start = feed.row, feed.start + len(feed.tokens), max(self._held[feed.row], feed.start)
             # A row that lost its pages after running ahead has its next token already.
             draws = feed.sample and self._drawn[row] < end
-            for position in range(max(self._held[row], feed.start), feed.start + len(tokens)):
-                entries.append((row, position, tokens[position - feed.start]))
-                drawing.append(row if draws and position == end - 1 else -1)
+            entries += (own := self._entries(row, start, feed.tokens[start - feed.start :], feed.guesses))
+            drawing += [row if draws and position == end - 1 else -1 for _, position, *_ in own]
             self._held[row], self._guess_lines[row] = end, len(entries) - len(feed.guesses)
             if draws:
                 self._drawn[row] = end
@@ -199,6 +209,17 @@ class CudaBackend:
                 torch.cuda.current_stream().synchronize()
             self._passes.score(entries[first : first + most])
             self._passes.draw(drawing[first : first + most])
+
+    def _entries(
+        self, row: int, start: int, tokens: Sequence[int], guesses: Sequence[int] = ()
+    ) -> list[Entry]:
+        """Each token leaves its state in a slot, so they may be cut into passes anywhere."""
+        every = [*tokens, *guesses]
+        slots = [-1] * (len(every) + 1)
+        if self.keeps_states and every:
+            source, target, *later = self._pages.slots(row, start, len(tokens), len(guesses))
+            slots = [source, *[target] * len(tokens), *later]
+        return [(row, start + n, token, slots[n], slots[n + 1]) for n, token in enumerate(every)]
 
     def _draw_constrained(self, masks: dict[int, NDArray[np.int32] | None]) -> None:
         must_end, lines = {}, self._passes.masks.host
@@ -226,7 +247,7 @@ class CudaBackend:
 
 
 def _design_of(model: Transformer) -> Design:
-    shape, layers = model.stack.shape, model.stack.layers
+    shape, layers = model.stack.shape, with_caches(model.stack)
     held = [Held(it.shape.heads, it.shape.kv_heads, it.shape.head_dim, it.window) for it in layers]
     return Design(shape.vocab, shape.hidden, held, model.embedding.device)
 

@@ -1,4 +1,4 @@
-"""The paged cache in a GPU's memory, with a pool of pages for each window."""
+"""The paged cache in a GPU's memory, with a pool of pages for each window, and one of slots for states."""
 
 import logging
 from collections import Counter
@@ -9,14 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from msr_kernels.cuda.attention import PAGE, Heads
+from msr_kernels.cuda.attention import PAGE, TILE, Heads
 from msr_kernels.cuda.mirror import Mirror
-from msr_llm._engine.pages import Pages, Pool, pages_for, pages_wanted
+from msr_llm._engine.pages import Pages, Pool, StatePool, pages_for, pages_wanted, slots_least, slots_wanted
 
 _log = logging.getLogger("msr_llm")
 _SIZE, _DTYPE = int(PAGE.value), torch.bfloat16
 # The rest is for the passes' buffers and for the stages that load later.
 _SHARE_OF_FREE_MEMORY = 0.85
+_SHARE_FOR_STATES = 0.5
 
 #: A number for each window, or for None, which stands for the layers that have none.
 _ByWindow = Mapping[int | None, int]
@@ -32,7 +33,10 @@ class Held(NamedTuple):
 
 
 class PagedCache:
-    """Without `positions`, it is as large as is useful and fits. `most_fed` is the longest feed."""
+    """Without `positions`, it is as large as is useful and fits. `most_fed` is the longest feed.
+
+    `slot_sizes` counts the fp32 numbers of each layer that keeps a state, and `guesses` the most in one pass.
+    """
 
     def __init__(
         self,
@@ -42,7 +46,11 @@ class PagedCache:
         positions: int | None,
         most_fed: int,
         device: torch.device,
+        slot_sizes: Sequence[int] = (),
+        guesses: int = 0,
     ) -> None:
+        slots = _slot_count(4 * sum(slot_sizes), rows, positions, guesses, device) if slot_sizes else 0
+        self.slots = [torch.empty(slots, size, dtype=torch.float32, device=device) for size in slot_sizes]
         counts = _page_counts(layers, rows, max_seq, positions, most_fed, device)
         # Layers of one kind lie together, so that one launch copies a page of them all.
         stores = {
@@ -59,7 +67,7 @@ class PagedCache:
             table = tables[window] = Mirror((rows, pages_for(max_seq, _SIZE)), torch.int32, device)
             copy = partial(_copy_page, [store for kind, store in stores.items() if kind.window == window])
             self._tables[Pool(count, _SIZE, table.host, copy, window, most_fed)] = table
-        self.pages = Pages(list(self._tables))
+        self.pages = Pages(list(self._tables), StatePool(slots, rows, guesses, TILE) if slots else None)
         self.layers = []
         for kind in layers:
             keys, values = next(unused[kind])
@@ -76,6 +84,23 @@ class PagedCache:
 def _copy_page(stores: Sequence[Tensor], old: int, new: int) -> None:
     for store in stores:
         store[:, :, new] = store[:, :, old]
+
+
+def _slot_count(slot_bytes: int, rows: int, positions: int | None, guesses: int, device: torch.device) -> int:
+    wanted, least, free = (
+        slots_wanted(rows, slot_bytes, positions, guesses),
+        slots_least(guesses),
+        _free_bytes(device),
+    )
+    if least * slot_bytes > free:
+        raise ValueError(
+            f"one request's states take {least * slot_bytes / 2**30:.1f} GiB, but {device} has "
+            f"{free / 2**30:.1f} GiB free"
+        )
+    count = max(min(wanted, int(_SHARE_FOR_STATES * free / slot_bytes)), least)
+    if count < slots_least(guesses, rows):
+        _log.info("%s has room for the states of %d requests at a time", device, (count - guesses) // 2)
+    return count
 
 
 def _page_counts(

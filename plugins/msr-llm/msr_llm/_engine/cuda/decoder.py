@@ -10,7 +10,7 @@ from msr_framework.modeling import capture_graph
 from msr_kernels.cuda.attention import Heads, cut_tiles
 from msr_llm._engine.cuda.fit import check_stack
 from msr_llm._engine.cuda.sampling import DeviceSampler
-from msr_llm._engine.cuda.stack import FusedStack, graphs_hold_any_read
+from msr_llm._engine.cuda.stack import FusedStack, mlps_in_torch, with_caches
 from msr_llm._engine.portable.decoder import Decoder, tap_and_add
 from msr_llm._engine.sampler import Samplers
 
@@ -43,11 +43,12 @@ class FusedDecoder(Decoder):
     def repeatable(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._rows.fill_(-1)
         self._tiles.zero_()
-        if graphs_hold_any_read(self.device):
-            self._reads = {size: capture_graph(partial(self._read, size)) for size in _SIZES}
-        else:
+        if mlps_in_torch(self._stack):
+            # No graph, since only their `step` is sure to fit one. This compiles the kernels.
             for size in _SIZES:
                 self._read(size)
+        else:
+            self._reads = {size: capture_graph(partial(self._read, size)) for size in _SIZES}
         return capture_graph(run)
 
     def _allocate(self, max_seq: int) -> None:
@@ -55,7 +56,7 @@ class FusedDecoder(Decoder):
         most, axes = self.max_read, self._stack.rotary.axes
         integers = partial(torch.zeros, dtype=torch.int32, device=self.device)
         caches = []
-        for layer in self._stack.layers:
+        for layer in with_caches(self._stack):
             size = (2, self.rows, layer.shape.kv_heads, max_seq, layer.shape.head_dim)
             keys, values = torch.empty(size, dtype=self.dtype, device=self.device)
             caches.append(Heads(layer.shape.heads, keys, values, window=layer.window))

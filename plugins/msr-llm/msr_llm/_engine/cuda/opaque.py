@@ -44,7 +44,12 @@ class OpaqueModel:
         stream.copy_(torch.where(given[:, None], stream, self._model.embed(ids.clamp_min(0).long())))
 
     def decode(
-        self, rows: Tensor, places: Tensor, positions: Tensor | None = None, rows_repeat: bool = True
+        self,
+        rows: Tensor,
+        places: Tensor,
+        positions: Tensor | None = None,
+        rows_repeat: bool = True,
+        beside: object = None,
     ) -> Tensor:
         return self._run(rows, places, partial(self._attention.decode, rows_repeat=rows_repeat))
 
@@ -55,6 +60,7 @@ class OpaqueModel:
         tiles: Tensor,
         positions: Tensor | None = None,
         visit: Visit | None = None,
+        beside: object = None,
     ) -> Tensor:
         return self.states[: len(rows)].copy_(
             self._run(rows, places, partial(self._attention.read, tiles=tiles))

@@ -4,6 +4,7 @@ A pass's inputs are lines of int32, the first of which holds its tokens' rows. A
 are copied in stream order, so a pass may be used again only once the stream has passed that copy.
 """
 
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -13,15 +14,21 @@ import torch
 from torch import Tensor
 
 from msr_kernels.cuda.attention import TILE, cut_tiles
+from msr_kernels.cuda.convolution import Runs
 from msr_kernels.cuda.graphs import Graphs, sizes_up_to
 from msr_kernels.cuda.mirror import Mirror
 from msr_kernels.cuda.norm import GIVEN, SAMPLED
 from msr_llm._engine.backend import Feed
 from msr_llm._engine.cuda.opaque import OpaqueModel
 from msr_llm._engine.cuda.sampling import DeviceSampler, likeliest
-from msr_llm._engine.cuda.stack import FusedModel, graphs_hold_any_read
+from msr_llm._engine.cuda.stack import Beside, FusedModel
 
 MAX_SCORED = 32
+# Of a pass's inputs: where the lines of its `Runs` start.
+_RUNS = -len(Runs._fields)
+
+Entry = tuple[int, int, int, int, int]
+"""A token to be scored: its row, its position, itself, and the slots for the states before and after it."""
 
 
 class Extras(NamedTuple):
@@ -32,6 +39,8 @@ class Extras(NamedTuple):
     tap: int | None = None
     mlps_in_torch: bool = False
     """Their rounding depends on a pass's size, so all passes that decode or score have the same."""
+    slots: Callable[[int, int, int], list[int]] | None = None
+    """`Pages.slots`, if it keeps states."""
 
 
 class Passes:
@@ -54,10 +63,10 @@ class Passes:
         self._levels = model.states.new_zeros(max_read, extras.levels - 1, hidden)
         self._tapped = model.states.new_zeros(0 if extras.tap is None else max_read, hidden)
 
-        # Rows, places, tokens and rotary positions.
-        self._decoding, self._reading, self._scoring = (
-            _inputs(4, n, device) for n in (lines, max_read, lines)
-        )
+        # Rows, places, tokens, rotary positions and runs.
+        self._decoding, self._scoring = (_inputs(4 - _RUNS, lines, device) for _ in range(2))
+        # Rows, places, tokens or GIVEN, tokens, the last places that they may see, and runs.
+        self._reading = _inputs(5 - _RUNS, max_read, device)
         self._decoding.host[2] = SAMPLED.value
         self._tiles = Mirror((max_read // TILE + rows, 4), torch.int32, device)
         self._answering, self._masking = _inputs(2, rows, device), _inputs(2, rows, device)
@@ -70,7 +79,8 @@ class Passes:
         alike = [lines if has_draft else rows] if extras.mlps_in_torch else None
         self.most_scored = min(alike[0], MAX_SCORED) if alike else MAX_SCORED
         graphs, reads = partial(Graphs, pool=torch.cuda.graph_pool_handle()), sizes_up_to(max_read, 32, 256)
-        eager = extras.mlps_in_torch and not graphs_hold_any_read(device)
+        # Only their `step` is sure to fit a graph.
+        eager = extras.mlps_in_torch
         self._graphs: dict[str, Callable[[int], object]] = {
             "read": self._run_read if eager else graphs(self._run_read, reads),
             "decode": graphs(self._run_decode, alike or batches),
@@ -98,16 +108,21 @@ class Passes:
 
     def read(self, feeds: Sequence[Feed]) -> None:
         """Pieces of prompts, end to end."""
-        rows, places, tokens, _ = self._reading.host
-        rows[:] = -1
+        rows, places, tokens, named, ahead, lengths, sources, targets = self._reading.host
+        rows[:], lengths[:] = -1, 0
         if self._extras.levels > 1:
             self._levels.zero_()
         tiles, spans, first = [], [], 0
         for feed in feeds:
             length = len(feed.tokens)
             spans.append(own := slice(first, first + length))
-            tokens[own] = feed.tokens if feed.embeds is None else GIVEN.value
+            named[own] = feed.tokens
+            tokens[own] = named[own] if feed.embeds is None else GIVEN.value
             rows[own], places[own] = feed.row, np.arange(feed.start, feed.start + length)
+            ahead[own] = places[own.stop - 1] if feed.together else places[own]
+            if self._extras.slots is not None:
+                lengths[first] = length
+                sources[first], targets[first] = self._extras.slots(feed.row, feed.start, length)
             if feed.embeds is not None:
                 self._give(own, feed.embeds)
             if self._positions is not None:
@@ -133,15 +148,21 @@ class Passes:
         self._graphs["answer"](len(places))
 
     def plan_decode(self, positions: Mapping[int, int]) -> None:
+        if (slots := self._extras.slots) is not None:
+            pairs = [slots(row, position, 1) for row, position in positions.items()]
+            _note_runs(self._decoding, positions, *zip(*pairs, strict=True))
         self._plan(self._decoding, positions, positions.values())
 
     def decode(self, count: int) -> None:
         """Each planned row reads the token that it drew last, and draws the next."""
         self._graphs["decode"](count)
 
-    def score(self, entries: Sequence[tuple[int, int, int]]) -> None:
-        """A line of `logits` for each row, position and token, with the bits that `decode` would give."""
-        self._plan(self._scoring, *zip(*entries, strict=True))
+    def score(self, entries: Sequence[Entry]) -> None:
+        """A line of `logits` for each, with the bits that `decode` would give."""
+        rows, places, tokens, sources, targets = zip(*entries, strict=True)
+        if self._extras.slots is not None:
+            _note_runs(self._scoring, rows, sources, targets)
+        self._plan(self._scoring, rows, places, tokens)
         self._graphs["score"](len(entries))
 
     def draw(self, rows: Sequence[int]) -> None:
@@ -188,10 +209,11 @@ class Passes:
         return logits
 
     def _logits_after(self, inputs: Tensor, rows_repeat: bool) -> Tensor:
-        rows, places, tokens, positions = inputs
+        rows, places, tokens, positions, *runs = inputs
         self._embed(tokens, rows)
+        beside = Beside(Runs(*runs), tokens, self.sampler.tokens.device)
         return self._logits(
-            self._model.decode(rows, places, positions if self._extras.axes else None, rows_repeat)
+            self._model.decode(rows, places, positions if self._extras.axes else None, rows_repeat, beside)
         )
 
     def _run_decode(self, count: int) -> None:
@@ -202,13 +224,14 @@ class Passes:
         self._logits_after(self._scoring.device[:, :count], rows_repeat=True)
 
     def _run_read(self, count: int) -> None:
-        rows, places, tokens, _ = self._reading.device[:, :count]
+        rows, places, tokens, named, ahead, *runs = self._reading.device[:, :count]
         tiles = self._tiles.device[: count // TILE + min(count, self._rows)]
         positions = None if self._positions is None else self._positions.device[:count]
         self._embed(tokens, rows)
         self._visit(0, self._model.stream[:count])
         visits = self._extras.levels > 1 or self._extras.tap
-        self._model.read(rows, places, tiles, positions, self._visit if visits else None)
+        beside = Beside(Runs(*runs), named, self.sampler.tokens.device, ahead)
+        self._model.read(rows, places, tiles, positions, self._visit if visits else None, beside)
 
     def _visit(self, depth: int, states: Tensor) -> None:
         if depth == self._extras.tap:
@@ -224,6 +247,16 @@ class Passes:
     def _run_draw_kept(self, count: int) -> None:
         rows, must_end = self._masking.device[:, :count]
         self.sampler.draw_kept(rows, must_end, self.masks.device)
+
+
+def _note_runs(inputs: Mirror, rows: Collection[int], sources: Sequence[int], targets: Sequence[int]) -> None:
+    """A row's tokens are neighbours."""
+    lengths, first = inputs.host[_RUNS], 0
+    lengths[:] = 0
+    for _, run in itertools.groupby(rows):
+        lengths[first] = length = len(list(run))
+        first += length
+    inputs.host[_RUNS + 1 :, :first] = sources, targets
 
 
 def _send(inputs: Mirror, *lines: Collection[int]) -> None:

@@ -94,7 +94,7 @@ def no_false_warning() -> Iterator[None]:
 class Weights(parts.Weights):
     """Tensors by their published names, on a stage's device and in its precision."""
 
-    def experts(self, prefix: str, kinds: tuple[str, ...], count: int, outputs: int, inputs: int) -> Tensor:
+    def stacked(self, prefix: str, kinds: tuple[str, ...], count: int, outputs: int, inputs: int) -> Tensor:
         """`[count, len(kinds) * outputs, inputs]`, from each expert's matrices or transformers' stack."""
         if (stacked := f"{prefix}{'_'.join(kinds)}_proj") in self:
             return self.read(stacked, count, len(kinds) * outputs, inputs)

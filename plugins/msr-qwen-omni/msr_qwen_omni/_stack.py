@@ -5,9 +5,21 @@ from typing import Any
 import attrs
 import torch
 
-from msr_llm.parts import Layer, Norm, Rotary, Shape, Stack, read_layer, read_mlp
+from msr_llm.parts import (
+    Experts,
+    GatedMlp,
+    Layer,
+    Linear,
+    Mixture,
+    Norm,
+    Rotary,
+    Shape,
+    SharedExpert,
+    Stack,
+    read_layer,
+    read_mlp,
+)
 from msr_qwen_omni._checkpoint import Weights
-from msr_qwen_omni._experts import Mixture, SharedExpert
 
 
 def check_supported(settings: dict[str, Any]) -> None:
@@ -65,9 +77,14 @@ def _mixture(weights: Weights, config: Any, prefix: str) -> Mixture:
         shared = SharedExpert(expert, weights.read(gate, 1, hidden))
     return Mixture(
         router=weights.read(f"{prefix}gate.weight", count, hidden),
-        gate_up=weights.experts(f"{prefix}experts.", ("gate", "up"), count, inner, hidden),
-        down=weights.experts(f"{prefix}experts.", ("down",), count, hidden, inner),
+        experts=_experts(weights, f"{prefix}experts.", count, hidden, inner),
         chosen=config.num_experts_per_tok,
         normalise=config.norm_topk_prob,
         shared=shared,
     )
+
+
+def _experts(weights: Weights, prefix: str, count: int, hidden: int, inner: int) -> Experts:
+    gate_up = weights.stacked(prefix, ("gate", "up"), count, inner, hidden)
+    down = weights.stacked(prefix, ("down",), count, hidden, inner)
+    return Experts([GatedMlp(Linear(gate_up[n]), Linear(down[n])) for n in range(count)])

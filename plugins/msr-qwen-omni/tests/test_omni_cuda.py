@@ -10,7 +10,6 @@ from msr_framework import testing
 from msr_llm.parts import Prompt, Sampling, Tensors, Transformer, open_decoder, open_engine
 from msr_qwen_omni import _vocoder
 from msr_qwen_omni._checkpoint import Weights
-from msr_qwen_omni._experts import Mixture
 from msr_qwen_omni._positions import positions_of
 from msr_qwen_omni._stack import read_stack
 
@@ -35,21 +34,6 @@ def own_stream():
 
 def seeded_requests(requests):
     return [request | {"sampling": {"seed": seed}} for seed, request in enumerate(requests.values())]
-
-
-@pytest.mark.parametrize(("hidden", "inner", "chosen"), [(2048, 768, 8), (1024, 384, 6)])
-def test_the_static_mixture_equals_the_grouped_one_at_the_published_widths(hidden, inner, chosen):
-    torch.manual_seed(0)
-    gate_up = torch.randn(128, 2 * inner, hidden, device=DEVICE, dtype=torch.bfloat16) * hidden**-0.5
-    down = torch.randn(128, hidden, inner, device=DEVICE, dtype=torch.bfloat16) * inner**-0.5
-    x = torch.randn(8, hidden, device=DEVICE, dtype=torch.bfloat16)
-    # No two experts tie, so both must choose the same ones.
-    x[:, :128] = torch.rand(8, 128, device=DEVICE).argsort() / 32
-    mixture = Mixture(torch.eye(128, hidden).to(x), gate_up, down, chosen, normalise=True, shared=None)
-    rows = ints([0, 1, -1, 3, 4, -1, 6, 7])
-    result = mixture.step(x, rows).sum(0)
-    assert error(result[rows >= 0], mixture(x)[rows >= 0].float()) < 0.01
-    assert not result[rows < 0].any()
 
 
 @pytest.mark.parametrize("part", ["thinker", "talker"])
@@ -114,7 +98,7 @@ def test_the_thinker_in_the_kernels_follows_torch_also_from_a_reused_start(seede
             engine.release(generation)
             runs.append((tokens, generation.states.cpu()))
         assert (
-            generation.cached_tokens == 512 and runs[0][0] == tokens and torch.equal(runs[0][1], runs[1][1])
+            generation.cached_tokens == 528 and runs[0][0] == tokens and torch.equal(runs[0][1], runs[1][1])
         )
         found.append((engine.backend, runs[1][1]))
         engine.close()

@@ -1,13 +1,19 @@
 """The language model's GPU table: bf16 through `Engine`, on random weights of real models' shapes.
 
-    python tests/benchmarks/llm_gpu.py [SHAPE ...] [--checkpoints DIR] [--requests 1 32]
+    python tests/benchmarks/llm_gpu.py [SHAPE ...] [--checkpoints DIR] [--requests 1 32] [--kernels]
 
 A rate is all tokens written over the time from the first submit to the last response, so it includes
 reading the prompts, sampling and detokenising. No two prompts share a prefix. The Phi-3 shape runs with the
 package in docs/architectures.md, and has the sizes of the Llama shape before it.
+
+The hybrids' and mixtures' weights are seeded on the card, and need no disk. Their replies are sampled, so
+that requests choose different experts. A mixture's limit counts the experts that its steps choose, in one
+more run that is not timed.
 """
 
 import argparse
+import contextlib
+import copy
 import functools
 import gc
 import itertools
@@ -23,7 +29,9 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import gpu_probes
 import measure
+import seeded
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -41,6 +49,24 @@ SHAPES = {
     "olmo2-7b": ("olmo2", 100352, False, (4096, 11008, 32, 32, 32)),
 }
 MORE_SETTINGS = {"gemma3-4b": {"head_dim": 256, "sliding_window": 1024}}
+SEEDED_ON_CARD = {
+    "qwen3.5-4b": seeded.MODELS["qwen3.5-0.8b"].settings
+    | dict(zip(KEYS, (2560, 9216, 32, 16, 4), strict=True), linear_num_value_heads=32),
+    "gemma4-31b": {
+        "model_type": "gemma4_text",
+        "vocab_size": 262144,
+        **dict(zip(KEYS, (5376, 21504, 60, 32, 16), strict=True)),
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "num_global_key_value_heads": 4,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+    },
+    **{shape: seeded.MODELS[shape].settings for shape in ("qwen3-30b-a3b", "gpt-oss-20b")},
+}
+ALL_SHAPES = [*SHAPES, *SEEDED_ON_CARD]
 MANUAL = Path(__file__).resolve().parents[2] / "docs" / "architectures.md"
 BATCH, PROMPT, LONG_PROMPT, REPLY = 32, 128, 2000, 256
 PEER_REPLY = 64
@@ -56,6 +82,9 @@ RANDOM = random.Random(0)
 
 
 def config_of(shape):
+    if settings := SEEDED_ON_CARD.get(shape):
+        ends = {"eos_token_id": settings["vocab_size"] - 1, "pad_token_id": None}
+        return transformers.AutoConfig.for_model(**copy.deepcopy(settings), **ends)
     family, vocab, tied, sizes = SHAPES[shape]
     settings = dict(
         zip(KEYS, sizes, strict=True), max_position_embeddings=8192, **MORE_SETTINGS.get(shape, {})
@@ -101,6 +130,16 @@ def write_checkpoint(shape, folder):
         write_tokenizer(config.vocab_size, folder)
         list(writing)
     index.write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def weights_for(shape, folder):
+    """A context in which the folder loads."""
+    if shape not in SEEDED_ON_CARD:
+        write_checkpoint(shape, folder)
+        return contextlib.nullcontext()
+    (config := config_of(shape)).save_pretrained(folder)
+    write_tokenizer(config.vocab_size, folder)
+    return gpu_probes.weights_from(gpu_probes.Seeded(parameters_of(shape), config))
 
 
 def install_manuals_package(folder):
@@ -151,17 +190,40 @@ def bandwidth():
     return max(measure.in_turns(rates, rounds=3).values())
 
 
-def step_bytes(shape, requests, prompt):
-    """What an average step must read: every weight but an input embedding, and each request's cache."""
-    config, length = config_of(shape), prompt + REPLY / 2
-    weights = sum(parameter.numel() for parameter in parameters_of(shape).values())
-    weights -= 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
-    settings = config.to_dict()
-    sliding = (settings.get("layer_types") or []).count("sliding_attention")
-    seen = sliding * min(length, settings.get("sliding_window") or length)
-    seen += (config.num_hidden_layers - sliding) * length
-    head_dim = settings.get("head_dim") or config.hidden_size // config.num_attention_heads
-    return 2 * (weights + requests * seen * 2 * config.num_key_value_heads * head_dim)
+def step_bytes(shape, requests, prompt, chosen=1.0):
+    """What an average step must read: each request's cache and states, and every weight but an input
+    embedding and the experts outside the share that is `chosen`."""
+    config, length, parameters = config_of(shape), prompt + REPLY / 2, parameters_of(shape)
+    settings, total = config.to_dict(), 0
+    for name, parameter in parameters.items():
+        if ".experts." in name:
+            in_fp4 = "quantization_config" in settings and not name.endswith("bias")
+            total += chosen * parameter.numel() * (17 / 32 if in_fp4 else 2)
+        elif config.tie_word_embeddings or "embed_tokens" not in name:
+            total += 2 * parameter.numel()
+    for index, kind in enumerate(settings.get("layer_types") or [None] * config.num_hidden_layers):
+        own = f"model.layers.{index}."
+        if kind == "linear_attention":
+            matrices = (
+                config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+            )
+            total += (
+                requests * 4 * (matrices + parameters[f"{own}linear_attn.conv1d.weight"][..., 1:].numel())
+            )
+            continue
+        keys = parameters.get(f"{own}self_attn.k_proj.weight")
+        width = (
+            config.hidden_size * config.num_key_value_heads // config.num_attention_heads
+            if keys is None
+            else len(keys)
+        )
+        total += (
+            requests
+            * 4
+            * width
+            * (min(length, config.sliding_window) if kind == "sliding_attention" else length)
+        )
+    return total
 
 
 def submit(runtime, prompt=PROMPT, reply=REPLY, channel=None, **sampling):
@@ -208,12 +270,29 @@ def all_cases(rounds):
     }
 
 
+def usual_sampling(shape):
+    return {"temperature": 1.0} if shape in SEEDED_ON_CARD else {}
+
+
+def kernel_tables(engine, shape, counts):
+    """Where the card's time goes: while so many requests decode, and while it reads a long prompt."""
+    work = {f"kernels_{count}": (count, 8, 48) for count in counts} | {"kernels_prompt": (1, LONG_PROMPT, 2)}
+    run = functools.partial(together, engine, **usual_sampling(shape))
+    return {
+        name: gpu_probes.kernel_times(functools.partial(run, count, prompt=prompt, reply=reply))
+        for name, (count, prompt, reply) in work.items()
+    }
+
+
 def rates(engine, shape, speed, cases):
     backend, rows = submit(engine, reply=2).result().stage_diagnostics["llm"]["backend"], []
     for name, (requests, prompt, sampling, runs) in cases.items():
-        run = {name: lambda n=requests, p=prompt, s=sampling: together(engine, n, prompt=p, **s)}
-        row = {"work": name, "backend": backend, "runs": runs, **measure.in_turns(run, runs, warmups=0)[name]}
-        limit = requests * speed / step_bytes(shape, requests, prompt)
+        run = functools.partial(together, engine, requests, prompt=prompt, **usual_sampling(shape) | sampling)
+        row = {"work": name, "backend": backend, "runs": runs}
+        row |= measure.in_turns({name: run}, runs, warmups=0)[name]
+        if any(".experts." in it for it in parameters_of(shape)):
+            row["experts"] = gpu_probes.share_of_experts(run)
+        limit = requests * speed / step_bytes(shape, requests, prompt, row.get("experts", 1))
         alone = (rows[0] if rows else row)["tokens_s"]
         rows.append(
             row | {"limit": limit, "of_limit": row["tokens_s"] / limit, "x_one": row["tokens_s"] / alone}
@@ -298,7 +377,8 @@ def benchmark(shape, folder, speed, options):
             if options.sampled:
                 cases |= {f"{n} at once, sampled": (n, PROMPT, SAMPLED, 1) for n in options.requests}
             print(f"{shape} loaded in {load:.1f} s", flush=True)
-            return {"rates": rates(engine, shape, speed, cases)}
+            tables["rates"] = rates(engine, shape, speed, cases)
+            return tables | (kernel_tables(engine, shape, options.requests) if options.kernels else {})
         tables["rates"] = rates(engine, shape, speed, all_cases(rounds))
         arrivals = schedule(tables["rates"][1]["tokens_s"] / 2)
         tables["arrivals"] = [waits("Engine", serve_continuously, engine, arrivals)]
@@ -314,7 +394,7 @@ def benchmark(shape, folder, speed, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=", ".join(SHAPES))
+    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=", ".join(ALL_SHAPES))
     parser.add_argument(
         "--checkpoints", type=Path, help="where to keep the weights (49 GB for all) between runs"
     )
@@ -323,23 +403,27 @@ def main():
         "--requests", type=int, nargs="*", metavar="N", help="only the rates of so many requests at once"
     )
     parser.add_argument("--sampled", action="store_true", help="with --requests: also with top-k and top-p")
+    parser.add_argument("--kernels", action="store_true", help="with --requests: also each kernel's time")
+    parser.add_argument("--layers", type=int, help="fewer, for the hybrids and mixtures")
     parser.add_argument("--cache-tokens", type=int, help="a smaller cache, for a card that others use too")
     options = parser.parse_args()
-    if unknown := set(options.shapes) - set(SHAPES):
-        parser.error(f"unknown shape {unknown.pop()}; the choices are {', '.join(SHAPES)}")
+    if unknown := set(options.shapes) - set(ALL_SHAPES):
+        parser.error(f"unknown shape {unknown.pop()}; the choices are {', '.join(ALL_SHAPES)}")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
     transformers.logging.disable_progress_bar()
     speed = bandwidth()
     card = {"card": torch.cuda.get_device_name(), "tb_s": speed / 1e12, "torch": torch.__version__}
     measure.report("llm_gpu_card", [card | {"transformers": transformers.__version__}])
-    for shape in options.shapes or SHAPES:
+    for shape in options.shapes or ALL_SHAPES:
+        if options.layers and shape in SEEDED_ON_CARD:
+            SEEDED_ON_CARD[shape] = SEEDED_ON_CARD[shape] | {"num_hidden_layers": options.layers}
         with tempfile.TemporaryDirectory() as scratch:
             folder = (options.checkpoints or Path(scratch)).resolve() / shape
-            write_checkpoint(shape, folder)
-            if SHAPES[shape][0] == "phi3":
+            if config_of(shape).model_type == "phi3":
                 install_manuals_package(Path(scratch))
-            tables = benchmark(shape, folder, speed, options)
+            with weights_for(shape, folder):
+                tables = benchmark(shape, folder, speed, options)
         for name, rows in tables.items():
             measure.report(f"llm_gpu_{shape}_{name}", rows)
 

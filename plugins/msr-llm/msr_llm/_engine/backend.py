@@ -60,6 +60,10 @@ class Backend(Protocol):
     1: any position, since a position's values do not depend on the pass that computed it.
     Otherwise a divisor of `max_feed_tokens`: only prompts' positions, in multiples of it.
     """
+    keeps_states: bool
+    """Whether it has a `StatePool`, so that a prompt's feeds must end at its marks."""
+    longest_run: int
+    """The most tokens that may be `together`."""
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         """A new tensor of the tokens' input embeddings, on whichever device suits the backend."""

@@ -108,7 +108,7 @@ class Draft:
         del held[start:]
         end = start + min(backend.prompt_tokens_per_step // sharing, backend.max_feed_tokens)
         marks = [reply.prompt_end - 1]
-        if getattr(backend, "keeps_states", False):
+        if backend.keeps_states:
             # Its state cannot be taken back past wrong guesses, so the next round goes on from before them.
             marks += [*reply.prompt.marks, len(tokens)]
             end = min([end, *(mark for mark in reply.prompt.marks if mark > start)])

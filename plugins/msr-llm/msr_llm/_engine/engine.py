@@ -61,9 +61,7 @@ class TokenEngine:
             raise ValueError(
                 f"embeds has the shape {tuple(prompt.embeds.shape)}, but levels is {self._levels}"
             )
-        if (run := max(map(len, prompt.together), default=0)) > (
-            most := getattr(self._backend, "longest_run", 0)
-        ):
+        if (run := max(map(len, prompt.together), default=0)) > (most := self._backend.longest_run):
             raise ValueError(f"a medium has {run} tokens that see each other, but this model takes {most}")
         limit = min(count + sampling.max_tokens, self._max_seq)
         states = None if self._state is None else self._state.new_empty(count, len(self._state))

@@ -49,7 +49,7 @@ class Rows:
 
     def settle(self, generation: Generation) -> None:
         """After a pass with guesses: gives back the states after the wrong ones."""
-        if self._paged is not None and getattr(self._paged, "keeps_states", False):
+        if self._paged is not None and self._paged.keeps_states:
             self._paged.keep(generation.row, generation.position)
 
     def release(self, generation: Generation) -> None:
@@ -203,7 +203,7 @@ class PrefixCache:
         prompt, last = generation.prompt, generation.prompt_end - 1
         marks = [self._aligned(prompt, min(it, last)) for it in (parting, last, *sorted(prompt.marks))]
         backend.mark(generation.row, marks)
-        if getattr(backend, "keeps_states", False):
+        if backend.keeps_states:
             generation.stops = stops = marks[2:]
             for mark in marks[:2]:
                 if not any(0 <= mark - it < _CLOSE for it in (generation.position, *stops)):

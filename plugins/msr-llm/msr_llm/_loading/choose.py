@@ -48,11 +48,7 @@ def choose_architecture(ctx: msr.StageContext, folder: Path, design: Architectur
     small_on_cpu = precision in ("auto", "int8", "int4") and device.type == "cpu"
     dtype = torch.float32 if small_on_cpu or precision == "fp32" else torch.bfloat16
     form = "int8" if small_on_cpu and precision == "auto" else precision
-    # What a family's pictures need of a back end.
-    levels, run = (design.image_levels, design.image_run) if isinstance(design, Family) else (1, 0)
-    pictures: dict[str, Any] = ({"levels": levels} if levels > 1 else {}) | (
-        {"longest_run": run} if run else {}
-    )
+    run = design.image_run if isinstance(design, Family) else 0
 
     def load(source: Any, sliced: bool) -> Model:
         if precision == "int4":
@@ -73,7 +69,7 @@ def choose_architecture(ctx: msr.StageContext, folder: Path, design: Architectur
             _warn(reason)
         return Choice(in_torch)
 
-    def in_cuda() -> Backend:
+    def in_cuda(levels: int) -> Backend:
         from msr_llm._engine.cuda.backend import CudaBackend
         from msr_llm._engine.cuda.fit import check
 
@@ -83,11 +79,12 @@ def choose_architecture(ctx: msr.StageContext, folder: Path, design: Architectur
             return model
 
         model = _shared(ctx, folder, f"{precision} sliced", read)
-        return CudaBackend(model, *sizes, ctx.config.cache_tokens, ctx.config.draft is not None, **pictures)
+        has_draft = ctx.config.draft is not None
+        return CudaBackend(model, *sizes, ctx.config.cache_tokens, has_draft, levels, longest_run=run)
 
     def in_kernels(family: Family) -> Backend:
         try:
-            return _native(ctx, folder, family, max_seq, **pictures) if small_on_cpu else in_cuda()
+            return _native(ctx, folder, family, max_seq) if small_on_cpu else in_cuda(family.image_levels)
         except Unfit as error:
             fallback = without_kernels(error)
         # Not within `except`, whose traceback holds what the kernels had loaded.
@@ -123,10 +120,12 @@ def open_engine(
     cache_tokens: int | None = None,
     levels: int = 1,
     tap: int | None = None,
+    longest_run: int = 0,
 ) -> TokenEngine:
     """A `TokenEngine` for the model's device and dtype: in the kernels for bf16 on a GPU, or else in torch.
 
     Embeddings may have `levels`. With a `tap`, generations get their states after so many layers.
+    `longest_run` is the most tokens that a prompt may have `together`.
     """
     check_cache_tokens(cache_tokens, max_seq)
     shape, state = model.stack.shape, model.stack.norm.weight
@@ -137,12 +136,22 @@ def open_engine(
         from msr_llm._engine.cuda.backend import CudaBackend
 
         try:
-            backend = CudaBackend(model, max_seq, rows, cache_tokens, levels=levels, tap=tap)
+            backend = CudaBackend(
+                model, max_seq, rows, cache_tokens, levels=levels, tap=tap, longest_run=longest_run
+            )
         except Unfit as reason:
             _warn(reason)
     if backend is None:
         backend = PortableBackend(
-            model, shape, max_seq, rows, state.device, state.dtype, cache_tokens, tap or 0
+            model,
+            shape,
+            max_seq,
+            rows,
+            state.device,
+            state.dtype,
+            cache_tokens,
+            tap or 0,
+            longest_run=longest_run,
         )
     return TokenEngine(backend, rows, max_seq, shape.vocab, eos, None, levels, None if tap is None else state)
 
@@ -180,7 +189,7 @@ def _warn(reason: Unfit) -> None:
     _log.warning("the kernels cannot run this model (%s), so it takes the slower portable path", reason)
 
 
-def _native(ctx: msr.StageContext, folder: Path, family: Family, max_seq: int, **pictures: Any) -> Backend:
+def _native(ctx: msr.StageContext, folder: Path, family: Family, max_seq: int) -> Backend:
     from msr_kernels import cpu
     from msr_llm._engine.native.backend import NativeBackend, useful_threads
     from msr_llm._engine.native.weights import PackedWeights
@@ -197,7 +206,15 @@ def _native(ctx: msr.StageContext, folder: Path, family: Family, max_seq: int, *
     weights = _shared(ctx, folder, f"{precision} {best}", read)
     threads = useful_threads(weights, ctx.threads)
     _log.info("using the native step with %s on %d threads", best, threads)
-    return NativeBackend(weights, max_seq, ctx.max_batch, threads, ctx.config.cache_tokens, **pictures)
+    return NativeBackend(
+        weights,
+        max_seq,
+        ctx.max_batch,
+        threads,
+        ctx.config.cache_tokens,
+        family.image_levels,
+        family.image_run,
+    )
 
 
 def _shared(

@@ -17,6 +17,7 @@ from ._media.subtitles import format_subtitles
 from ._media.video import Video
 from ._outcomes import FinishReason, Step
 from ._plugins.catalogue import find_topology
+from ._plugins.code import FunctionName
 from ._plugins.registry import StageRegistry
 from ._reports import Diagnostics, Limits, Usage
 from ._runtimes.cohorts import MultiStageRuntime
@@ -44,6 +45,7 @@ __all__ = [
     "Engine",
     "EngineStatus",
     "FinishReason",
+    "FunctionName",
     "IStage",
     "Image",
     "Input",

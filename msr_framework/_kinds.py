@@ -125,6 +125,10 @@ def _as_json(value: Any) -> Any:
     return {key: _as_json(item) for key, item in value.items()}
 
 
+def _join_lists(chunks: Sequence[Any]) -> list[Any]:
+    return [item for chunk in chunks for item in chunk]
+
+
 def _join_tensors(chunks: Sequence[Any]) -> Any:
     import torch
 
@@ -136,7 +140,7 @@ _KINDS = {
     for kind in (
         KindRules("text", _instance_of(str, "a str"), "".join, travels=False),
         KindRules("flag", _check_flag, travels=False),
-        KindRules("messages", _check_messages, travels=False),
+        KindRules("messages", _check_messages, _join_lists, travels=False),
         KindRules("data", _check_data, travels=False),
         KindRules("options", _instance_of(Mapping, "a mapping")),
         *(KindRules(name, as_tensor, _join_tensors) for name in ("tokens", "embeds", "hidden", "codec")),

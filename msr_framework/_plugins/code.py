@@ -1,15 +1,18 @@
-"""Runners that a topology names by where their code is: `steps.py:shout` or `package.module:shout`."""
+"""Runners and functions that a topology names by their place: `steps.py:shout` or `package.module:shout`."""
 
 from __future__ import annotations
 
 import hashlib
 import importlib
+import inspect
 import logging
 import os
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from .._errors import choices, describe
 from .._stages.runner import Runner
@@ -25,13 +28,33 @@ class RunnerNotFound(Exception):
     """Its message says why."""
 
 
+class FunctionName(str):
+    """The type of a config key that names a function as a runner is named. `msr check` imports it."""
+
+    __slots__ = ()
+
+    def load(self) -> Callable[..., Any]:
+        module, place, name = _module_named_by(self, Path())
+        if not hasattr(module, name):
+            own = [
+                key
+                for key, value in vars(module).items()
+                if inspect.isfunction(value) and value.__module__ == module.__name__
+            ]
+            raise RunnerNotFound(f"{place} has no function '{name}'; {choices(name, own)}")
+        found: object = getattr(module, name)
+        if not callable(found):
+            raise RunnerNotFound(f"'{name}' in {place} is not a function")
+        return found
+
+
 def file_named_by(runner: str, folder: Path) -> tuple[str, str] | None:
     """The real path and the name in it, for a runner that is written `FILE.py:name`."""
     place, _, name = runner.rpartition(":")
     return (os.path.realpath(folder / os.path.expanduser(place)), name) if place.endswith(".py") else None
 
 
-def load_runner(runner: str, folder: Path) -> Runner:
+def _module_named_by(runner: str, folder: Path) -> tuple[ModuleType, str, str]:
     place, _, name = runner.rpartition(":")
     file = file_named_by(runner, folder)
     if not place or not name.isidentifier():
@@ -44,6 +67,11 @@ def load_runner(runner: str, folder: Path) -> Runner:
         _log.debug("importing %s failed", place, exc_info=True)
         where = f" at line {line}" if file and (line := _line_of(error, file[0])) else ""
         raise RunnerNotFound(f"importing {place} failed{where}: {describe(error)}") from error
+    return module, place, name
+
+
+def load_runner(runner: str, folder: Path) -> Runner:
+    module, place, name = _module_named_by(runner, folder)
     found = getattr(module, name, None)
     if isinstance(found, Runner):
         return found

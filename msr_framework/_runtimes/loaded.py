@@ -51,6 +51,11 @@ class LoadedTopology:
         return self._executor.topology.terminals
 
     @property
+    def callees(self) -> dict[str, tuple[str, ...]]:
+        """Stage id to the stages that it may call."""
+        return dict(self._executor.topology.graph.callees)
+
+    @property
     def limits(self) -> dict[str, Limits]:
         """Stage id to what it can hold, for the stages that state that."""
         stated, host_of = self._executor.stated_limits, self.config.host_of

@@ -26,6 +26,7 @@ from .._stages.context import StageContext
 from .._stages.interface import IStage
 from .._stages.shared import SharedResources
 from .._topology.config import TopologySource, open_topology
+from .._topology.origins import folder_of_table
 from .._topology.wiring import CheckedTopology, check_wiring
 
 _log = logging.getLogger(__name__)
@@ -87,6 +88,9 @@ def stage_context(
         calls=SideCalls(stage_id),
         fetch=fetcher,
         list_files=functools.partial(list_files, topology, stage_id, refresh=refresh),
+        folder_of=lambda key: folder_of_table(
+            topology.config._origins, f"stages.{stage_id}.config.{key}", topology.root
+        ),
     )
 
 

@@ -37,6 +37,7 @@ class StageContext:
     _calls: SideCalls
     _fetch: Callable[[Sequence[str], str | None], Path]
     _list_files: Callable[[str | None], list[str]]
+    _folder_of: Callable[[str], Path]
     _stated: list[Limits] = attrs.field(factory=list, init=False)
 
     def fetch(self, *globs: str, artifact: str | None = None) -> Path:
@@ -53,6 +54,10 @@ class StageContext:
         An artifact that is itself a file has none.
         """
         return self._list_files(artifact)
+
+    def folder_of(self, key: str) -> Path:
+        """Where relative paths in the value of a dotted config key start: beside the file that wrote it."""
+        return self._folder_of(key)
 
     def when_confirmed(self, seat: Seat | None = None) -> Future[None]:
         """Done once the request is no guess; it raises `RequestFailed` if the request ends first.

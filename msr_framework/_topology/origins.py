@@ -34,6 +34,12 @@ def base_at_fault(origins: Origins, key: str) -> Path | None:
     return origins[key].base if key else None
 
 
+def folder_of_table(origins: Origins, key: str, default: Path) -> Path:
+    """Where paths start that stand anywhere in the value at `key`."""
+    inside = (origin for inner, origin in origins.items() if f"{inner}.".startswith(f"{key}."))
+    return next((origin.folder for origin in inside if origin.folder), default)
+
+
 def folder_of(origins: Origins, key: str, text: str, default: Path) -> Path:
     """Where the path `text` at `key` starts. Other text than the origin's was put there by the caller."""
     origin = origins.get(key)

@@ -11,7 +11,7 @@ import tomli
 
 from .._errors import TopologyError, choices
 from .._plugins.code import file_named_by
-from .origins import Origin
+from .origins import Origin, keys_under
 from .shape import CONDITIONS, tables
 from .strict import Problem
 
@@ -24,7 +24,7 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
         if not equals:
             raise TopologyError([f"'{setting}' is not KEY=VALUE, like stages.llm.max_batch=4"])
         key, value = key.strip(), toml_or_text(text)
-        overrides[key] = _from_the_working_folder(key, value) if isinstance(value, str) else value
+        overrides[key] = _from_the_working_folder(key, value)
     return overrides
 
 
@@ -32,16 +32,28 @@ class _MaybePath(str):
     """Text that names something in the working folder. Only the runner knows if it is meant as a path."""
 
 
-def _from_the_working_folder(key: str, text: str) -> str:
+def _from_the_working_folder(key: str, text: Any) -> Any:
     """A path typed at a prompt starts at the working folder, if it exists there, not at the topology's."""
-    match key.split("."):
+    if isinstance(text, list):
+        return [_from_the_working_folder(f"{key}.{index}", item) for index, item in enumerate(text)]
+    if isinstance(text, dict):
+        return {name: _from_the_working_folder(f"{key}.{name}", item) for name, item in text.items()}
+    match key.split(".") if isinstance(text, str) else None:
         case ["stages", _, "artifact"] if os.path.exists(text):
             return str(Path(text).absolute())
         case ["stages", _, "runner"] if (file := file_named_by(text, Path())) and os.path.exists(file[0]):
             return ":".join(file)
-        case ["stages", _, "config", *_] if os.path.exists(text):
+        case ["stages", _, "config", *_] if os.path.exists((file_named_by(text, Path()) or [text])[0]):
             return _MaybePath(text)
     return text
+
+
+def _unmarked(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_unmarked, value))
+    if isinstance(value, dict):
+        return {name: _unmarked(item) for name, item in value.items()}
+    return str(value) if isinstance(value, _MaybePath) else value
 
 
 def toml_or_text(text: str) -> Any:
@@ -62,9 +74,10 @@ def apply_overrides(
         for inner in [inner for inner in origins if inner.startswith(f"{key}.")]:
             del origins[inner]
         origins[key] = Origin()
-        if isinstance(value, _MaybePath):
-            value = str(value)
-            origins[key] = Origin(None, Path.cwd(), value)
+        for inner, item in keys_under(key, value):
+            if isinstance(item, _MaybePath):
+                origins[inner] = Origin(None, Path.cwd(), str(item))
+        value = _unmarked(value)
         match key.split("."):
             case ["stages", name, "runner"] if f"stages.{name}.pure" not in overrides:
                 # The file vouched for the runner that it named, not for this one.

@@ -1,4 +1,4 @@
-"""A stage's `config` table as an instance of its runner's class, and the artifacts and stages in it."""
+"""A stage's `config` table as an instance of its runner's class, and the files and stages in it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import attrs
 
 from .._artifact import HUB_ARTIFACT, Artifact
+from .._plugins.code import FunctionName, RunnerNotFound, file_named_by
 from .._stages.runner import Runner
 from .config import MultiStageConfig, to_raw
 from .origins import folder_of
@@ -26,14 +27,22 @@ def settings_of(
         return None, [(f"{where}.{key}", f"runner '{runner.name}' takes no config") for key in raw]
     settings: Any
     settings, problems = structure(raw, runner.config, where)
-    # Only the class knows which strings are artifacts, so those are made absolute and it is built again.
-    relative = [
-        (key, artifact) for key, artifact in found_in(settings, where, Artifact) if _is_relative(artifact)
-    ]
-    if not relative:
+    # Only the class knows which strings are paths, so those are made absolute and it is built again.
+    changes = {
+        key: str(located(config, key, artifact, root))
+        for key, artifact in found_in(settings, where, Artifact)
+        if _is_relative(artifact)
+    }
+    for key, name in found_in(settings, where, FunctionName):
+        folder = folder_of(config._origins, key, name, config.path.parent if config.path else Path())
+        changes[key] = ":".join(file) if (file := file_named_by(name, folder)) else str(name)
+        try:
+            FunctionName(changes[key]).load()
+        except RunnerNotFound as error:
+            problems.append((key, str(error)))
+    if problems or not changes:
         return settings, problems
-    changes = {key: str(located(config, key, artifact, root)) for key, artifact in relative}
-    return structure(_replaced(raw, where, changes), runner.config, where)
+    return structure(replaced(raw, where, changes), runner.config, where)
 
 
 def located(config: MultiStageConfig, key: str, artifact: str, root: Path) -> str | Path:
@@ -59,9 +68,9 @@ def _is_relative(artifact: Artifact) -> bool:
     return not HUB_ARTIFACT.fullmatch(artifact) and not Path(artifact).is_absolute()
 
 
-def _replaced(raw: Any, key: str, changes: Mapping[str, str]) -> Any:
+def replaced(raw: Any, key: str, changes: Mapping[str, str]) -> Any:
     if isinstance(raw, dict):
-        return {name: _replaced(item, f"{key}.{name}", changes) for name, item in raw.items()}
+        return {name: replaced(item, f"{key}.{name}", changes) for name, item in raw.items()}
     if isinstance(raw, list):
-        return [_replaced(item, f"{key}.{index}", changes) for index, item in enumerate(raw)]
+        return [replaced(item, f"{key}.{index}", changes) for index, item in enumerate(raw)]
     return changes.get(key, raw)

@@ -17,6 +17,7 @@ from cattrs.gen import make_dict_structure_fn, override
 
 from .._artifact import Artifact
 from .._errors import choices
+from .._plugins.code import FunctionName
 from .._stages.callee import Callee
 
 T = TypeVar("T")
@@ -33,8 +34,10 @@ _SCALARS = {
     float: "a number",
     str: "a string",
     Artifact: "a string",
+    FunctionName: "FILE.py:name or module:name",
     Callee: "the id of a stage",
 }
+_CONVERTED = ((float, int), (Artifact, str), (FunctionName, str), (Callee, str))
 _ARRAYS = (list, tuple, set, frozenset, collections.abc.Sequence)
 _TABLES = (dict, collections.abc.Mapping)
 
@@ -86,7 +89,7 @@ def _wrong(value: object, wanted: str) -> TypeError:
 
 
 def _scalar(value: Any, cls: Any) -> Any:
-    if type(value) is cls or (cls, type(value)) in ((float, int), (Artifact, str), (Callee, str)):
+    if type(value) is cls or (cls, type(value)) in _CONVERTED:
         return cls(value)
     raise _wrong(value, _SCALARS[cls])
 

@@ -111,6 +111,15 @@ class ToolCalled(Event):
 
 
 @attrs.frozen
+class ToolRan(Event):
+    """The topology has run a tool of its own. The application has nothing to do."""
+
+    reply_id: str
+    call: ToolCall
+    result: str
+
+
+@attrs.frozen
 class Usage:
     prompt_tokens: int
     completion_tokens: int

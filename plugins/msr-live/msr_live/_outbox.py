@@ -17,6 +17,7 @@ from msr_live._events import (
     ReplyAudio,
     ReplyReasoning,
     ReplyText,
+    ToolRan,
     Transcribed,
 )
 from msr_live._messages import size
@@ -48,6 +49,8 @@ def _bytes(event: Event) -> int:
             return 500 + len(event.text)
         case MessageAdded() | MessageTruncated() | Transcribed():
             return 500 + size(event.message)
+        case ToolRan():
+            return 500 + len(event.result)
     return 500
 
 

@@ -200,7 +200,9 @@ class Replies:
         history.drop(answer.dropped)
         if event.response is None or (usage := event.response.usage_of("text")) is None:
             return False
-        self._context.learn(answer, event.messages, usage)
+        # The tokens of several rounds are summed, and so say nothing of the talk's size.
+        if not answer.ran_tools:
+            self._context.learn(answer, event.messages, usage)
         oldest = self._context.to_drop(history.messages, self._state.settings, AFTER_A_REPLY)
         history.drop(oldest)
         return bool(oldest)

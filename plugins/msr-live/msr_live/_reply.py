@@ -93,7 +93,9 @@ class Reply:
             asyncio.run(self._read_all(answer.channels))
             response = request.result()
             # Behind a guard, or at an endpoint, a prompt is found too long only after `submit`.
-            if response.code != TOO_LONG or self._begun or self._thoughts or not answer.shorten():
+            # After a round of tools the new request goes on from their results, so nothing is said twice.
+            would_repeat = (self._begun or self._thoughts) and not answer.ran_tools
+            if response.code != TOO_LONG or would_repeat or not answer.shorten():
                 break
             request = answer.submit()
         if not response.ok:
@@ -109,6 +111,7 @@ class Reply:
         """On one thread, so that words are always in before their sound: an interruption needs both."""
         takers: dict[str, Callable[[Any], None]] = {
             "reasoning": self._take_thought,
+            "steps": self._take_steps,
             "text": self._take_text,
             "audio": self._take_audio,
         }
@@ -133,6 +136,31 @@ class Reply:
     def _take_thought(self, text: str) -> None:
         self._thoughts.append(text)
         self._state.outbox.put(events.ReplyReasoning(self.id, text))
+
+    def _take_steps(self, steps: msr.Messages) -> None:
+        """They enter the history at once, since a tool's effect stays even if the reply is then cut off."""
+        assert self.answer is not None
+        results = {step["tool_call_id"]: step["content"] for step in steps if step["role"] == "tool"}
+        ran = [(self._call(it), results[it["id"]]) for step in steps for it in step.get("tool_calls") or ()]
+        made = [Message("assistant", tool_call=call) for call, _ in ran]
+        made += [Message("tool", result, tool_call_id=call.id) for call, result in ran]
+        # So that no tool is run twice, if the request must be made again with fewer turns.
+        self.answer.kept += made
+        self.answer.ran_tools = True
+        history = self._state.history
+        for message in made if self.keep else ():
+            # All the reply's words are one message, which follows the results that it tells of.
+            index = history.index(self.message_id) if self.message_id in history else self._place()
+            history.add(message, index)
+            self._asked.append(message.id)
+        for call, result in ran:
+            self._state.outbox.put(events.ToolRan(self.id, call, result))
+
+    def _call(self, call: Mapping[str, Any]) -> ToolCall:
+        # Some endpoints number the calls of every reply from 0.
+        call_id = new_id("call") if self._state.history.has_call(call["id"]) else call["id"]
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        return ToolCall(call_id, name, arguments, extra_content=call.get("extra_content"))
 
     def _take_text(self, text: str) -> None:
         if text:
@@ -160,30 +188,20 @@ class Reply:
 
     def _add(self, message: Message) -> None:
         if self.keep:
-            history, asked = self._state.history, set(self._asked)
-            index = max((n + 1 for n, other in enumerate(history.messages) if other.id in asked), default=0)
-            history.add(message, index, self.id)
+            self._state.history.add(message, self._place(), self.id)
             self._asked.append(message.id)
 
+    def _place(self) -> int:
+        messages, asked = self._state.history.messages, set(self._asked)
+        return max((n + 1 for n, other in enumerate(messages) if other.id in asked), default=0)
+
     def _complete(self, response: msr.Response, calls: list[dict[str, Any]]) -> None:
-        wishes = [
-            ToolCall(
-                c["id"],
-                c["function"]["name"],
-                c["function"]["arguments"],
-                extra_content=c.get("extra_content"),
-            )
-            for c in calls
-        ]
         with self._state.lock:
             if self.ended:
                 return
             self._sound.whole = True
             made = [self.message] if self._begun else []
-            for number, call in enumerate(wishes):
-                if self._state.history.has_call(call.id):
-                    # Some endpoints number the calls of every reply from 0.
-                    call = attrs.evolve(call, id=new_id("call"))
+            for number, call in enumerate([self._call(call) for call in calls]):
                 reasoning = "" if number else "".join(self._thoughts)
                 made.append(message := Message("assistant", tool_call=call, reasoning=reasoning))
                 self._add(message)

@@ -17,7 +17,7 @@ _BUSY_SECONDS = 5.0
 _STALE_SECONDS = 5.0
 # Unread chunks at which the engine pauses. An answer that is held back is simply not read, so the model
 # writes just enough for the voice's first piece, and then leaves the cores to the voice.
-_CAPACITIES = {"text": 32, "audio": 2, "tool_calls": None, "reasoning": 32}
+_CAPACITIES = {"text": 32, "audio": 2, "tool_calls": None, "reasoning": 32, "steps": None}
 
 
 class _Call:
@@ -117,6 +117,8 @@ class Answer(_Call):
         self.kept = list(messages)
         self.dropped: list[Message] = []
         self.was_too_long = False
+        #: Whether the topology ran tools of its own. Their calls and results are then in `kept` too.
+        self.ran_tools = False
         self.channels: dict[str, msr.StreamChannel] = {}
 
     def submit(self) -> msr.Request:
@@ -125,6 +127,7 @@ class Answer(_Call):
             "audio": self.settings.speak,
             "tool_calls": bool(self.settings.tools),
             "reasoning": self._engine.terminals.get("reasoning") == "text",
+            "steps": self._engine.terminals.get("steps") == "messages",
         }
         while True:
             self.channels = {name: msr.StreamChannel(_CAPACITIES[name]) for name in wanted if wanted[name]}

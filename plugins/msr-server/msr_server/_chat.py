@@ -72,6 +72,7 @@ class _Completion:
         }
         self._texts: dict[str, list[str]] = {"text": [], "reasoning": [], "transcript": []}
         self._calls: list[dict[str, Any]] = []
+        self._steps: list[Any] = []
 
     async def whole(self) -> Pieces:
         async with contextlib.AsyncExitStack() as stack:
@@ -82,6 +83,8 @@ class _Completion:
                         await encoder.add(chunk)
                     elif terminal == "tool_calls":
                         self._calls += chunk
+                    elif terminal == "steps":
+                        self._steps += chunk
                     else:
                         self._texts[terminal].append(chunk)
             text = "".join(self._texts["text"])
@@ -121,6 +124,8 @@ class _Completion:
         terminals = reply_terminals(model, self._options) + (["audio"] if body.audio else [])
         if body.msr_details and "audio" in fields and "transcript" in model.terminals:
             terminals.append("transcript")
+        if body.msr_details and "steps" in model.terminals:
+            terminals.append("steps")
         run = await stack.enter_async_context(
             Run(model, ticket, fields | self._options, terminals, "messages")
         )
@@ -133,6 +138,9 @@ class _Completion:
             return self._sound(await encoder.add(chunk))
         if terminal == "tool_calls":
             return b"".join(map(self._call, chunk))
+        if terminal == "steps":
+            self._steps += chunk
+            return self._chunk({}, msr={"steps_delta": chunk})
         self._texts[terminal].append(chunk)
         if terminal == "reasoning":
             return self._chunk({"reasoning_content": chunk})
@@ -167,8 +175,8 @@ class _Completion:
     def _details(self, run: Run) -> dict[str, Any]:
         if not self._body.msr_details:
             return {}
-        heard = "transcript" in run.response.terminal_reasons
-        return {"msr": run.details() | ({"transcript": "".join(self._texts["transcript"])} if heard else {})}
+        more = {"transcript": "".join(self._texts["transcript"]), "steps": self._steps}
+        return {"msr": run.details() | {k: v for k, v in more.items() if k in run.response.terminal_reasons}}
 
 
 def _base64(data: bytes) -> str:

@@ -26,6 +26,7 @@ _KINDS = {
     "tools": "tools",
     "tool_calls": "tool_calls",
     "reasoning": "text",
+    "steps": "messages",
     "sampling": "options",
     "speech": "options",
     "transcription": "options",
@@ -62,7 +63,8 @@ class Model:
         #: How many of the engine's requests are bulky.
         self.bulky = 0
         # Counted here and not by `max_live`, since an application may hand the server engines of its own.
-        self._max_live = max_pending + sum(stage.max_batch for stage in engine.config.stages.values())
+        loaded = [stage for stage in engine.config.stages.values() if stage.uses is None]
+        self._max_live = max_pending + sum(stage.max_batch for stage in loaded)
         # Recordings and pictures are slow to serve, so part of the queue is kept for plain chats.
         self._max_pending_media = max_pending - max_pending // 4 * bool(self.fields & {"messages", "prompt"})
         self._created = int(time.time())
@@ -75,12 +77,13 @@ class Model:
         if status.live + arriving > self._max_live:
             raise self.full()
         if media_fields:
-            stages, wanted = self.engine.config.stages, {f"request:{field}" for field in media_fields}
-            free = [
-                stage.max_batch - status.slots_held.get(name, 0)
-                for name, stage in stages.items()
-                if any(wanted.intersection(_ports(wire.source)) for wire in stage.inputs.values())
+            config, wanted = self.engine.config, {f"request:{field}" for field in media_fields}
+            hosts = [
+                config.host_of(name)
+                for name, stage in config.stages.items()
+                if any(wanted.intersection(wire.sources) for wire in stage.inputs.values())
             ]
+            free = [config.stages[host].max_batch - status.slots_held.get(host, 0) for host in hosts]
             # Behind others that wait, a free first stage only moves the wait along.
             seated = 0 if status.pending else min(free, default=0)
             if status.pending + arriving - seated > self._max_pending_media:
@@ -98,12 +101,16 @@ class Model:
             raise ApiError(text, param=param, code="unsupported_parameter")
 
     def describe(self) -> dict[str, Any]:
-        config = self.engine.config
+        config, callees = self.engine.config, self.engine.callees
         stages = {
             stage_id: {
-                "runner": stage.runner,
+                "runner": config.stages[config.host_of(stage_id)].runner,
+                "uses": stage.uses,
+                "calls": callees[stage_id],
                 "lane": config.lane_of(stage_id),
-                "inputs": {name: wire.source for name, wire in stage.inputs.items()},
+                "inputs": {name: wire.source or wire.sources or None for name, wire in stage.inputs.items()},
+                "each": {name: wire.each for name, wire in stage.inputs.items() if wire.each},
+                "templates": [name for name, wire in stage.inputs.items() if wire.template is not None],
                 "conditions": {
                     key: {"from": test.source, "equals": test.equals}
                     for key, test in (("when", stage.when), ("unless", stage.unless))
@@ -193,10 +200,6 @@ class Models:
                 param="model",
             )
         return model
-
-
-def _ports(source: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    return (source,) if isinstance(source, str) else source or ()
 
 
 def _known(kinds: Mapping[str, str]) -> frozenset[str]:

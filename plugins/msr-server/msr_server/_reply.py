@@ -48,6 +48,9 @@ def reply_options(
     params = body.model_dump(include=_SAMPLING | {"chat_template_kwargs"}) | dict(own)
     if tools := _tools(model, functions, choice):
         params |= {"tool_choice": _tool_choice(choice), "parallel_tool_calls": body.parallel_tool_calls}
+    elif "steps" in model.terminals and choice is not None and choice.mode == "none":
+        # It holds for the topology's own tools too.
+        params["tool_choice"] = "none"
     sampling = {}
     for param, value in params.items():
         key = _KEYS.get(param, param)

@@ -22,9 +22,9 @@ class Voices:
         self.choices: list[str] = []
         named = []
         for stage_id, config in engine.config.stages.items():
-            sources = [wire.source for wire in config.inputs.values()]
-            if any("request:speech" in (one if isinstance(one, tuple) else (one,)) for one in sources):
-                stage, table = engine.stage(stage_id), config.config.get("voices")
+            if any("request:speech" in wire.sources for wire in config.inputs.values()):
+                host = engine.config.stages[engine.config.host_of(stage_id)]
+                stage, table = engine.stage(stage_id), host.config.get("voices")
                 named.append(isinstance(stage, _NamesItsVoices))
                 if isinstance(stage, _NamesItsVoices):
                     self.choices += stage.voices

@@ -8,7 +8,7 @@ import msr_framework as msr
 from msr_live._cli import options
 from msr_live._cli.screen import Screen
 from msr_live._conversation import Conversation
-from msr_live._events import ReplyEnded
+from msr_live._events import ReplyEnded, ToolRan
 
 _HELP = (
     "/undo forgets the last turn, /clear forgets all, and /exit or Ctrl-D leaves. Ctrl-C stops a reply.\n"
@@ -69,11 +69,12 @@ def _forget(talk: Conversation, everything: bool) -> None:
 
 def _answer(talk: Conversation, line: str, screen: Screen, typed: bool) -> bool:
     try:
-        message_id = talk.send_text(line)
+        message_id, ran_tools = talk.send_text(line), False
         for event in talk:
             screen.show(event)
+            ran_tools |= isinstance(event, ToolRan)
             if isinstance(event, ReplyEnded):
-                if event.status == "failed" and not event.messages:
+                if event.status == "failed" and not (event.messages or ran_tools):
                     # Left in, it would be asked again with the next line.
                     with contextlib.suppress(msr.Refused):
                         talk.delete(message_id)

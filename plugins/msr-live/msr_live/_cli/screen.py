@@ -7,6 +7,7 @@ from typing import TextIO
 from msr_live import _events as events
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_BRIEF = 120
 
 
 class Screen:
@@ -30,6 +31,8 @@ class Screen:
                 self._end_thought()
                 _write(text if self._mid_line else self._label + text, sys.stdout)
                 self._mid_line = True
+            case events.ToolRan(call=call, result=result):
+                self.note(f"[{call.name} {_brief(call.arguments)}: {_brief(result)}]")
             case events.ReplyEnded(status="length"):
                 self.note("[the reply reached its limit of tokens, or began to repeat itself]")
             case events.ReplyEnded(error=error) | events.TranscriptionFailed(error=error) if error:
@@ -58,6 +61,11 @@ class Screen:
         if self._mid_line:
             _write("\n", sys.stdout)
         self._mid_line = False
+
+
+def _brief(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= _BRIEF else f"{line[:_BRIEF]}..."
 
 
 def _write(text: str, stream: TextIO) -> None:

@@ -76,7 +76,8 @@ class Translator:
             return
         if message.audio_seconds is not None:
             self.untranscribed.add(message.id)
-        if message.id not in self.created:
+        # Calls that the topology ran are items of no response, since a client would run those again.
+        if message.role == "user" and message.id not in self.created:
             yield {"type": "input_audio_buffer.committed", "item_id": message.id, **after}
         self.created.discard(message.id)
         for kind in ("added", "done"):

@@ -91,6 +91,9 @@ def reply_settings(session: Session, engine: msr.Engine, voices: list[str], para
             sampling["tool_choice"] = choice
         if not session.parallel_tool_calls:
             sampling["parallel_tool_calls"] = False
+    elif session.tool_choice == "none" and "steps" in engine.terminals and "sampling" in engine.fields:
+        # It holds for the topology's own tools too.
+        sampling["tool_choice"] = "none"
     return {
         "instructions": session.instructions,
         "tools": tools,

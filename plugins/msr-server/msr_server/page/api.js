@@ -49,7 +49,7 @@ export async function models() {
   return (await (await call("models")).json()).data;
 }
 
-/** An update has any of the terminals `text`, `reasoning`, `transcript` and `audio`, and `msr`, `usage` and `cut`. */
+/** An update has any of the terminals `text`, `reasoning`, `transcript`, `steps` and `audio`, and `msr`, `usage` and `cut`. */
 export async function* chat(model, messages, spoken, voice, signal) {
   const sound = spoken ? { modalities: ["text", "audio"], audio: { format: "pcm16", voice } } : {};
   const options = { stream: true, stream_options: { include_usage: true }, msr_details: true };
@@ -58,7 +58,7 @@ export async function* chat(model, messages, spoken, voice, signal) {
   for await (const { choices, msr, usage } of events("chat/completions", body, signal)) {
     const { delta = {}, finish_reason, stop_reason } = choices[0] ?? {};
     const words = { text: delta.content ?? delta.audio?.transcript, reasoning: delta.reasoning_content, transcript: msr?.transcript_delta };
-    yield { ...words, audio: delta.audio?.data, msr, usage, cut: finish_reason === "length" && (stop_reason ?? "length") };
+    yield { ...words, steps: msr?.steps_delta, audio: delta.audio?.data, msr, usage, cut: finish_reason === "length" && (stop_reason ?? "length") };
   }
 }
 

@@ -58,7 +58,9 @@ async function chat(exchange) {
   for (;;) {
     const [messages, files] = await messagesFor(model);
     try {
-      const { cut, usage } = await receive(api.chat(model, messages, isToSpeak(model), voiceOf(model), signal), exchange);
+      const { cut, ...ending } = await receive(api.chat(model, messages, isToSpeak(model), voiceOf(model), signal), exchange);
+      // The tokens of several rounds are summed, and so say nothing of the chat's size.
+      const usage = answer.rounds.length ? null : ending.usage;
       if (!(cut === "length" && hadNoRoom(model, usage) && makeRoom())) {
         answer.set({ remark: CUTS[cut] ?? "" });
         return keepRoom(model, usage);
@@ -78,7 +80,8 @@ async function chat(exchange) {
         throw file ? blame(error, file) : error;
       }
     }
-    question.set({ transcript: "" });
+    // Tools that have run stay in the history, so that they are not run again. They follow the question's words.
+    question.set(answer.rounds.length ? { asking: false } : { transcript: "" });
     answer.set({ text: "", thought: "", sound: [], seconds: 0 });
     exchange.progress.restart();
   }
@@ -100,7 +103,11 @@ function keepRoom(model, usage) {
 /** The history as messages, and the file behind each of their parts that has one. */
 async function messagesFor(model) {
   const [messages, files] = [[], new Map()];
-  for (const { turn, words, pictures, recording } of history.given(model)) {
+  for (const { turn, words, rounds, pictures, recording } of history.given(model)) {
+    for (const round of rounds) {
+      messages.push({ role: "assistant", content: [], tool_calls: round.map(({ call }) => call) });
+      messages.push(...round.map(({ call, result }) => ({ role: "tool", tool_call_id: call.id, content: result })));
+    }
     const content = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
     if (recording) content.push({ type: "input_audio", input_audio: { data: (await dataUrl(recording.file)).split(";base64,")[1] ?? "" } });
     content.forEach((part, index) => files.set(part, pictures[index] ?? recording));
@@ -123,6 +130,7 @@ async function receive(updates, { question, answer, progress }) {
       (terminal === "transcript" ? question : answer).write(part, update[terminal]);
       progress.saw(terminal);
     }
+    if (update.steps) answer.addRound(callsIn(update.steps));
     if (update.audio) {
       sound.receive(update.audio, answer);
       progress.saw("audio");
@@ -132,6 +140,11 @@ async function receive(updates, { question, answer, progress }) {
     ending.usage ??= update.usage;
   }
   return ending;
+}
+
+function callsIn(steps) {
+  const resultOf = ({ id }) => steps.find(({ tool_call_id }) => tool_call_id === id).content;
+  return steps.flatMap(({ tool_calls }) => tool_calls ?? []).map((call) => ({ call, result: resultOf(call) }));
 }
 
 /** Gets the words of the recordings whose own request or talk ended before they came. */

@@ -30,6 +30,8 @@ class Turn {
   transcript = "";
   transcribed = false;
   thought = "";
+  /** The tools that the server ran for a reply, by round: each with its `call`, in OpenAI's form, and its `result`. */
+  rounds = [];
   /** A reply's speech, in pieces, and how many of its characters that says, once that is known. */
   sound = [];
   seconds = 0;
@@ -58,6 +60,10 @@ class Turn {
   /** Adds to `text`, `transcript` or `thought`. */
   write(part, more) {
     this.set({ [part]: this[part] ? this[part] + more : more.trimStart() });
+  }
+
+  addRound(calls) {
+    this.set({ rounds: [...this.rounds, calls] });
   }
 
   addSound(samples, seconds) {
@@ -97,13 +103,13 @@ export const clear = () => remove(...turns);
 
 /** Takes back a message that failed. What there is of its answer stays in view until the next turn. */
 export function withdraw(question, answer) {
-  if (!answer || !(answer.words || answer.thought || answer.seconds)) return remove(question, answer);
+  if (!answer || !(answer.words || answer.thought || answer.seconds || answer.rounds.length)) return remove(question, answer);
   question.set({ withdrawn: true });
   answer.set({ withdrawn: true, remark: "Broke off" });
 }
 
 /**
- * For each turn, what this model is given of it: `words`, `pictures` and `recording`. Where that is not all that the
+ * For each turn, what this model is given of it: `words`, `rounds`, `pictures` and `recording`. Where that is not all that the
  * turn holds, `lacks` gives the reason, for the `turn` as a whole or for its `pictures` or `recording`.
  */
 export function given(model, handsFree = false) {
@@ -113,13 +119,13 @@ export function given(model, handsFree = false) {
   const [room, whyNoRoom] = roomForPictures(model, handsFree);
   const shown = usable.slice(Math.max(0, usable.length - room));
   return turns.map((turn, index) => {
-    if (reasons[index]) return { turn, words: "", pictures: [], lacks: { turn: reasons[index] } };
+    if (reasons[index]) return { turn, words: "", rounds: [], pictures: [], lacks: { turn: reasons[index] } };
     const pictures = turn.pictures.filter((picture) => shown.includes(picture));
     const missing = turn.pictures.find((picture) => !pictures.includes(picture));
     const lacks = { pictures: missing && (missing.refused ?? whyNoRoom), recording: whyUnheard(turn, model) };
     // Later it goes as its words, so that it is not uploaded and transcribed on every turn.
     const recording = turn.asking ? turn.recording : null;
-    return { turn, words: recording ? turn.text : turn.words, pictures, recording, lacks };
+    return { turn, words: recording ? turn.text : turn.words, rounds: model.topology.fields.tools ? turn.rounds : [], pictures, recording, lacks };
   });
 }
 
@@ -149,7 +155,7 @@ function whyUnheard({ recording, transcript, transcribed, asking, busy }, model)
  */
 export function forgetOldest(model, share) {
   const known = given(model).filter(({ lacks }) => !lacks.turn);
-  const sizes = known.map(({ words, pictures }) => TURN_SIZE + words.length + PICTURE_SIZE * pictures.length);
+  const sizes = known.map(({ words, rounds, pictures }) => TURN_SIZE + words.length + sizeOf(rounds) + PICTURE_SIZE * pictures.length);
   let wanted = share * sizes.reduce((sum, size) => sum + size, 0);
   let count = 0;
   for (const [index, { turn }] of known.entries()) {
@@ -161,6 +167,8 @@ export function forgetOldest(model, share) {
   setForgotten(model, oldest, true);
   return oldest;
 }
+
+const sizeOf = (rounds) => rounds.flat().reduce((sum, { call, result }) => sum + 2 * TURN_SIZE + call.function.arguments.length + result.length, 0);
 
 export function setForgotten(model, some, forgotten) {
   for (const { tooOldFor } of some) tooOldFor[forgotten ? "add" : "delete"](model.id);

@@ -43,7 +43,7 @@ export function draw(given, onPlay) {
 }
 
 /** Each makes one part of a turn, as a node and a function that is called with what the model is given. */
-const PARTS = [pictures, recording, thought, words, remark, tools];
+const PARTS = [pictures, recording, thought, calls, words, remark, tools];
 
 function view(turn, onPlay) {
   const parts = PARTS.map((part) => part(turn, onPlay));
@@ -82,6 +82,13 @@ function thought(turn) {
     setText(text, turn.thought);
   };
   return [node, update];
+}
+
+function calls(turn) {
+  const node = element("div", "calls");
+  const line = ({ call: { function: called }, result }) =>
+    element("details", "thought", element("summary", "", `${called.name} ${called.arguments}`), element("p", "", result));
+  return [node, () => node.append(...turn.rounds.flat().slice(node.children.length).map(line))];
 }
 
 function words(turn) {

@@ -52,7 +52,9 @@ export class Progress {
     this.#route = route;
     if (!timings) return this.#draw();
     if (shown !== this) return;
-    const state = (id) => (skipped.includes(id) ? "skipped" : route.stages.includes(id) ? "on" : "off");
+    // A stage that is only called or used is on no route, and has run if it, or its user, was busy.
+    const hasRun = (id) => id in timings.busy || Object.keys(timings.busy).some((other) => this.#topology.stages[other].uses === id);
+    const state = (id) => (skipped.includes(id) ? "skipped" : route.stages.includes(id) || hasRun(id) ? "on" : "off");
     drawStages(this.#topology, state, route, timings.busy);
     drawTimings([["Queued", timings.queued], ...firstRows(timings.first_chunk), ["Done", timings.total]], "from the request's start");
   }
@@ -76,7 +78,8 @@ export class Progress {
     if (shown !== this) return;
     const ran = this.#ran();
     const state = (id) => {
-      if (this.#route && !this.#route.stages.includes(id)) return "off";
+      const serves = Object.values(this.#topology.stages).some(({ uses, calls }) => uses === id || calls.includes(id));
+      if (this.#route && !this.#route.stages.includes(id)) return serves ? "" : "off";
       return ran.has(id) ? "on" : this.#ending && this.#ending[0] !== "Done" ? "unknown" : "";
     };
     // A talk makes several requests for a turn, and tells of no routes.
@@ -98,11 +101,11 @@ export class Progress {
 function drawStages(topology, stateOf, route, busy) {
   const cards = new Map([...producersFirst(topology.stages)].map((id) => [id, card(topology, id, stateOf(id), busy?.[id])]));
   const edges = Object.entries(topology.stages).flatMap(([id, stage]) =>
-    sourcesOf(stage)
+    [...sourcesOf(stage), ...stage.calls]
       .filter((source) => cards.has(owner(source)))
       .map((source) => {
         const ends = [owner(source), id].map(stateOf);
-        const planned = !route || route.edges.some(([from, to]) => from === source && owner(to) === id);
+        const planned = !route || stage.calls.includes(source) || route.edges.some(([from, to]) => from === source && owner(to) === id);
         const state = !planned || ends.some((end) => end in REASONS) ? "off" : ends.includes("") ? "" : "on";
         return { from: owner(source), to: id, state };
       }),
@@ -119,6 +122,7 @@ function producersFirst(stages) {
     if (!Object.hasOwn(stages, id) || order.has(id)) return;
     sourcesOf(stages[id]).map(owner).forEach(visit);
     order.add(id);
+    stages[id].calls.forEach(visit);
   };
   Object.keys(stages).forEach(visit);
   return order;
@@ -126,7 +130,7 @@ function producersFirst(stages) {
 
 function card(topology, id, state, busy) {
   const stage = topology.stages[id];
-  const reads = Object.values(stage.inputs).map((sources) => listed(sources).map(short).join(" or ") || "a constant");
+  const reads = Object.keys(stage.inputs).map((name) => inputLine(stage, name));
   const terminals = Object.keys(topology.terminals).filter((name) =>
     listed(topology.terminals[name]).map(owner).includes(id),
   );
@@ -136,12 +140,21 @@ function card(topology, id, state, busy) {
     "li",
     state in REASONS ? `off ${state}` : state,
     element("div", "", element("b", "", id), element("code", "", stage.runner), element("span", "busy", note)),
-    element("div", "", `reads ${reads.join(", ")}`),
+    ...Object.entries({ uses: listed(stage.uses), reads, calls: stage.calls })
+      .filter(([, names]) => names.length)
+      .map(([verb, names]) => element("div", "", `${verb} ${names.join(", ")}`)),
     ...Object.entries(stage.conditions).map(conditionLine),
     element("div", "", `on lane ${stage.lane}`, element("span", "terminals", ...badges)),
   );
   node.dataset.stage = id;
   return node;
+}
+
+function inputLine({ inputs, each, templates }, name) {
+  const [sources, items] = [inputs[name], Object.hasOwn(each, name) ? each[name] : null].map((some) => listed(some).map(short));
+  const item = items.length ? [`each of ${items.join(" or ")}`] : [];
+  if (!templates.includes(name)) return item[0] ?? (sources.join(" or ") || "a constant");
+  return `a template of ${[...item, ...sources.slice(items.length)].join(" and ") || "fixed words"}`;
 }
 
 function conditionLine([key, { from, equals }]) {

@@ -19,6 +19,9 @@ export class Talk {
    * whether the server has `spoken` it.
    */
   #items = new Map();
+  /** The ids of the server's items for each call that it ran, and the calls whose results have yet to come. */
+  #callItems = new Map();
+  #calling = [];
   #tape = new Tape();
   /** The turn that the user is speaking, and where it begins on the tape. */
   #speech = null;
@@ -48,14 +51,24 @@ export class Talk {
   /** Makes the server's items say what the history says. */
   follow() {
     if (!this.#model.remembers) return;
-    const wanted = new Map(history.given(this.#model, true).map(({ turn, words }) => [turn, words]));
+    const given = history.given(this.#model, true);
+    const wanted = new Map(given.map(({ turn, words }) => [turn, words]));
+    const calls = new Set(given.flatMap(({ rounds }) => rounds.flat()));
+    for (const [ran, ids] of [...this.#callItems].filter(([ran]) => !calls.has(ran))) {
+      this.#callItems.delete(ran);
+      ids.forEach((item_id) => this.#send({ type: "conversation.item.delete", item_id }));
+    }
     for (const [turn, { id, words }] of this.#items) {
       if (words === null || words === (wanted.get(turn) ?? "")) continue;
       this.#items.delete(turn);
       this.#send({ type: "conversation.item.delete", item_id: id });
     }
     let previous_item_id = "root";
-    for (const [turn, words] of wanted) {
+    for (const { turn, words, rounds } of given) {
+      for (const ran of rounds.flat()) {
+        if (!this.#callItems.has(ran)) this.#createCall(ran, previous_item_id);
+        previous_item_id = this.#callItems.get(ran)[1];
+      }
       if (words && !this.#items.has(turn)) {
         const id = `page_${++this.#count}`;
         const content = [{ type: turn.role === "user" ? "input_text" : "output_text", text: words }];
@@ -64,6 +77,33 @@ export class Talk {
       }
       previous_item_id = this.#items.get(turn)?.id ?? previous_item_id;
     }
+  }
+
+  #createCall(ran, previous_item_id) {
+    const [id, resultId] = [`page_${++this.#count}`, `page_${++this.#count}`];
+    const create = (item, after) => this.#send({ type: "conversation.item.create", previous_item_id: after, item: { ...item, call_id: id } });
+    this.#callItems.set(ran, [id, resultId]);
+    create({ id, type: "function_call", ...ran.call.function }, previous_item_id);
+    create({ id: resultId, type: "function_call_output", output: ran.result }, id);
+  }
+
+  /** The server tells of all the calls of a round, and then of their results. */
+  #toolItem({ id, type, call_id, name, arguments: given, output }) {
+    if (id.startsWith("page_")) return;
+    if (type === "function_call") this.#calling.push({ ids: [id], call: { id: call_id, type: "function", function: { name, arguments: given } } });
+    if (type !== "function_call_output") return;
+    const entry = this.#calling.find(({ call }) => call.id === call_id);
+    Object.assign(entry, { result: output, ids: [...entry.ids, id] });
+    if (this.#calling.some(({ ids }) => ids.length < 2)) return;
+    const round = this.#calling.splice(0);
+    round.forEach((ran) => this.#callItems.set(ran, ran.ids));
+    // A tool's effect stays, also if its reply has just been stopped.
+    const turn = this.#writing ? this.#turnOf(this.#writing) : history.add("assistant", this.#model);
+    turn.addRound(round);
+  }
+
+  #turnOf(reply) {
+    return (reply.turn ??= history.add("assistant", this.#model, { busy: true }));
   }
 
   hear(samples) {
@@ -128,6 +168,8 @@ export class Talk {
       case "response.output_item.added":
         // Of a reply that was stopped before any of it was shown.
         return this.#send({ type: "conversation.item.delete", item_id: event.item.id });
+      case "conversation.item.added":
+        return this.#toolItem(event.item);
       case "conversation.item.retrieved":
         return turn && this.#truncated(turn, item, (event.item.content[0].transcript ?? "").trim());
       case "conversation.item.deleted":
@@ -176,8 +218,7 @@ export class Talk {
   #receiveReply({ type, item, delta, response }, reply) {
     switch (type) {
       case "response.output_item.added":
-        reply.turn = history.add("assistant", this.#model, { busy: true });
-        return this.#items.set(reply.turn, { id: item.id, words: null });
+        return this.#items.set(this.#turnOf(reply), { id: item.id, words: null });
       case "response.output_audio_transcript.delta":
       case "response.output_text.delta":
         this.#items.get(reply.turn).spoken ||= type.includes("audio");

@@ -367,3 +367,22 @@ def test_a_server_that_hangs_is_noticed_and_what_was_said_and_typed_is_kept(page
     expect(page.locator(".user .heard").last).to_have_text(re.compile("a question|something else"))
     expect(page.locator("#state")).to_have_text("Listening")
     expect(page.ask().locator(".words")).to_have_text("Saw:1,1,3")
+
+
+def test_an_agents_calls_are_shown_and_remembered_across_typed_and_live_turns(page, serve):
+    def ask(word, results):
+        answer = page.ask(word)
+        expect(answer.locator(".words")).to_have_text("".join(f"<b>{it}</b>" for it in results))
+        expect(answer.locator(".calls summary")).to_have_text(f'look_up {{"word": "{word}"}}')
+        expect(answer).to_have_attribute("aria-busy", "false")
+
+    page.visit(serve("clerk").url)
+    ask("a", "a")
+    expect(page.locator("[data-stage=agent]")).to_contain_text("calls llm")
+    expect(page.locator("[data-stage=llm]")).to_have_class("on")
+    begin_muted(page)
+    ask("b", "ab")
+    ask("c", "abc")
+    page.get_by_role("button", name="End hands-free").click()
+    ask("d", "abcd")
+    expect(page.locator("#notice")).to_be_hidden()

@@ -1,8 +1,9 @@
 """Stages with no weights, whose answers show what the page sent."""
 
+import json
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
@@ -74,3 +75,23 @@ def hum(text: str, speech: dict | None = None, *, voices: dict[str, float] | Non
     seconds = voices[(speech or {}).get("voice", next(iter(voices)))] * len(text.split())
     samples = 0.1 * np.sin(2 * np.pi * 220 * np.arange(round(24000 * seconds)) / 24000)
     return msr.Audio(samples, 24000, text=text)
+
+
+def look_up(word: str) -> str:
+    return f"<b>{word}</b>"
+
+
+class Written(NamedTuple):
+    text: str | None = None
+    tool_calls: Annotated[list | None, msr.Kind("tool_calls")] = None
+
+
+@msr.stage
+def clerk(
+    messages: msr.Messages, tools: Annotated[list, msr.Kind("tools")], sampling: dict | None = None
+) -> Written:
+    """Looks up what the user said, and then gives every result that it was shown."""
+    if messages[-1]["role"] == "tool":
+        return Written("".join(message["content"] for message in messages if message["role"] == "tool"))
+    function = {"name": "look_up", "arguments": json.dumps({"word": messages[-1]["content"]})}
+    return Written(tool_calls=[{"id": str(len(messages)), "type": "function", "function": function}])

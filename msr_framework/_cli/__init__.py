@@ -16,7 +16,7 @@ import typer
 from .._errors import LoadError, MediaError, Refused, TopologyError
 from .._plugins.discovery import Command, installed_plugins
 from .._plugins.registry import broken_plugins
-from . import cache, check, graph, new_plugin, plugins, pull, run
+from . import cache, check, graph, new_plugin, plugins, pull, run, show
 from .console import UsageError, complain, write
 
 _BUILT_IN: dict[str, Callable[..., None]] = {
@@ -24,6 +24,7 @@ _BUILT_IN: dict[str, Callable[..., None]] = {
     "pull": pull.command,
     "cache": cache.command,
     "check": check.command,
+    "show": show.command,
     "graph": graph.command,
     "plugins": plugins.command,
     "new-plugin": new_plugin.command,

@@ -69,12 +69,30 @@ def _route_view(checked: CheckedTopology, fields: list[str], outputs: list[str] 
                 raise UsageError(f"this topology has no {what} '{name}'; {choices(name, known)}")
     outputs = outputs or graph.reachable(fields) or list(graph.terminals)
     plan = graph.resolve(fields, outputs)
+    working = list(plan.route.stages)
+    for stage in working:
+        working += [s for s in _servers(checked, stage) if s not in working]
     dropped = {
         stage: f"it needs {' and '.join(missing)}" if missing else "no attached terminal needs it"
         for stage, missing in graph.missing_fields(fields).items()
-        if stage not in plan.route.stages
+        if stage not in working
     }
     return _View(plan.wires, plan.terminals, dropped, plan.may_skip)
+
+
+def _servers(checked: CheckedTopology, stage_id: str) -> dict[str, str]:
+    """The stages that it `uses` or `calls`, each with that word."""
+    used = checked.config.stages[stage_id].uses
+    return ({used: "uses"} if used else {}) | dict.fromkeys(checked.graph.callees[stage_id], "calls")
+
+
+def _work(checked: CheckedTopology, stage_id: str) -> list[str]:
+    runner = checked.config.stages[stage_id].runner
+    return [*[runner] * bool(runner), *(f"{how} {s}" for s, how in _servers(checked, stage_id).items())]
+
+
+def _manner(wire: Wire) -> str:
+    return "each " * wire.each + "template " * (wire.template is not None)
 
 
 def _why_skipped(stage_id: str, view: _View) -> str:
@@ -92,7 +110,8 @@ def _why_skipped(stage_id: str, view: _View) -> str:
 def _origin(wire: Wire) -> str:
     if isinstance(wire, Condition):
         return str(wire)
-    return " or ".join([*wire.sources, *([] if wire.constant is None else [_constant(wire)])])
+    sources = " or ".join([*wire.sources, *([] if wire.constant is None else [_constant(wire)])])
+    return "each " * wire.each + sources + " in a template" * (wire.template is not None)
 
 
 def _constant(wire: Wire) -> str:
@@ -118,7 +137,7 @@ def _draw(checked: CheckedTopology, view: _View) -> None:
                 f"═▶ [{t}]" for t, sources in view.terminals.items() if stage_id in map(producer_of, sources)
             ]
             label = Text.assemble(
-                (stage_id, "bold"), f" ×{checked.slots(stage_id)}\n", config.stages[stage_id].runner
+                (stage_id, "bold"), f" ×{checked.slots(stage_id)}\n", "\n".join(_work(checked, stage_id))
             )
             style = "dim" if stage_id in view.dropped else ""
             rows.add_row("\n".join(into), Panel(label, padding=0), "\n".join(onward), style=style)
@@ -138,20 +157,27 @@ def _mermaid(checked: CheckedTopology, view: _View) -> Iterator[str]:
         yield f"  subgraph l{index}[{_label(_lane_title(checked, lane))}]"
         for stage_id in stage_ids:
             why = [f"drops out: {view.dropped[stage_id]}"] if stage_id in view.dropped else []
-            yield f"    {nodes[stage_id]}[{_label(stage_id, checked.config.stages[stage_id].runner, *why)}]"
+            yield f"    {nodes[stage_id]}[{_label(stage_id, *_work(checked, stage_id), *why)}]"
         yield "  end"
     taken = {(wire.key, source) for wire in view.wires for source in wire.sources}
     for index, wire in enumerate(graph.wires):
         for rank, source in enumerate(wire.sources):
             producer, port = producer_of(source), port_of(source)
             node = f"{fields[port]}([{_label(port)}])" if producer == REQUEST else nodes[producer]
-            text = str(wire) if isinstance(wire, Condition) else f"{'else ' * bool(rank)}{wire.kind}"
+            text = (
+                str(wire)
+                if isinstance(wire, Condition)
+                else f"{'else ' * bool(rank)}{_manner(wire)}{wire.kind}"
+            )
             arrow = "-->" if (wire.key, source) in taken else "-.->"
             yield f"  {node} {arrow}|{_label(text)}| {nodes[wire.consumer]}"
         if wire.constant is not None:
             text = f"{'else ' * bool(wire.sources)}{wire.kind}"
             arrow = "-.->" if wire.consumer in view.dropped else "-->"
             yield f"  c{index}[/{_label(_constant(wire))}/] {arrow}|{_label(text)}| {nodes[wire.consumer]}"
+    for stage_id in graph.order:
+        for other, how in _servers(checked, stage_id).items():
+            yield f"  {nodes[stage_id]} -.-o|{how}| {nodes[other]}"
     for index, (name, sources) in enumerate(graph.terminals.items()):
         for rank, source in enumerate(sources):
             arrow = "==>" if source in view.terminals.get(name, ()) else "-.->"

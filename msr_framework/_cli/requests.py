@@ -26,7 +26,7 @@ from .pipes import DASH, StandardInput
 #: The kinds that go to files, with the suffix that a batch gives them.
 MEDIA = {"audio": ".wav", "video": ".mp4"}
 #: Too bulky to print unasked.
-TENSORS = ("tokens", "embeds", "hidden", "codec", "image")
+TENSORS = ("tokens", "embeds", "hidden", "codec", "image", "images")
 #: Never plain text.
 _STRUCTURED = ("messages", "options", "tools", "images", "segments")
 
@@ -52,6 +52,8 @@ def typed_fields(
             table[key] = _parsed(field, text, must_parse=False)
         elif text == DASH:
             table[field] = _piped(field, kind, stdin)
+        elif text.lstrip().startswith("[") and checked.graph.is_listed(f"{REQUEST}:{field}"):
+            table[field] = _parsed(field, text, must_parse=True)
         elif kind in ("text", "audio", "image"):
             # `prompt=42` means the text, and `audio=1.5` the file.
             table[field] = value if isinstance(value := toml_or_text(text), str) else text
@@ -102,22 +104,30 @@ def payload_of(checked: CheckedTopology, fields: Mapping[str, Any], folder: Path
         kind = kind_of(checked, field)
         if value is None:
             continue
+        key = f"{REQUEST}:{field}"
         if kind in ("audio", "image"):
-            if not isinstance(value, str | bytes):
-                raise UsageError(f"the field '{field}' takes the path of an {kind} file, not {value!r}")
-            source = value if isinstance(value, bytes) else folder / value
-            value = (Audio.load if kind == "audio" else load_image)(source)
+            if isinstance(value, list) and checked.graph.is_listed(key):
+                value = [_loaded(field, kind, item, folder) for item in value]
+            else:
+                value = _loaded(field, kind, value, folder)
         if kind == "images":
             if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
                 raise UsageError(f"the field '{field}' takes a list of paths of image files, not {value!r}")
             value = [load_image(folder / name) for name in value]
         try:
-            key = f"{REQUEST}:{field}"
             payload[key] = checked_field(kind_named(kind), value, listed=checked.graph.is_listed(key))
         except (TypeError, ValueError) as error:
             hint = f"; on the command line, write --input {field}.KEY=VALUE" if kind == "options" else ""
             raise UsageError(f"the field '{field}' takes kind '{kind}': {error}{hint}") from error
     return payload
+
+
+def _loaded(field: str, kind: str, value: Any, folder: Path) -> Any:
+    if not isinstance(value, str | bytes):
+        raise UsageError(f"the field '{field}' takes the path of an {kind} file, not {value!r}")
+    return (Audio.load if kind == "audio" else load_image)(
+        value if isinstance(value, bytes) else folder / value
+    )
 
 
 def default_outputs(

@@ -13,10 +13,10 @@ from typing import Any
 
 from .._downloads.artifacts import artifacts_of
 from .._media.files import writing
-from .._plugins.code import file_named_by
+from .._plugins.code import FunctionName, file_named_by
 from .._topology.config import to_raw
 from .._topology.origins import folder_of
-from .._topology.settings import located
+from .._topology.settings import found_in, located
 from .._topology.wiring import CheckedTopology
 from .console import UsageError, note
 
@@ -123,7 +123,8 @@ def _local_files(checked: CheckedTopology) -> list[object]:
     config, found = checked.config, list[object]()
     for stage_id, stage in config.stages.items():
         folder = folder_of(config._origins, f"stages.{stage_id}.runner", stage.runner, checked.root)
-        if code := file_named_by(stage.runner, folder):
+        functions = [name for _, name in found_in(checked.settings.get(stage_id), "", FunctionName)]
+        for code in filter(None, (file_named_by(name, folder) for name in [stage.runner, *functions])):
             files = sorted(file for file in Path(code[0]).parent.glob("*.py") if file.is_file())
             found += (identity(file.read_bytes()) for file in files)
         for key, artifact in artifacts_of(checked, stage_id).items():
@@ -146,8 +147,8 @@ def fields_identity(checked: CheckedTopology, fields: Mapping[str, Any], folder:
     """Fields as they were typed, with each media file's identity in place of its name."""
 
     def of(kind: str | None, value: Any) -> Any:
-        if kind == "images" and isinstance(value, list):
-            return [of("image", item) for item in value]
+        if kind in ("images", "audio") and isinstance(value, list):
+            return [of("image" if kind == "images" else kind, item) for item in value]
         is_media = kind in ("audio", "image") and isinstance(value, str | bytes)
         return identity(folder / value if isinstance(value, str) else value) if is_media else value
 

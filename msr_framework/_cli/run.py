@@ -53,6 +53,7 @@ def command(
     ] = None,
     out_audio: Annotated[Path | None, _option("--out-audio", "FILE", "Write the audio here.")] = None,
     out_video: Annotated[Path | None, _option("--out-video", "FILE", "Write the video here.")] = None,
+    out_image: Annotated[Path | None, _option("--out-image", "FILE", "Write the picture here.")] = None,
     out_subtitles: Annotated[
         Path | None, _option("--out-subtitles", "FILE", "Write subtitles here: .srt or .vtt.")
     ] = None,
@@ -74,11 +75,11 @@ def command(
     checked = checked_topology(topology, settings)
     media = _named_media(checked, {"audio": audio, "image": image}, more)
     varied = _batched_field(media, requests, out_dir)
-    paths = {"audio": out_audio, "video": out_video, "segments": out_subtitles}
+    paths = {"audio": out_audio, "video": out_video, "image": out_image, "segments": out_subtitles}
     if speaker is not None and not play:
         raise UsageError("--speaker goes with --play")
-    if out_dir is not None and (play or out_audio or out_video or (requests and out_subtitles)):
-        flags = "--play, --out-audio, --out-video" + (", --out-subtitles" if requests else "")
+    if out_dir is not None and (play or out_audio or out_video or out_image or (requests and out_subtitles)):
+        flags = "--play, --out-audio, --out-video, --out-image" + (", --out-subtitles" if requests else "")
         raise UsageError(f"a batch's media go to --out-dir, so it takes none of {flags}")
     flagged = {"prompt": prompt, "text": text} | {name: given[0] for name, given in media.items()}
     stdin = StandardInput()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._errors import MediaError
-from .files import Source, reading
+from .files import Source, reading, writing
 from .tensors import as_pixels
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ MAX_PIXELS = 80_000_000
 
 #: Named, since some of Pillow's other readers start outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")
+_WRITTEN = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".bmp": "BMP", ".tiff": "TIFF"}
 #: What makes a picture upright, for each EXIF orientation.
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -55,6 +58,20 @@ def load_image(source: Source) -> torch.Tensor:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image if image.mode == "RGB" else image.convert("RGB")
     return as_image(np.array(image))
+
+
+def image_format(path: str | os.PathLike[str]) -> str:
+    if (suffix := Path(path).suffix.lower()) not in _WRITTEN:
+        raise MediaError(f"cannot write {path}: a picture's name ends in one of {', '.join(_WRITTEN)}")
+    return _WRITTEN[suffix]
+
+
+def save_image(image: torch.Tensor, path: str | os.PathLike[str]) -> None:
+    from PIL import Image
+
+    name = image_format(path)
+    with writing(path) as file:
+        Image.fromarray(image.cpu().numpy()).save(file, name, quality=95)
 
 
 def count_pixels(source: Source) -> int:

@@ -48,10 +48,12 @@ STAND_INS = {
 #: Pages that load models or start servers many times. `make large` runs them, and `make test` the others.
 SLOW_PAGES = [
     "docs/command.md",
+    "docs/examples.md",
     "docs/realtime.md",
     "docs/serving.md",
     "docs/vision.md",
     "docs/weights.md",
+    "plugins/msr-agent/README.md",
     "plugins/msr-kokoro/README.md",
     "plugins/msr-llm/README.md",
     "plugins/msr-server/README.md",

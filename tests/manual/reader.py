@@ -20,7 +20,7 @@ from PIL import Image
 import msr_framework as msr
 
 ADDRESS = "127.0.0.1:8000"
-SHIPPED = ("voice-chat", "chat", "transcribe")
+SHIPPED = ("voice-chat", "chat", "transcribe", "agent", "voice-agent")
 SOUNDS = ("question.ogg", "question.mp3", "interview.mp3", "meeting.mp3", "clips/one.wav", "clips/two.wav")
 PICTURES = ("photo.jpg", "one.jpg", "two.jpg")
 
@@ -44,7 +44,8 @@ def furnish(folder):
     # A folder with a topology's name takes the place of the shipped one.
     for name in SHIPPED:
         (folder / name).mkdir()
-        (folder / name / "topology.toml").write_text(small(msr.find_topology(name).read_text("utf-8")))
+        text = small(msr.find_topology(name).read_text("utf-8"))
+        (folder / name / "topology.toml").write_text(text.replace('extends = "', 'extends = "../'))
     for file in folder.glob("docs/examples/*/topology.toml"):
         file.write_text(small(file.read_text("utf-8")).replace('extends = "', 'extends = "../../../'))
 

@@ -43,7 +43,7 @@ class Loop(msr.IStage):
         # A client that requires a call wants one that it will get to see.
         own = [] if theirs and sampling.get("tool_choice") == "required" else self._toolbox.offers
         # Ours come first, so that all clients' prompts begin alike and share the model's cache.
-        inputs = given | {"tools": [*own, *(given.get("tools") or ())] or None}
+        inputs: dict[str, Any] = given | {"tools": [*own, *(given.get("tools") or ())] or None}
         talk = _talk(given)
         for rounds_left in reversed(range(self._config.max_rounds + 1)):
             reply = yield from self._ask(seat, inputs)

@@ -92,6 +92,11 @@ def test_quantised_experts_give_the_logits_of_their_widened_weights(load, family
     assert_near_torch(model, [Feed(0, 0, tokens(40))])
 
 
+def test_convolutions_give_torchs_logits_after_a_prompt_in_pieces(load):
+    feeds = [Feed(0, 0, tokens(66), sample=False), Feed(0, 66, tokens(1))]
+    assert_near_torch(load("lfm2 with biases"), feeds)
+
+
 @pytest.mark.parametrize("family", ["gemma4-31b, wrapped", "gemma4-e2b, wrapped", "qwen3.5, wrapped"])
 def test_a_picture_enters_as_it_does_in_torch(load, family):
     model, length = load(family), 70

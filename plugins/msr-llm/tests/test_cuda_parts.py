@@ -16,6 +16,7 @@ from msr_llm._engine.cuda.backend import CudaBackend
 from msr_llm._engine.cuda.cache import Held, PagedCache
 from msr_llm._engine.cuda.opaque import Design
 from msr_llm._engine.portable.cache import Span, TorchCache
+from msr_llm._model.experts import Experts, Mixture
 from msr_llm._model.family import Transformer
 from msr_llm._model.layers import GatedMlp, Layer, Norm, Rotary, Shape
 from msr_llm._model.stack import Stack
@@ -165,11 +166,14 @@ class OtherNorm(Norm):
 def test_a_part_that_no_kernel_knows_is_named():
     model = seeded(DEVICE)
     layer = model.stack.layers[2]
+    unlike = Mixture(model.embedding[:2], Experts([it.mlp for it in model.stack.layers[1:]]), 1)
     for reason, changes in {
         "layer 2's mlp is of the type Identity": {"mlp": torch.nn.Identity()},
         "layer 2's after_mlp is of the type OtherNorm": {"after_mlp": OtherNorm(layer.mlp_norm.weight, 0.1)},
         "layer 2's q_norm and k_norm differ": {"k_norm": attrs.evolve(layer.k_norm, offset=0.0)},
         "layer 2's out has the shape": {"out": layer.qkv},
+        "layer 2's experts 0 and 1 differ": {"mlp": unlike},
+        "layer 2's sinks is no contiguous": {"sinks": model.embedding[0]},
     }.items():
         with pytest.raises(Unfit, match=reason):
             CudaBackend(with_layer(model, **changes), MAX_SEQ, 2)

@@ -225,7 +225,7 @@ def test_gemma3_as_published_gets_the_settings_that_it_leaves_out(tmp_path):
     family = (checkpoint := Checkpoint(tmp_path)).architecture()
     assert (family.shape.heads, family.shape.kv_heads, family.shape.head_dim) == (8, 4, 256)
     assert [n for n in range(34) if family.window(n) != 1024] == [5, 11, 17, 23, 29]
-    assert (family.rotary().frequencies[0], family.max_positions, family.image_token) == (1 / 8, 2**17, None)
+    assert (family.rotary().frequencies[0], family.max_positions, family.image_token) == (1 / 8, 2**17, 2**18)
     assert checkpoint.end_tokens(family.settings) == {1, 106}
 
 

@@ -20,7 +20,8 @@ def picture_settings(keys: Keys, usual: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Qwen3Vl(Family):
-    prefixes = ("model.", "model.language_model.")
+    # The last is how transformers 5.5 saves Qwen3.5.
+    prefixes = ("model.", "model.language_model.", "model.language_model.language_model.language_model.")
     gguf = Gguf(settings=picture_settings)
     vision: ClassVar[type[Vision]] = Qwen3VlVision
     head_norms = True

@@ -37,7 +37,7 @@ class _Reader(gguf.GGUFReader):
         kind = gguf.GGUFValueType(self._get(orig_offs, np.uint32)[0])
         if (count := int(self._get(orig_offs + 4, np.uint64)[0])) > _LONGEST_LIST:
             raise ValueError(f"a list has more than {_LONGEST_LIST:,} items")
-        end, items, data = int(orig_offs) + 12, [], memoryview(self.data)
+        end, items, data = int(orig_offs) + 12, [], self.data.data
         if kind == gguf.GGUFValueType.STRING:
             for _ in range(count):
                 start = end + 8

@@ -21,6 +21,8 @@ from ._media.video import Video, join_video
 
 #: The kinds whose one chunk holds several items for an `each`.
 ITEMISED = ("images", "segments")
+#: Those made of lists and dicts, which code is apt to change in place.
+NESTED = ("data", "messages", "options", "tools", "tool_calls")
 
 
 @attrs.frozen
@@ -157,6 +159,13 @@ _KINDS = {
 
 def kind_named(name: str) -> KindRules:
     return _KINDS.get(name) or KindRules(name)
+
+
+def copied(value: Any) -> Any:
+    """Not `deepcopy`, which would copy tensors and fail on whatever else an application puts in options."""
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    return [copied(item) for item in value] if type(value) is list else value
 
 
 def field_kind(name: str, *, listed: bool) -> KindRules:

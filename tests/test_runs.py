@@ -104,6 +104,13 @@ def test_each_gives_a_joined_chunk_for_each_run_that_emitted_in_the_items_order(
         engine.generate(text=["a", 1])
 
 
+def test_items_that_do_not_join_are_a_list_and_are_counted_however_few_they_are(load):
+    engine = load({"a": each("listed")}, "a:data")
+    replies = [engine.generate(text=items) for items in ([], ["a"], ["a", "b"])]
+    assert [reply.text for reply in replies] == [[], [["a"]], [["a"], ["b"]]]
+    assert [reply.response.stage_diagnostics["a"]["runs"] for reply in replies] == [0, 1, 2]
+
+
 def test_an_item_runs_as_soon_as_it_has_come(load):
     feed = msr.StreamChannel()
     request, sink = ask(load({"a": each("upper")}, "a:text"), feed)
@@ -281,6 +288,45 @@ def test_a_caller_may_catch_a_failure_or_give_up_on_a_run(load):
     reply = load(stages, "b:text", careful, slow).generate(text="a")
     assert (reply.text, reasons) == ("TOO_LONG 8", ["cancelled"] * 2)
     assert reply.response.usage_of("text").completion_tokens == 8
+
+
+def test_a_call_takes_its_inputs_as_they_are_when_it_is_made(load):
+    @msr.stage
+    def last(messages: msr.Messages) -> str:
+        gate.hold()
+        return messages[-1]["content"]
+
+    @msr.stage
+    def many(text: str, *, other: msr.Callee) -> str:
+        messages, runs = [{"role": "user"}], []
+        for messages[-1]["content"] in text:
+            runs.append(other(messages=messages))
+        gate.open()
+        return "".join(run.result().text for run in runs)
+
+    gate = Gate()
+    engine = load({"m": {"runner": "last"}, "a": calls("many", "m")}, "a:text", last, many)
+    assert engine.generate(text="abc").text == "abc"
+
+
+def test_a_cancel_that_reaches_a_callee_during_its_callers_step_is_no_failure(closing):
+    class Caller(msr.IStage):
+        def step(self, seat):
+            run = self.ctx.config.other(text="")
+            gate.hold()
+            eventually(run.done)
+            run.result()
+
+    gate = Gate()
+    stages = {"a": calls("caller", "m"), "m": {"runner": "slow", "lane": "far"}}
+    config = config_of(stages, {"text": "a:text"}, {name: {"device": "cpu"} for name in ("near", "far")})
+    caller = msr.Runner("caller", build=Caller, inputs=WHOLE, ports=TEXT, config=Calls)
+    engine = closing(msr.Engine.load(config, runners=msr.StageRegistry([caller, toy("slow", step=forever)])))
+    request, sink = ask(engine, "a")
+    gate.reached()
+    request.cancel()
+    gate.open()
+    assert request.result(PATIENCE).ok and sink.reason == "cancelled"
 
 
 def test_a_failure_that_its_caller_never_asked_about_fails_the_request(load):
@@ -475,6 +521,33 @@ def test_a_guess_never_reaches_an_impure_callee_or_work_that_waits_for_its_confi
     assert effects == ["real"] and guess.confirm() and list(sink) == ["meant"]
 
 
+@pytest.mark.parametrize("waiter", ["a run that is cancelled", "a thread that is left behind"])
+def test_what_has_ended_on_a_guess_does_not_wait_for_its_confirmation(load, waiter):
+    waits = []
+
+    @msr.stage(pure=True)
+    def tool(ctx: msr.StageContext, text: str) -> str:
+        waits.append(ctx.when_confirmed())
+        if waiter == "a run that is cancelled":
+            waits[0].result()
+        return text
+
+    @msr.stage(pure=True)
+    def impatient(text: str, *, other: msr.Callee) -> str:
+        run = other(text=text)
+        eventually(lambda: waits)
+        if waiter == "a run that is cancelled":
+            run.cancel()
+            assert waits[0].done()
+        eventually(run.done)
+        return text
+
+    engine = load({"m": {"runner": "tool"}, "a": calls("impatient", "m")}, "a:text", tool, impatient)
+    guess, _ = ask(engine, "a", guess=True)
+    assert guess.result(PATIENCE).ok and guess.confirm()
+    assert isinstance(waits[0].exception(0), msr.RequestFailed)
+
+
 def test_requests_whose_runs_wait_count_as_pending(load):
     engine = load({"a": each("slow")}, "a:text", toy("slow", step=forever), max_pending=1)
     ask(engine, ["a", "b"])
@@ -535,13 +608,14 @@ UPPER = 'runner = "upper"\ninputs.text = '
         (UPPER + "{ each = 3 }", "inputs.text.each", "expected a string"),
         (UPPER + '{ each = "c:text" }', "inputs.text.each", "unknown stage 'c'"),
         (UPPER + '{ each = "a:txet" }', "inputs.text.each", "no port 'txet'"),
-        (UPPER + '{ each = "n:data" }', "inputs.text.each", "gives 'data'"),
+        (UPPER + '{ each = "n:data" }', "inputs.text.each", "gives 'data'; a list that a function"),
         (UPPER + '{ each = "b:text" }', "inputs.text.each", "cycle"),
         (UPPER + '{ each = "a:text", from = "a:text" }', "inputs.text.from", "takes no 'from'"),
         (UPPER + '{ each = "a:text", template = "x" }', "inputs.text.template", "needs {item}"),
         (UPPER + '{ template = "{item}" }', "inputs.text.template", "needs 'each'"),
         (UPPER + '{ template = "{a:text" }', "inputs.text.template", "a plain brace"),
         (UPPER + """{ template = '{"a": 1}' }""", "inputs.text.template", "a plain brace"),
+        (UPPER + '{ template = "{request:user.name}" }', "inputs.text.template", "is not {stage:port}"),
         (UPPER + '{ template = "{c:text}" }', "inputs.text.template", "unknown stage 'c'"),
         (UPPER + '{ template = "{a:txet}" }', "inputs.text.template", "no port 'txet'"),
         (UPPER + '{ template = "{n:data}" }', "inputs.text.template", "takes text"),
@@ -583,6 +657,11 @@ def test_a_mistake_is_found_before_load_with_its_file_and_key(tmp_path, text, ke
         msr.MultiStageRuntime.check_loadable(msr.MultiStageConfig.load(file), registry)
     (problem,) = error.value.problems
     assert problem.startswith(f"{file}: stages.b.{key}: ") and message in problem
+
+
+def test_a_condition_that_would_guard_nothing_is_refused(load):
+    with pytest.raises(msr.TopologyError, match=r"stages\.m\.when: this would decide nothing"):
+        load({"m": {"runner": "upper", "when": "request:allowed"}, "a": calls("twice", "m")}, "a:text")
 
 
 def test_uses_and_a_runner_take_each_others_place_in_a_file_that_extends(tmp_path):

@@ -263,6 +263,9 @@ class Job:
             if report or run.called:
                 tally = self._tallies.get(run.stage_id) or self._tallies.setdefault(run.stage_id, Tally())
                 tally.add(run.stage_id, report, called=run.called, is_item=run.item is not None)
+            elif run.prepared and run.stage_id in self._stages.mappers:
+                # With no items, it still reports its count of runs.
+                self._tallies.setdefault(run.stage_id, Tally()).called = True
             run.close_ports(run.fate.reason)
             self._open.discard(run)
             last = not self._open

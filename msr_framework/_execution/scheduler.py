@@ -336,7 +336,7 @@ class Scheduler:
             return answers
         except BaseException as error:
             message = self._blame(cohort, "step_cohort", error)
-            if self._live.static_cohorts:
+            if message and self._live.static_cohorts:
                 self._live.fail_all(message, self.id)
             return [None] * len(cohort)
         finally:
@@ -359,6 +359,11 @@ class Scheduler:
         if isinstance(error, Refused) and not error.retryable and len(runs) == 1:
             runs[0].refuse(str(error) or "no reason given", error.code)
             return str(refusal_by(runs[0].stage_id, str(error)))
+        if isinstance(error, RunFailed) and all(run.fate.ending for run in runs):
+            # Its own cancel has reached what it called, in the middle of this step. That is no failure.
+            for run in runs:
+                run.failure = run.failure or str(error)
+            return ""
         if isinstance(error, RunFailed) and error.stage_id and len(runs) == 1:
             # What it called has failed, and it did not catch that: the blame stays where it was.
             runs[0].failure = str(error)

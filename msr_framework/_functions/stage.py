@@ -11,6 +11,7 @@ from inspect import Parameter
 from typing import Any
 
 from .._errors import FunctionError, Refused
+from .._kinds import NESTED, copied
 from .._outcomes import FinishReason, Step
 from .._seats.run import BACKLOG
 from .._seats.seat import Seat
@@ -21,8 +22,6 @@ from .batch import Batch
 from .call import AsyncStream, Call, SyncStream
 from .plain import Caller, PlainCaller
 from .signature import InputParameter, Signature
-
-_NESTED_KINDS = ("data", "messages", "options", "tools", "tool_calls")
 
 
 class FunctionStage(IStage):
@@ -42,11 +41,11 @@ class FunctionStage(IStage):
         except BaseException:
             self.caller.close(lambda: None)
             raise
-        self._to_copy = [p.name for p in signature.inputs if p.kind in _NESTED_KINDS and not p.streaming]
+        self._to_copy = [p.name for p in signature.inputs if p.kind in NESTED and not p.streaming]
 
     def _function(self, inputs: dict[str, Any]) -> Any:
         """It may change its own messages and options. The caller and the other stages keep theirs."""
-        copies = {name: _copied(inputs[name]) for name in self._to_copy}
+        copies = {name: copied(inputs[name]) for name in self._to_copy}
         return self._signature.parameters.call(self._target, self.ctx, inputs | copies)
 
     def admit(self, seat: Seat) -> None:
@@ -66,7 +65,7 @@ class FunctionStage(IStage):
         signature = self._signature
         known = {"self": self._target, **dict.fromkeys(signature.parameters.context, self.ctx), **inputs}
         values = {n: known[n] if n in known else getattr(self.ctx.config, n) for n in signature.admit_names}
-        check(**values | {name: _copied(values[name]) for name in self._to_copy if name in values})
+        check(**values | {name: copied(values[name]) for name in self._to_copy if name in values})
 
     def prepare(self, seat: Seat) -> None:
         stopwatch = self._stopwatch(seat.slot or 0, [seat._run])
@@ -202,13 +201,6 @@ def _value(parameter: InputParameter, seat: Seat) -> Any:
             raise Refused(f"its input '{parameter.name}' must be of type {wanted}, not {reprlib.repr(given)}")
         return given
     return None if parameter.takes_none and not parameter.optional else parameter.default
-
-
-def _copied(value: Any) -> Any:
-    """Not `deepcopy`, which would copy tensors and fail on whatever else an application puts in options."""
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return [_copied(item) for item in value] if type(value) is list else value
 
 
 def _caller(signature: Signature, ctx: StageContext) -> Caller:

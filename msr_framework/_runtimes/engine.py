@@ -12,7 +12,6 @@ import attrs
 from .._errors import Refused, RequestFailed, forked
 from .._execution.executor import Sinks
 from .._execution.job import Job
-from .._kinds import kind_named
 from .._outcomes import FinishReason
 from .._plugins.registry import StageRegistry
 from .._seats.channels import StreamChannel
@@ -146,11 +145,11 @@ class Engine(LoadedTopology):
         self, /, *, outputs: Iterable[str] | None = None, timeout: float | None = None, **fields: Any
     ) -> Reply:
         """Run one request to its end. `outputs` defaults to every terminal that the fields can reach."""
-        kinds = self.terminals
+        topology = self._executor.topology
         if outputs is None:
             supplied = [name for name, value in fields.items() if value is not None]
             # With none in reach, asking for all of them gets the refusal that says why.
-            outputs = self._executor.topology.graph.reachable(supplied) or kinds
+            outputs = topology.graph.reachable(supplied) or self.terminals
         channels = {name: StreamChannel() for name in ([outputs] if isinstance(outputs, str) else outputs)}
         payload = {f"{REQUEST}:{name}": value for name, value in fields.items()}
         request = self.submit(payload, Sinks(**channels), timeout=timeout)
@@ -162,9 +161,7 @@ class Engine(LoadedTopology):
             raise RequestFailed(response.error, refused=response.refused, code=response.code)
         if FinishReason.CANCELLED in response.terminal_reasons.values():
             raise RequestFailed("the engine was closed before the request had ended")
-        return Reply(
-            {name: kind_named(kinds[name]).gather(list(ch)) for name, ch in channels.items()}, response
-        )
+        return Reply({name: topology.gather(name, list(ch)) for name, ch in channels.items()}, response)
 
     def status(self) -> EngineStatus:
         executor = self._executor

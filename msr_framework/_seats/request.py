@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -101,7 +102,7 @@ class RequestState(Fate):
         self.unconfirmed = self.gave_way = False
         # Holds an item while it is a guess. Of a confirmation and a drop, the one that pops it wins.
         self._guess: list[None] = []
-        self._await_confirmation: list[Future[None]] = []
+        self._await_confirmation: list[Callable[[], None]] = []
 
     @property
     def is_guess(self) -> bool:
@@ -124,11 +125,27 @@ class RequestState(Fate):
             self.gave_way = True
             self.cancel()
 
-    def when_confirmed(self) -> Future[None]:
-        self._await_confirmation.append(waiter := running_future())
-        if self.ending or not self.unconfirmed:
-            self._answer_waiters()
+    def when_confirmed(self, fate: Fate) -> Future[None]:
+        """For the run with that fate. Once that is cancelled, a later confirmation must not let it go on."""
+        waiter = running_future()
+
+        def answer() -> None:
+            with contextlib.suppress(InvalidStateError):
+                if fate.ending or self.ending or self.unconfirmed:
+                    waiter.set_exception(RequestFailed(self.failure.error or "the request was cancelled"))
+                else:
+                    waiter.set_result(None)
+
+        if self.unconfirmed:
+            self._await_confirmation.append(answer)
+            fate.on_cancel(answer)
+        if fate.ending or self.ending or self._over or not self.unconfirmed:
+            answer()
         return waiter
+
+    def end(self) -> None:
+        super().end()
+        self._answer_waiters()
 
     def _end_guess(self) -> bool:
         try:
@@ -140,13 +157,10 @@ class RequestState(Fate):
     def _answer_waiters(self) -> None:
         while True:
             try:
-                waiter = self._await_confirmation.pop()
+                answer = self._await_confirmation.pop()
             except IndexError:
                 return
-            if self.ending:
-                waiter.set_exception(RequestFailed(self.failure.error or "the request was cancelled"))
-            else:
-                waiter.set_result(None)
+            answer()
 
 
 def running_future() -> Future[Any]:

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from .._errors import RunFailed, choices
-from .._kinds import Input, Port, kind_named
+from .._kinds import NESTED, Input, Port, copied, kind_named
 from .._outcomes import FinishReason
 from .._reports import counted_usage
 from .._seats.devices import send
@@ -53,7 +53,8 @@ class Callee:
                 raise TypeError(f"stage '{self.stage_id}' has no input '{name}'; {choices(name, declared)}")
             kind = kind_named(declared[name].kind)
             try:
-                chunks[name] = [kind.check(value)]
+                # The run reads it later, when the caller may have changed it for its next call.
+                chunks[name] = [kind.check(copied(value) if kind.name in NESTED else value)]
             except (TypeError, ValueError) as error:
                 where = f"the input '{name}' of stage '{self.stage_id}'"
                 raise TypeError(f"{where} takes kind '{kind.name}': {error}") from error

@@ -60,15 +60,15 @@ class StageContext:
         return self._folder_of(key)
 
     def when_confirmed(self, seat: Seat | None = None) -> Future[None]:
-        """Done once the request is no guess; it raises `RequestFailed` if the request ends first.
+        """Done once the request is no guess; it raises `RequestFailed` if the run or request ends first.
 
         A pure stage waits for it before any work that has an effect. A function gives no `seat`.
         """
         if seat is not None:
-            return seat._run.request.when_confirmed()
+            return seat._run.request.when_confirmed(seat._run.fate)
         if (caller := calling.get()) is None:
             raise RuntimeError("when_confirmed needs a seat, except in the call of a function")
-        return caller.run.request.when_confirmed()
+        return caller.run.request.when_confirmed(caller.run.fate)
 
     def state_limits(self, limits: Limits) -> None:
         """Tell the engine's users what the stage can hold. Call it at load, and again if that changes."""

@@ -13,7 +13,8 @@ from .._seats.run import UNLIMITED, Receiver
 
 _ITEM = "item"
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
-_SOURCE = re.compile(r"[\w-]+:[^\s:]+")
+# Or Python's `{request:user.name}` and `{request:text!r}` would pass as the names of fields.
+_SOURCE = re.compile(r"[\w-]+:[\w-]+")
 
 
 @attrs.frozen

@@ -49,6 +49,13 @@ class CheckedTopology:
         """The stages that have a runner of their own, producers first."""
         return [stage_id for stage_id in self.graph.order if self.config.stages[stage_id].uses is None]
 
+    def gather(self, terminal: str, chunks: list[Any]) -> Any:
+        """A terminal's value. Items that do not join are a list however few they are."""
+        kind = kind_named(self.terminals[terminal])
+        if kind.concatenate is None and any(map(self.graph.is_listed, self.graph.terminals[terminal])):
+            return chunks
+        return kind.gather(chunks)
+
     def slots(self, stage_id: str) -> int:
         host = self.config.stages[self.config.host_of(stage_id)]
         return host.max_batch if self.runners[stage_id].batches else 1
@@ -100,6 +107,8 @@ def check_wiring(
             problems += _input_problems(stage_id, stage, runner, name, needs_inputs=stage_id not in serving)
             wires += _wires(stage_id, stage, runner)
         problems += faults[stage_id]
+        if stage_id in serving and not any(faults.values()):
+            problems += _idle_condition_problems(stage_id, stage)
     problems += [*_edge_problems(config, wires, runners), *_field_problems(wires)]
     problems += _terminal_problems(terminals, runners)
     if problems:
@@ -130,6 +139,16 @@ def _only_serving(
     # Where a caller's config is wrong, its callee should not be blamed as well.
     unread = {s for s, stage in config.stages.items() if s in wanted or not (knows_all_calls or stage.inputs)}
     return unread - set(map(producer_of, read))
+
+
+def _idle_condition_problems(stage_id: str, stage: StageConfig) -> Iterator[Problem]:
+    """Whoever wrote it takes the stage for guarded."""
+    for condition in _conditions(stage_id, stage):
+        yield (
+            condition.key,
+            "this would decide nothing: nobody reads this stage's ports, and a call or a 'uses' does not "
+            "test its conditions; put it on the stage that calls or uses it",
+        )
 
 
 def _input_problems(
@@ -232,9 +251,11 @@ def _edge_problems(
         elif producer_of(source) in mapped and not (
             wire.each or wire.streaming or kind_named(wire.kind).concatenate
         ):
-            how = "'each', or as a stream (Iterator[T] in a function)"
+            how = "read it with 'each', or as a stream (Iterator[T] in a function)"
+            if isinstance(wire, Condition):
+                how = "a condition decides once for all items, so a function must make one flag of them"
             gives = f"{source} gives a chunk for each item, and chunks of kind '{port.kind}' cannot be joined"
-            yield wire.key, f"{gives}; read it with {how}"
+            yield wire.key, f"{gives}; {how}"
         lanes = config.lane_of(producer_of(source)), config.lane_of(wire.consumer)
         if port.transport == "device_tensor" and lanes[0] != lanes[1]:
             crossing = f"cannot cross from lane '{lanes[0]}' to lane '{lanes[1]}'"
@@ -242,10 +263,10 @@ def _edge_problems(
 
 
 def _wrong_kind(wire: Wire, source: str, kind: str) -> str:
-    if wire.template is not None:
-        return f"a template takes text, but {source} gives '{kind}'"
     if not isinstance(wire, Condition):
-        return f"this input takes kind '{wire.kind}', but {source} gives '{kind}'"
+        takes = "a template takes text" if wire.template else f"this input takes kind '{wire.kind}'"
+        hint = "; a list that a function returns is one item, so yield its elements (Iterator[T])"
+        return f"{takes}, but {source} gives '{kind}'{hint * (wire.each and kind == 'data')}"
     if kind == "text":
         return f'{source} is text, which needs equals: {wire.name} = {{ from = "{source}", equals = "..." }}'
     if kind == "flag":

@@ -38,6 +38,7 @@ def find_places(
     prefix, outer = family.prefixes[0], {**_OUTER, **described.outer}
     inner = {**_IN_LAYER, **(_HEAD_NORMS if family.head_norms else {}), **described.tensors}
     found = {}
+    meanings: list[tuple[str, ...]]
     for tensor, shape in shapes.items():
         if tensor == "output.weight":
             start, own, meanings = "", tensor, [("lm_head.weight",)]

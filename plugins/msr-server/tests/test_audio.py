@@ -54,7 +54,9 @@ def test_sound_leaves_while_the_rest_is_made_and_leaving_cancels_it(server, name
     cancelled = server.metric("msr_requests_total", model="say", outcome="cancelled")
     create = server.client.audio.speech.with_streaming_response.create
     with create(model="say", input="a b c " + "pause " * 500, voice="nova", response_format=name) as answer:
-        assert len(next(answer.iter_bytes(2000))) == 2000
+        # Held in a name, since the client hangs up as soon as its iterator is dropped.
+        chunks = answer.iter_bytes(2000)
+        assert len(next(chunks)) == 2000
         assert not server.idle()
     eventually(lambda: server.metric("msr_requests_total", model="say", outcome="cancelled") > cancelled)
     assert server.idle()

@@ -72,6 +72,17 @@ def test_a_field_that_each_reads_takes_a_list(command):
     assert command("""run own.toml --input 'clips=["a.wav", "a.wav"]'""")[1] == "seconds: [0.5, 0.5]\n"
 
 
+@pytest.mark.parametrize("count", [0, 1, 2])
+def test_items_that_do_not_join_are_a_list_however_few_they_are(command, count):
+    msr.Audio(torch.zeros(4000), 8000).save("a.wav")
+    clips = json.dumps(["a.wav"] * count)
+    single = command(f"run own.toml --input 'clips={clips}' --json")[1]
+    Path("in.jsonl").write_text(f'{{"clips": {clips}}}\n')
+    assert command("run own.toml --requests in.jsonl --out-dir out")[0] == 0
+    for result in (single, Path("out/results.jsonl").read_text()):
+        assert json.loads(result)["outputs"]["seconds"] == [0.5] * count
+
+
 def test_out_image_writes_one_picture_or_numbers_several(command):
     assert command("run own.toml --input shades=7 --out-image a.png")[0] == 0
     assert torch.equal(msr.load_image("a.png"), torch.full([2, 3, 3], 7, dtype=torch.uint8))

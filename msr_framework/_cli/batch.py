@@ -14,7 +14,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from .._errors import MediaError, Refused, describe
 from .._execution.executor import Sinks
-from .._kinds import kind_named
 from .._media.audio import Audio
 from .._runtimes.engine import Engine, Request
 from .._seats.channels import StreamChannel
@@ -133,7 +132,7 @@ class Batch:
             try:
                 for name, channel in entry.channels.items():
                     if name not in unused(self.checked, entry.request.result(), entry.asked):
-                        value = kind_named(self.checked.terminals[name]).gather(drain(channel))
+                        value = self.checked.gather(name, drain(channel))
                         result["outputs"][name] = self.output(entry, name, value)
             except ValueError as error:
                 result |= {"ok": False, "error": result["error"] or str(error)}

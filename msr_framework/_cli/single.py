@@ -14,7 +14,6 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 
 from .._errors import RequestFailed
 from .._execution.executor import Sinks
-from .._kinds import kind_named
 from .._runtimes.engine import Engine, Request
 from .._seats.channels import StreamChannel
 from .._seats.request import Response
@@ -34,7 +33,7 @@ def run(
     asked: list[str] | None,
     as_json: bool,
 ) -> bool:
-    kinds = engine.terminals
+    kinds, checked = engine.terminals, engine._executor.topology
     channels = {name: StreamChannel() for name in outputs}
     streamed = None if as_json else next((name for name in outputs if kinds[name] == "text"), None)
     request = engine.submit(payload, Sinks(**channels))
@@ -58,8 +57,8 @@ def run(
             chunks[name] = sound
         elif response.ok and not sound:
             note(f"{name}: there is none, so nothing was played")
-    values = {name: kind_named(kinds[name]).gather(given) for name, given in chunks.items()}
-    for name in unused(engine._executor.topology, response, asked):
+    values = {name: checked.gather(name, given) for name, given in chunks.items()}
+    for name in unused(checked, response, asked):
         values.pop(name, None)
     for name, path in files.items():
         values[name] = save(name, kinds[name], values.get(name), path) if response.ok else None

@@ -309,6 +309,22 @@ def test_a_call_takes_its_inputs_as_they_are_when_it_is_made(load):
     assert engine.generate(text="abc").text == "abc"
 
 
+def test_a_call_names_data_that_contains_itself(load):
+    @msr.stage
+    def size(data: list) -> str:
+        return str(len(data))
+
+    @msr.stage
+    def circular(text: str, *, other: msr.Callee) -> str:
+        data = [text]
+        data.append(data)
+        return other(data=data).result().text
+
+    engine = load({"m": {"runner": "size"}, "a": calls("circular", "m")}, "a:text", size, circular)
+    with pytest.raises(msr.RequestFailed, match=r"input 'data' of stage 'm' .* contains itself"):
+        engine.generate(text="a")
+
+
 def test_a_cancel_that_reaches_a_callee_during_its_callers_step_is_no_failure(closing):
     class Caller(msr.IStage):
         def step(self, seat):

@@ -53,11 +53,12 @@ class Callee:
                 raise TypeError(f"stage '{self.stage_id}' has no input '{name}'; {choices(name, declared)}")
             kind = kind_named(declared[name].kind)
             try:
-                # The run reads it later, when the caller may have changed it for its next call.
-                chunks[name] = [kind.check(copied(value) if kind.name in NESTED else value)]
+                chunk = kind.check(value)
             except (TypeError, ValueError) as error:
                 where = f"the input '{name}' of stage '{self.stage_id}'"
                 raise TypeError(f"{where} takes kind '{kind.name}': {error}") from error
+            # The run reads it later, when the caller may have changed it for its next call.
+            chunks[name] = [copied(chunk) if kind.name in NESTED else chunk]
         if lacking := [name for name, it in declared.items() if not it.optional and name not in chunks]:
             raise TypeError(f"stage '{self.stage_id}' requires the input '{lacking[0]}'")
         if (group := self._host().one_of) and not any(name in chunks for name in group):

@@ -99,7 +99,8 @@ def check_wiring(
     runners = {s: runners[config.host_of(s)] for s in config.stages if config.host_of(s) in runners}
     config = fitted(config, runners)
     terminals = {name: as_tuple(sources) for name, sources in config.terminals.items()}
-    serving = _only_serving(config, calls, knows_all_calls=not any(faults.values()))
+    knows_all_calls = not any(faults.values())
+    serving = _only_serving(config, calls, knows_all_calls=knows_all_calls)
     for stage_id, stage in config.stages.items():
         wires += _conditions(stage_id, stage)
         if (runner := runners.get(stage_id)) is not None:
@@ -107,7 +108,7 @@ def check_wiring(
             problems += _input_problems(stage_id, stage, runner, name, needs_inputs=stage_id not in serving)
             wires += _wires(stage_id, stage, runner)
         problems += faults[stage_id]
-        if stage_id in serving and not any(faults.values()):
+        if stage_id in serving and knows_all_calls:
             problems += _idle_condition_problems(stage_id, stage)
     problems += [*_edge_problems(config, wires, runners), *_field_problems(wires)]
     problems += _terminal_problems(terminals, runners)
@@ -265,8 +266,10 @@ def _edge_problems(
 def _wrong_kind(wire: Wire, source: str, kind: str) -> str:
     if not isinstance(wire, Condition):
         takes = "a template takes text" if wire.template else f"this input takes kind '{wire.kind}'"
-        hint = "; a list that a function returns is one item, so yield its elements (Iterator[T])"
-        return f"{takes}, but {source} gives '{kind}'{hint * (wire.each and kind == 'data')}"
+        problem = f"{takes}, but {source} gives '{kind}'"
+        if wire.each and kind == "data":
+            problem += "; a list that a function returns is one item, so yield its elements (Iterator[T])"
+        return problem
     if kind == "text":
         return f'{source} is text, which needs equals: {wire.name} = {{ from = "{source}", equals = "..." }}'
     if kind == "flag":

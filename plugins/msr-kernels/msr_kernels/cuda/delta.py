@@ -5,8 +5,8 @@ Decoding is one kernel, which reads and writes each matrix once. A prompt goes a
 matrix units: `_mix` convolves, `_solve` works out each tile for any matrix that it may start from, `_carry`
 takes the matrix through them, and `_gate` finishes. So a cut at a multiple of `TILE` changes no bit.
 
-In a slot each head has its matrix, and then a copy of its own of the convolution's inputs. Heads that share
-their keys would otherwise write what another still reads.
+In a slot each head has its matrix, a line for each value, and then a copy of its own of the convolution's
+inputs. Heads that share their keys would otherwise write what another still reads.
 """
 
 from typing import NamedTuple
@@ -91,9 +91,8 @@ class Delta:
     def decode(self, y: Tensor, runs: Runs, out: Tensor) -> None:
         """`y` is `[parts, tokens, width]`, to be summed."""
         weights = self.taps, self.rates, *norm_arguments(self.norm)
-        # With more warps, Triton would keep the matrix in two layouts at once.
         _step[(self.sizes.heads, len(out))](
-            y, *weights, self.states, *runs, out, len(y), self.sizes, num_warps=4, **overlap(y.device)
+            y, *weights, self.states, *runs, out, len(y), self.sizes, 16, num_warps=4, **overlap(y.device)
         )
 
     def read(self, y: Tensor, runs: Runs, tiles: Tensor, out: Tensor) -> None:
@@ -158,20 +157,22 @@ def _step(
     out: tl.tensor,
     PARTS: tl.constexpr,
     S: tl.constexpr,
+    BAND: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """The matrix goes through in bands, so that reading, arithmetic and writing overlap."""
     BLOCK: tl.constexpr = S.block
+    BANDS: tl.constexpr = BLOCK // BAND
     head, first, size = tl.program_id(0), tl.program_id(1), tl.num_programs(1) * S.width
     length, source = tl.load(lengths + first), tl.load(sources + first)
     if length == 0:
         return
-    kinds, dims = tl.arange(0, 4)[:, None], tl.arange(0, BLOCK)
+    kinds, dims, bands = tl.arange(0, 4)[:, None], tl.arange(0, BLOCK), tl.arange(0, BANDS)[:, None]
     columns, inside = _columns(head, kinds, dims[None, :], S)
-    cells, held = dims[:, None] * BLOCK + dims[None, :], (BLOCK + kinds) * BLOCK + dims[None, :]
-    mixes, state = inside & (kinds < 3), _state(states, source, head, S)
+    cells, held = tl.arange(0, BAND)[:, None] * BLOCK + dims[None, :], (BLOCK + kinds) * BLOCK + dims[None, :]
+    mixes, state, known = inside & (kinds < 3), _state(states, source, head, S), source >= 0
     # All this arrives while the projection still runs.
-    matrix = tl.load(state + cells, source >= 0, 0.0)
-    recent = load_lines(state + held, mixes & (source >= 0), S.taps - 1, 3 * BLOCK)
+    recent = load_lines(state + held, mixes & known, S.taps - 1, 3 * BLOCK)
     weights = load_lines(taps + columns, mixes, S.taps, S.channels)
     gains = load_gains(norm + dims, dims < S.value_dim, OFFSET)
     decay, bias = tl.load(rates + 2 * head), tl.load(rates + 2 * head + 1)
@@ -179,24 +180,28 @@ def _step(
     for token in range(first, first + length):
         own, target = y + token * S.width, _state(states, tl.load(targets + token), head, S)
         x = add_parts(tl.zeros((4, BLOCK), tl.float32), own, columns, inside, size, PARTS)
-        strength = add_parts(0.0, own, S.width - 2 * S.heads + head, length > 0, size, PARTS)
+        strength = tl.sigmoid(add_parts(0.0, own, S.width - 2 * S.heads + head, length > 0, size, PARTS))
         time = add_parts(0.0, own, S.width - S.heads + head, length > 0, size, PARTS)
         mixed, recent = convolve_token(x, recent, weights, target + held, mixes, 3 * BLOCK)
         x = _silu(tl.where(kinds < 3, mixed, x))
         x = tl.where(kinds < 2, _unit(x), x)
-        q, k, v, gate = _line(x, 0), _line(x, 1), _line(x, 2), _line(x, 3)
-        matrix *= tl.exp(decay * _softplus(time + bias))
-        news = (v - tl.sum(matrix * k[:, None], 0)) * tl.sigmoid(strength)
-        matrix += k[:, None] * news[None, :]
-        tl.store(target + cells, matrix)
-        result = tl.sum(matrix * q[:, None], 0) * S.key_dim**-0.5
+        q, k, v, gate = _line(x, 0), _line(x, 1), _line(x, 2).reshape(BANDS, BAND), _line(x, 3)
+        fade, results = tl.exp(decay * _softplus(time + bias)), tl.zeros_like(v)
+        for band in tl.range(BANDS, num_stages=4):
+            matrix = tl.load(state + band * BAND * BLOCK + cells, known, 0.0) * fade
+            news = (_line(v, band) - tl.sum(matrix * k[None, :], 1)) * strength
+            matrix += news[:, None] * k[None, :]
+            tl.store(target + band * BAND * BLOCK + cells, matrix)
+            results = tl.where(bands == band, tl.sum(matrix * q[None, :], 1)[None, :], results)
+        result = results.reshape(BLOCK) * S.key_dim**-0.5
         result *= tl.rsqrt(tl.sum(result * result) / S.value_dim + eps) * gains
         tl.store(out + (token * S.heads + head) * S.value_dim + dims, result * gate, dims < S.value_dim)
+        state, known = target, length > 0
 
 
 @triton.jit
-def _line(x: tl.tensor, LINE: tl.constexpr) -> tl.tensor:
-    return tl.sum(tl.where(tl.arange(0, x.shape[0])[:, None] == LINE, x, 0.0), 0)
+def _line(x: tl.tensor, line: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, x.shape[0])[:, None] == line, x, 0.0), 0)
 
 
 @triton.jit
@@ -314,7 +319,7 @@ def _carry(
     """A program takes some columns of one head's matrix through every run."""
     head, tokens, dims = tl.program_id(1), tl.arange(0, _TILE), tl.arange(0, S.block)
     own = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    cells = dims[:, None] * S.block + own
+    cells = own * S.block + dims[:, None]
     take_turn(OVERLAP)
     first, length = 0, tl.load(lengths)
     while length > 0:

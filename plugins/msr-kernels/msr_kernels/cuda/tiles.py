@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-not-found, import-untyped"
-"""How a product is cut up among a card's multiprocessors. The dense choices were measured on an H200."""
+"""How a product is cut up among a card's multiprocessors. The choices were measured on an H200."""
 
 import functools
 from typing import NamedTuple
@@ -74,6 +74,8 @@ def tile_for(product: Product, count: int, parts: int) -> Tile:
             tile = Tile(max(few, 16), 64, 128, 4, 4, prefetch=256)
             # Too deep for two programs to fit one multiprocessor, which would leave another idle.
             tile = tile._replace(stages=6) if waves(tile) == 1 else tile
+            # Shallow enough for three to fit, so that none is left for a wave of its own.
+            tile = tile._replace(stages=3) if waves(tile) == 3 and count <= 16 else tile
         else:
             choices = _MIDDLE if count <= 64 else _LARGE
             tile = next((tile for tile in choices if waves(tile) == 1), choices[-1])
@@ -82,15 +84,17 @@ def tile_for(product: Product, count: int, parts: int) -> Tile:
 
 
 def expert_tile_for(product: Product, pairs: int, experts: int) -> Tile:
-    """For so many pairs of a token and an expert. The choices follow from the dense ones, unmeasured."""
+    """For so many pairs of a token and an expert. Quantised experts take the tiles that suit MXFP4."""
     # Room for more than the mean, since a second tile of an expert goes through all its weights again.
     tokens = min(triton.next_power_of_2(triton.cdiv(3 * pairs, 2 * experts)), 128)
     few = pairs <= 16
     if isinstance(product, GroupedLinear | Fp4Linear):
         if few:
-            tile = Tile(8, 64, CHUNK, 4, 5)
+            tile = Tile(8, 32, CHUNK, 2, 5)
+        elif tokens <= 8:
+            tile = Tile(8, 64, CHUNK, 2, 3)
         else:
-            tile = Tile(max(tokens, 16), 128, CHUNK, 4 if tokens <= 64 else 8, 3)
+            tile = Tile(min(tokens, 64), 128, CHUNK, 4, 3)
     elif tokens <= 32:
         tile = Tile(max(tokens, 16), 64, 128, 4, 4 if few else 3)
     else:

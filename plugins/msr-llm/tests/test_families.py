@@ -93,7 +93,7 @@ def load(open_backend, kind):
 def test_logits_are_those_of_transformers_alone_and_batched(family_folder, kind, load, reference_logits):
     with torch.inference_mode():
         backend = load(family_folder, 256)
-        replies = [*decode(backend, [tokens(100)])]
+        replies = [*decode(backend, [tokens(101)])]
         if isinstance(backend, Paged):
             backend.keep(0, 0)
         replies += decode(backend, list(map(tokens, LENGTHS)))

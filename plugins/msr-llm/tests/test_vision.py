@@ -367,7 +367,9 @@ def test_logits_are_transformers_alone_batched_on_a_follow_up_and_in_a_small_cac
 
     # Of the batch below, it holds two at most.
     with vision_chat(reference.folder, device, precision, max_seq=320, cache_tokens=320) as engine:
-        noted, turns = record_logits(engine), [user("See ", None, "What is it?")]
+        # On a GPU a hybrid keeps a state every 64 tokens, and this puts one after the picture.
+        question = "What is it, and what can be said of its colours?"
+        noted, turns = record_logits(engine), [user("See ", None, question)]
         text, first = ask((turns, [wide]))
         assert first["llm"]["backend"] == (
             "torch" if precision == "fp32" else {"cpu": "native"}.get(device, device)

@@ -97,9 +97,9 @@ def test_the_thinker_in_the_kernels_follows_torch_also_from_a_reused_start(seede
                 engine.step([generation])
             engine.release(generation)
             runs.append((tokens, generation.states.cpu()))
-        assert (
-            generation.cached_tokens == 528 and runs[0][0] == tokens and torch.equal(runs[0][1], runs[1][1])
-        )
+        # Each back end reuses whole multiples of its own step.
+        assert generation.cached_tokens == {"cuda": 528, "cpu": 512}[device.type]
+        assert runs[0][0] == tokens and torch.equal(runs[0][1], runs[1][1])
         found.append((engine.backend, runs[1][1]))
         engine.close()
     (backend, fused), (_, portable) = found

@@ -24,8 +24,9 @@ from ._runtimes.cohorts import MultiStageRuntime
 from ._runtimes.engine import Engine, EngineStatus, Request
 from ._runtimes.loaded import RequestSlot
 from ._seats.channels import AudioStreamChannel, StreamChannel, VideoStreamChannel
-from ._seats.request import Reply, Response, Timings
+from ._seats.request import Reply, Response
 from ._seats.seat import Seat
+from ._seats.timings import StageTimings, Timings
 from ._stages.callee import CalledRun, Callee
 from ._stages.context import StageContext
 from ._stages.runner import Runner
@@ -71,6 +72,7 @@ __all__ = [
     "Sinks",
     "StageContext",
     "StageRegistry",
+    "StageTimings",
     "Step",
     "StreamChannel",
     "Timings",

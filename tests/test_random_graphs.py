@@ -8,7 +8,17 @@ from concurrent.futures import Future
 
 import attrs
 import pytest
-from toys import BLOCKED, DONE, MORE, PATIENCE, CountingChannel, config_of, inject, switching_often
+from toys import (
+    BLOCKED,
+    DONE,
+    MORE,
+    PATIENCE,
+    CountingChannel,
+    check_times_add_up,
+    config_of,
+    inject,
+    switching_often,
+)
 
 import msr_framework as msr
 
@@ -178,6 +188,7 @@ async def one_request(world, engine, chance):
         feed.push(chunk)
     feed.close()
     received, response = await reading, await request
+    check_times_add_up(request)
 
     struck = request.request_id in world.struck
     assert response.ok != (fate == "fault" and struck), response.error

@@ -12,7 +12,18 @@ from collections.abc import AsyncIterator, Iterator
 
 import attrs
 import pytest
-from toys import BLOCKED, DONE, MORE, PATIENCE, TEXT, CountingChannel, config_of, inject, switching_often
+from toys import (
+    BLOCKED,
+    DONE,
+    MORE,
+    PATIENCE,
+    TEXT,
+    CountingChannel,
+    check_times_add_up,
+    config_of,
+    inject,
+    switching_often,
+)
 
 import msr_framework as msr
 
@@ -267,6 +278,7 @@ async def one_request(world, engine, chance):
         feed.push(chunk)
     feed.close()
     received, response = await reading, await request
+    check_times_add_up(request)
 
     for name, channel in channels.items():
         assert (channel.closes, channel.reason) == (1, response.terminal_reasons[name])

@@ -145,3 +145,11 @@ def lane_threads():
     return [
         thread for thread in ours if not thread.name.startswith(("msr-parse", "msr-decode", "msr-submit"))
     ]
+
+
+def check_times_add_up(request):
+    timings = request.result().timings
+    parts = [timings.outside, *(part for own in timings.stages.values() for part in (own.wait, own.work))]
+    assert abs(sum(parts) - timings.total) < 1e-6 and min(parts) > -1e-9, timings
+    assert all(0 <= own.start <= own.end <= timings.total for own in timings.stages.values()), timings
+    assert request._job.state.clock.working == 0

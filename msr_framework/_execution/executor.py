@@ -19,7 +19,7 @@ from .._kinds import ITEMISED, KindRules, field_kind
 from .._reports import Limits
 from .._seats.channels import StreamChannel
 from .._seats.run import Run
-from .._seats.stopwatch import SideCalls
+from .._seats.stopwatch import StageUse
 from .._topology.config import MultiStageConfig
 from .._topology.routes import port_of
 from .._topology.shape import REQUEST, as_tuple
@@ -94,7 +94,7 @@ class Executor:
             self._stages.hosts[stage_id] = loaded
             if stage_id in topology.graph.each:
                 each = Each(stage_id, topology.graph.into[stage_id], loaded.slots)
-                mapper = Scheduler(each, topology.runners[stage_id], lane, SideCalls(stage_id), slots=0)
+                mapper = Scheduler(each, topology.runners[stage_id], lane, StageUse(stage_id), slots=0)
                 self._stages.mappers[stage_id] = mapper
                 self._mappers.append(mapper)
                 lane.add(mapper)
@@ -169,9 +169,10 @@ class Executor:
     @contextlib.contextmanager
     def tracing(self, path: Path) -> Iterator[None]:
         with path.open("w", encoding="utf-8") as file:
-            trace = self.live.trace = Trace(file, [f"lane {name}" for name in self.lanes])
+            rows = [f"lane {name}" for name in self.lanes]
+            trace = self.live.trace = Trace(file, rows, [it.use for it in self.schedulers.values()])
             for scheduler in [*self.schedulers.values(), *self._mappers]:
-                scheduler.side_calls.trace = trace.call
+                scheduler.use.trace = trace.call
             try:
                 yield
             finally:

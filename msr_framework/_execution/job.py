@@ -16,8 +16,9 @@ from .._outcomes import FinishReason
 from .._reports import Tally
 from .._seats.channels import StreamChannel
 from .._seats.devices import send, to_host
-from .._seats.request import RequestState, Response, Timings, running_future
+from .._seats.request import RequestState, Response, running_future
 from .._seats.run import UNLIMITED, Carry, Host, InputQueue, Phase, Receiver, Run, deliver
+from .._seats.timings import Account, timings_of
 from .._topology.config import to_raw
 from .._topology.routes import Condition, Graph, Plan, Wire, port_of, producer_of
 from .._topology.shape import REQUEST
@@ -69,7 +70,7 @@ class Job:
         self._open = set(self.runs.values())
         self._tallies: dict[str, Tally] = {}
         #: Each stage of the route, and each that was called, to the time of its runs.
-        self._busy = dict.fromkeys(self.runs, 0.0)
+        self._accounts = {stage_id: Account() for stage_id in self.runs}
         self._final: Response | None = None
         # Lanes that finish runs at once meet here. Re-entrant for a `close()` in a signal handler.
         self._lock = threading.RLock()
@@ -151,7 +152,7 @@ class Job:
 
     def _connect_terminal(self, name: str, sources: Sequence[str], channel: StreamChannel) -> None:
         kind = self._stages.terminals[name]
-        terminal = self._terminals[name] = Terminal(name, channel, self.state, self._producers(sources))
+        terminal = self._terminals[name] = Terminal(name, channel, self, self._producers(sources))
         choice = None
         if self._is_open(sources):
             self._branches.add_terminal(choice := Choice(terminal))
@@ -209,6 +210,12 @@ class Job:
 
     # While it runs
 
+    def restart_clock(self) -> None:
+        """A static cohort's times count from `run`, which may be long after `admit`."""
+        self.state.submitted = self.state.clock.at = perf_counter()
+        for run in self.runs.values():
+            run.wait = run.work = run.beside = 0.0
+
     def start(self) -> None:
         self.state.started = True
         for feed in self._feeds:
@@ -228,6 +235,11 @@ class Job:
             for run in list(self._open):
                 run.notify()
         return not self.state.unconfirmed
+
+    def application_acted(self) -> None:
+        """It pushed a chunk or made room. If the request waited for nothing else, no stage is to blame."""
+        if not self.state.clock.working and all(run.is_idle() for run in list(self._open)):
+            self.state.clock.skip(perf_counter())
 
     def host_of(self, stage_id: str) -> Host:
         return self._stages.hosts[stage_id]
@@ -259,7 +271,8 @@ class Job:
         if self._live.trace is not None and run.queued_at and (run.called or run.stage_id != run.host.id):
             self._live.trace.run(run)
         with self._lock:
-            self._busy[run.stage_id] = self._busy.get(run.stage_id, 0.0) + run.busy + run.beside - run.overlap
+            account = self._accounts.get(run.stage_id) or self._accounts.setdefault(run.stage_id, Account())
+            account.add(run, perf_counter())
             if report or run.called:
                 tally = self._tallies.get(run.stage_id) or self._tallies.setdefault(run.stage_id, Tally())
                 tally.add(run.stage_id, report, called=run.called, is_item=run.item is not None)
@@ -300,7 +313,7 @@ class Job:
                 end.channel._release()
             response = self._final = self._final or self._response()
             if self._live.trace is not None:
-                self._live.trace.request(self.state, self._branches.decisions)
+                self._live.trace.request(self.state, response.timings, self._branches.decisions)
             self._live.remove(self.state)
             self._clear()
             self.outcome.set_result(response)
@@ -312,17 +325,12 @@ class Job:
 
     def _response(self) -> Response:
         now, state, skipped = perf_counter(), self.state, self._branches.skipped
-        ran = dict(self._busy)
+        ran = self._accounts
         tallies = {s: self._tallies[s] for s in ran if s in self._tallies}
         writers = dict(self.plan.writers(skipped))
         if any(self.plan.callees.values()):
             writers = {name: tuple(s for s in stages if s in ran) for name, stages in writers.items()}
-        timings = Timings(
-            queued=(state.first_slot or now) - state.submitted,
-            first_chunk=dict(state.first_chunk),
-            total=now - state.submitted,
-            busy=ran,
-        )
+        timings = timings_of(ran, dict(state.first_chunk), state.submitted, state.first_slot or now, now)
         return Response(
             request_id=self.id,
             ok=not state.failure.error,
@@ -371,6 +379,7 @@ class Feed:
                 request.fail(f"{self.key} takes kind '{kind.name}': {error}")
                 return
             close = channel._closed_by_writer and not channel._cancelled
+            self._job.application_acted()
             deliver(self._receivers, kind, chunks, close=close)
         # Outside the channel's lock, which the job takes while it holds its own.
         if close:
@@ -380,16 +389,16 @@ class Feed:
 class Terminal:
     """One attached terminal, with the caller's channel."""
 
-    __slots__ = ("_name", "_producers", "_request", "channel")
+    __slots__ = ("_is_new", "_job", "_name", "_producers", "_request", "channel")
 
-    def __init__(
-        self, name: str, channel: StreamChannel, request: RequestState, producers: Sequence[Run]
-    ) -> None:
+    def __init__(self, name: str, channel: StreamChannel, job: Job, producers: Sequence[Run]) -> None:
         self.channel = channel
-        self._name, self._request, self._producers = name, request, producers
+        self._name, self._job, self._request, self._producers = name, job, job.state, producers
+        self._is_new = True
 
     def put(self, chunk: Any) -> None:
-        if self._name not in self._request.first_chunk:
+        if self._is_new:
+            self._is_new = False
             self._request.first_chunk[self._name] = perf_counter() - self._request.submitted
         self.channel._put(chunk)
 
@@ -404,5 +413,6 @@ class Terminal:
         return UNLIMITED if limit is None else limit - len(self.channel._chunks)
 
     def resume_producer(self) -> None:
+        self._job.application_acted()
         for producer in self._producers:
             producer.notify()

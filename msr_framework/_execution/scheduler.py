@@ -20,7 +20,8 @@ from .._outcomes import FinishReason, Step
 from .._seats.request import Failure
 from .._seats.run import Phase, Run, count_once, failure_message, refusal_by
 from .._seats.seat import Seat
-from .._seats.stopwatch import SideCalls, Stopwatch
+from .._seats.stopwatch import StageUse, Stopwatch
+from .._seats.timings import begin_batch, end_batch
 from .._stages.callee import Calling, calling
 from .._stages.check import defines
 from .._stages.interface import IStage
@@ -51,19 +52,17 @@ class Scheduler:
         stage: IStage,
         runner: Runner,
         lane: Lane,
-        side_calls: SideCalls,
+        use: StageUse,
         *,
         slots: int,
         callees: Collection[str] = (),
     ) -> None:
-        self.id = side_calls.stage_id
-        self.stage, self.slots, self.callees, self.side_calls = stage, slots, callees, side_calls
+        self.id = use.stage_id
+        self.stage, self.slots, self.callees, self.use = stage, slots, callees, use
         self.inputs, self.ports, self.one_of = runner.inputs, runner.ports, runner.one_of
         self.port_kinds: Mapping[str, KindRules] = {n: kind_named(p.kind) for n, p in runner.ports.items()}
         self.lane, self.placement, self.post = lane, lane.placement, lane.inbox.put
         self._live = lane.live
-        #: When the call that it is in on its lane began.
-        self._call_start: float | None = None
         self._together = defines(stage, "step_cohort")
         self.clear()
 
@@ -87,7 +86,7 @@ class Scheduler:
         """On the caller's thread, before the run starts. Raises `Refused`."""
         seat = run.seat = Seat(run)
         try:
-            with Stopwatch(self.side_calls, "admit"):
+            with Stopwatch(self.use, "admit", None, [run]):
                 if self.stage.admit(seat) is Step.FAILED:
                     run.fail("no reason given")
         except Exception as error:
@@ -100,9 +99,9 @@ class Scheduler:
         if refusal:
             raise refusal_by(run.stage_id, refusal)
 
-    def busy_since(self) -> float | None:
-        """When its oldest open call began, on its lane or beside it."""
-        return min(filter(None, (self._call_start, self.side_calls.oldest_start())), default=None)
+    def queued(self) -> int:
+        """On any thread: the runs that wait for a slot."""
+        return len(self._queue.items) + sum(len(share.behind) for share in list(self._shares.values()))
 
     def has_work(self) -> bool:
         return bool(self._ready or (self.free_slots and self._queue.items))
@@ -115,17 +114,32 @@ class Scheduler:
         start = perf_counter()
         while self.free_slots and self._queue.items:
             self._prepare(self._queue.pop())
-        runs, self._ready = self._ready, []
+        ready: list[Run] = []
+        runs, self._ready = self._ready, ready
+        # The usual cases are settled here, since a call costs more than the tests do.
         if not self._together:
+            step = self.stage.step
             for run in runs:
-                if self._may_step(run):
-                    self._settle(run, self._call(run, "step", self.stage.step))
-        elif cohort := [run for run in runs if self._may_step(run)]:
+                if not (run.fate.ending or (run.limiting and run.room() <= 0)) or self._may_step(run):
+                    run.changed = run.expected = False
+                    if (answer := self._call(run, "step", step)) is _MORE and not run.fate.ending:
+                        ready.append(run)
+                    else:
+                        self._settle(run, answer)
+        elif cohort := [
+            run
+            for run in runs
+            if not (run.fate.ending or (run.limiting and run.room() <= 0)) or self._may_step(run)
+        ]:
             for run, answer in zip(cohort, self._step_cohort(cohort), strict=True):
-                self._settle(run, answer)
+                if answer is _MORE and not run.fate.ending:
+                    ready.append(run)
+                else:
+                    self._settle(run, answer)
         self._rest_until = 0.0
         # The newest is last, and most often settles it.
-        if self._ready and self.slots and all(run.busy > LONG_SECONDS for run in reversed(self._ready)):
+        is_long = ready and ready[-1].busy > LONG_SECONDS and all(run.busy > LONG_SECONDS for run in ready)
+        if is_long and self.slots:
             self._rest_until = (now := perf_counter()) + REST * (now - start)
 
     def close(self) -> None:
@@ -153,6 +167,8 @@ class Scheduler:
             # It may be a guess that has just been confirmed.
             self._make_room()
         elif phase is Phase.PAUSED or (run.changed and (phase is Phase.ASLEEP or phase is Phase.WAITING)):
+            if phase is not Phase.ASLEEP:
+                run.stop_waiting()
             run.phase = Phase.READY
             self._ready.append(run)
 
@@ -160,14 +176,16 @@ class Scheduler:
         for name, queue in run.queues.items():
             if queue.missing:
                 del run.inputs[name]
-        run.queued_at = perf_counter()
+        now = perf_counter()
+        # If nothing has worked for its request since, it has been waiting for this lane to look at it.
+        run.queued_at = now if run.clock.working else run.clock.at
         if not self.slots:
             self._prepare(run)
         elif not run.called:
             self._enqueue(run, run.request.submitted)
         elif (share := self._shares.setdefault(run.request.id, _Share())).count < self.slots:
             share.count += 1
-            self._enqueue(run, run.queued_at)
+            self._enqueue(run, now)
         else:
             # It joins the end of the queue when one of those ends, so that a long list holds up nobody.
             run.phase, share.behind[run.number] = Phase.BEHIND, run
@@ -219,16 +237,16 @@ class Scheduler:
             self._make_room()
 
     def _may_step(self, run: Run) -> bool:
+        """For a run that is ending, or had no room."""
         if run.fate.ending:
             self.review(run)
             return False
+        # A reader notifies only a paused run, so look again once the pause is there for it to see.
+        run.phase = Phase.PAUSED
         if run.room() <= 0:
-            # A reader notifies only a paused run, so look again once the pause is there for it to see.
-            run.phase = Phase.PAUSED
-            if run.room() <= 0:
-                return False
-            run.phase = Phase.READY
-        run.changed = run.expected = False
+            run.paused_at = perf_counter()
+            return False
+        run.phase = Phase.READY
         return True
 
     def _settle(self, run: Run, answer: object) -> None:
@@ -248,6 +266,7 @@ class Scheduler:
             self._ready.append(run)
         elif run.expected:
             run.phase = Phase.WAITING
+            run.go_away()
         # A called run wakes its caller before it leaves `calls`, hence the second look at `changed`.
         elif run.inputs_closed and not run.calls and not run.changed:
             run.fail(
@@ -263,6 +282,10 @@ class Scheduler:
         phase, run.phase = run.phase, Phase.FINISHED
         if phase is Phase.QUEUED:
             self._queue.remove(run.number)
+        run.stop_waiting()
+        if phase in Phase.IDLE or run.calls:
+            # If its request ends in another stage's queue, this run must not take that wait for its own.
+            run.leave_clock(perf_counter())
         report = None
         try:
             # Before `finish`: later, the slot may be another run's.
@@ -279,6 +302,8 @@ class Scheduler:
             self._slowed.discard(run)
             if run.called and phase is not Phase.EARLY:
                 self._leave_share(run)
+            run.leave_clock(perf_counter())
+            self.use.waited += run.wait
             run.free()
             run.job.run_ended(run, report)
 
@@ -306,29 +331,34 @@ class Scheduler:
 
     def _call(self, run: Run, name: str, method: Callable[[Seat], Any]) -> Any:
         run.in_call = True
-        token = calling.set(Calling(run)) if self.callees else None
-        start = self._call_start = perf_counter()
+        use = self.use
+        start = use.step_start = perf_counter()
+        run.begin(start)
         try:
-            return method(run.seat)
+            return _as_caller(run, method) if self.callees else method(run.seat)
         except BaseException as error:
             self._blame([run], name, error)
             return None
         finally:
-            end, self._call_start = perf_counter(), None
+            end = perf_counter()
+            use.step_start = None
+            use.on_lane += (took := end - start)
             run.in_call = False
-            run.busy += end - start
-            if token is not None:
-                calling.reset(token)
-            if (trace := self.side_calls.trace) is not None:
+            run.busy += took
+            run.end(end)
+            if use.trace is not None:
                 name = name if self.slots else "each"
-                trace(f"lane {self.lane.name}", run.stage_id, name, [run.request.id], start, end)
+                use.trace(f"lane {self.lane.name}", run.stage_id, name, [run.request.id], start, end)
 
     def _step_cohort(self, cohort: list[Run]) -> Sequence[object]:
+        use, seats = self.use, []
         for run in cohort:
-            run.in_call = True
-        start = self._call_start = perf_counter()
+            run.changed = run.expected = False
+            seats.append(run.seat)
+        start = use.step_start = perf_counter()
+        begin_batch(cohort, start)
         try:
-            answers = self.stage.step_cohort([run.seat for run in cohort])
+            answers = self.stage.step_cohort(seats)
             if not isinstance(answers, list | tuple) or len(answers) != len(cohort):
                 raise TypeError(
                     f"expected a Step for each of {len(cohort)} seats, got {reprlib.repr(answers)}"
@@ -340,13 +370,13 @@ class Scheduler:
                 self._live.fail_all(message, self.id)
             return [None] * len(cohort)
         finally:
-            end, self._call_start = perf_counter(), None
-            for run in cohort:
-                run.in_call = False
-                run.busy += end - start
+            end = perf_counter()
+            use.step_start = None
+            use.on_lane += (took := end - start)
+            end_batch(cohort, end, took)
             if self._shares:
-                count_once(cohort, end - start)
-            if (trace := self.side_calls.trace) is not None:
+                count_once(cohort, took)
+            if (trace := use.trace) is not None:
                 requests = [run.request.id for run in cohort]
                 trace(f"lane {self.lane.name}", self.id, "step_cohort", requests, start, end)
 
@@ -379,3 +409,11 @@ class Scheduler:
         for run in runs:
             run.fail(cause, call)
         return failure_message(self.id, cause, call)
+
+
+def _as_caller(run: Run, method: Callable[[Seat], Any]) -> Any:
+    token = calling.set(Calling(run))
+    try:
+        return method(run.seat)
+    finally:
+        calling.reset(token)

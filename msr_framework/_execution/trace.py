@@ -1,4 +1,4 @@
-"""A timeline in the Trace Event format, which Perfetto opens: lanes, functions, requests and runs."""
+"""A timeline in the Trace Event format, which Perfetto opens: lanes, functions, requests, stages and runs."""
 
 from __future__ import annotations
 
@@ -10,20 +10,28 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, TextIO
 
+import attrs
+
 from .._seats.request import RequestState
 from .._seats.run import Run
+from .._seats.stopwatch import StageUse
+from .._seats.timings import Timings
 from .branches import Decision
 
 _log = logging.getLogger(__name__)
+#: The least seconds that a point of the counter `in use` sums up.
+_USE_WINDOW = 0.05
 
 
 class Trace:
     """Events are written as they happen, so that a long run's memory stays level."""
 
-    def __init__(self, file: TextIO, rows: Sequence[str]) -> None:
+    def __init__(self, file: TextIO, rows: Sequence[str], uses: Sequence[StageUse]) -> None:
         self._file = file
         self._lock = threading.RLock()
         self._origin = perf_counter()
+        #: Each stage's seconds in use, when they were last written.
+        self._in_use, self._sampled = {use: use.seconds() for use in uses}, self._origin
         self._rows: dict[str, int] = {}
         file.write(
             '{"traceEvents": [\n{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "msr"}}'
@@ -42,7 +50,7 @@ class Trace:
             args={"requests": requests},
         )
 
-    def request(self, state: RequestState, decisions: Sequence[Decision]) -> None:
+    def request(self, state: RequestState, timings: Timings, decisions: Sequence[Decision]) -> None:
         now, name = perf_counter(), f"request {state.id}"
         marks = [
             ("b", name, state.submitted),
@@ -55,19 +63,42 @@ class Trace:
         marks += [("n", f"{d.stage_id} {'runs' if d.runs else 'skipped'}: {d.why}", d.at) for d in decisions]
         for phase, label, at in [*marks, ("e", name, now)]:
             self._write(ph=phase, tid=0, id=state.id, cat="request", name=label, ts=self._micros(at))
+        for stage_id, own in timings.stages.items():
+            start, end = state.submitted + own.start, state.submitted + own.end
+            arguments = {"requests": [state.id], **attrs.asdict(own)}
+            self._span("stage", f"{state.id} {stage_id}", stage_id, arguments, start, start + own.queued, end)
+        self._sample_use(_USE_WINDOW)
 
     def run(self, run: Run) -> None:
         """One that is not its stage's plain run for the request: an item's, a call's or that of a `uses`."""
         now, request = perf_counter(), run.request.id
         what = "run" if not run.called else "call" if run.item is None else f"item {run.item + 1}"
         name = f"{run.stage_id} {what}"
-        marks = [("b", name, run.queued_at), ("b", "queued", run.queued_at)]
-        for phase, label, at in [*marks, ("e", "queued", run.seated_at or now), ("e", name, now)]:
-            event = {"ph": phase, "id": f"run {run.number}", "name": label, "args": {"requests": [request]}}
-            self._write(**event, tid=0, cat="run", ts=self._micros(at))
+        arguments = {"requests": [request]}
+        self._span("run", str(run.number), name, arguments, run.queued_at, run.seated_at or now, now)
 
     def close(self) -> None:
+        self._sample_use(0.0)
         self._append("\n]}\n", last=True)
+
+    def _span(
+        self, category: str, key: str, name: str, arguments: object, start: float, seated: float, end: float
+    ) -> None:
+        """With its wait for a slot inside it."""
+        marks = [("b", name, start), ("b", "queued", start), ("e", "queued", seated), ("e", name, end)]
+        for phase, label, at in marks:
+            event = {"ph": phase, "id": f"{category} {key}", "name": label, "args": arguments}
+            self._write(**event, tid=0, cat=category, ts=self._micros(at))
+
+    def _sample_use(self, window: float) -> None:
+        with self._lock:
+            if (passed := perf_counter() - self._sampled) <= window:
+                return
+            seconds = {use: use.seconds() for use in self._in_use}
+            shares = {use.stage_id: min(1.0, (seconds[use] - self._in_use[use]) / passed) for use in seconds}
+            # A counter's value holds from its time on.
+            self._write(ph="C", tid=0, name="in use", ts=self._micros(self._sampled), args=shares)
+            self._in_use, self._sampled = seconds, self._sampled + passed
 
     def _row(self, name: str) -> int:
         with self._lock:

@@ -81,9 +81,10 @@ def _call(function: Function, call: Call, is_generator: bool) -> None:
 
 
 def _iterate(generator: Any, call: Call) -> None:
+    stopped = call.stopwatch.stopped()
     with contextlib.closing(generator):
         for result in generator:
-            with call.stopwatch.stopped():
+            with stopped:
                 if pause := call.add(result):
                     pause.result()
             if call.abandoned:

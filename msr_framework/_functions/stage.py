@@ -31,7 +31,7 @@ class FunctionStage(IStage):
     def __init__(self, target: Callable[..., Any], signature: Signature, ctx: StageContext) -> None:
         super().__init__(ctx)
         self._signature = signature
-        self._stopwatch = functools.partial(Stopwatch, ctx._calls, signature.name)
+        self._stopwatch = functools.partial(Stopwatch, ctx._use, signature.name)
         self._calls: set[Call] = set()
         self._admitted: weakref.WeakSet[Seat] = weakref.WeakSet()
         self.caller = _caller(signature, ctx)
@@ -69,6 +69,7 @@ class FunctionStage(IStage):
 
     def prepare(self, seat: Seat) -> None:
         stopwatch = self._stopwatch(seat.slot or 0, [seat._run])
+        seat._run.has_stopwatch = True
         call = Call(seat._run, stopwatch, self.most_ahead)
         for parameter in self._signature.inputs:
             name = parameter.name

@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import wait
-from time import perf_counter
 from typing import Any, Self
 
 from .._errors import Refused
@@ -125,7 +124,7 @@ def _drive(executor: Executor, jobs: list[Job]) -> None:
     lane = next(iter(executor.lanes.values()))
     outcomes = [job.outcome for job in jobs]
     for job in jobs:
-        job.state.submitted = perf_counter()
+        job.restart_clock()
     try:
         executor.start(jobs)
         if lane.thread is None:

@@ -79,6 +79,12 @@ class EngineStatus:
     slots_held: Mapping[str, int]
     #: Each stage that is inside a call, to the seconds that its oldest call has taken.
     busy_for: Mapping[str, float]
+    #: Stage id to the runs that wait for one of its slots.
+    queued: Mapping[str, int] = attrs.Factory(dict)
+    #: Stage id to the seconds since load in which it has worked for anyone. Calls at one time count once.
+    in_use: Mapping[str, float] = attrs.Factory(dict)
+    #: Stage id to the sum of `StageTimings.wait` over its runs that have ended.
+    waited: Mapping[str, float] = attrs.Factory(dict)
     #: Why the engine takes no more requests: a lane died, it is closed, or this is a fork's child.
     error: str
 
@@ -167,7 +173,9 @@ class Engine(LoadedTopology):
         executor = self._executor
         if problem := executor.fork_problem():
             return EngineStatus(live=0, pending=0, slots_held={}, busy_for={}, error=problem)
-        starts = {stage_id: scheduler.busy_since() for stage_id, scheduler in executor.schedulers.items()}
+        uses = {stage_id: scheduler.use for stage_id, scheduler in executor.schedulers.items()}
+        starts = {stage_id: use.oldest_start() for stage_id, use in uses.items()}
+        in_use = {stage_id: use.seconds() for stage_id, use in uses.items()}
         now = perf_counter()
         with executor.live.lock:
             return EngineStatus(
@@ -175,5 +183,8 @@ class Engine(LoadedTopology):
                 pending=executor.pending(),
                 slots_held={s.id: s.slots - len(s.free_slots) for s in executor.schedulers.values()},
                 busy_for={stage_id: now - start for stage_id, start in starts.items() if start is not None},
+                queued={s.id: s.queued() for s in executor.schedulers.values()},
+                in_use=in_use,
+                waited={stage_id: use.waited for stage_id, use in uses.items()},
                 error=executor.live.fault or ("the engine is closed" if executor.live.closed else ""),
             )

@@ -20,7 +20,7 @@ from .._execution.lane import Lane
 from .._execution.scheduler import Scheduler
 from .._plugins.registry import StageRegistry
 from .._seats.devices import Placement, resolve_device
-from .._seats.stopwatch import SideCalls
+from .._seats.stopwatch import StageUse
 from .._stages.check import stage_faults
 from .._stages.context import StageContext
 from .._stages.interface import IStage
@@ -85,7 +85,7 @@ def stage_context(
         max_batch=topology.slots(stage_id),
         shared=shared,
         placement=placement,
-        calls=SideCalls(stage_id),
+        use=StageUse(stage_id),
         fetch=fetcher,
         list_files=functools.partial(list_files, topology, stage_id, refresh=refresh),
         folder_of=lambda key: folder_of_table(
@@ -146,7 +146,7 @@ def _build(executor: Executor, lane: Lane, context: StageContext, fetched: set[P
         if not isinstance(stage, IStage):
             raise LoadError(f"build must return an msr.IStage, not {type(stage).__name__}")
         callees = topology.graph.callees[stage_id]
-        scheduler = Scheduler(stage, runner, lane, context._calls, slots=context.max_batch, callees=callees)
+        scheduler = Scheduler(stage, runner, lane, context._use, slots=context.max_batch, callees=callees)
         # Listed before it is checked, so that it is closed if anything below fails.
         lane.add(scheduler)
         if faults := stage_faults(stage):

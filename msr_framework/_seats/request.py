@@ -14,6 +14,7 @@ import attrs
 from .._errors import Refused, RequestFailed
 from .._outcomes import FinishReason
 from .._reports import Usage
+from .timings import Clock, Timings
 
 _log = logging.getLogger(__name__)
 
@@ -95,6 +96,7 @@ class RequestState(Fate):
         self.id = request_id
         self.started = False
         self.submitted = perf_counter()
+        self.clock = Clock(self.submitted)
         self.first_slot: float | None = None
         self.first_chunk: dict[str, float] = {}
         self.progress: dict[str, tuple[float, float]] = {}
@@ -168,19 +170,6 @@ def running_future() -> Future[Any]:
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future
-
-
-@attrs.frozen(kw_only=True)
-class Timings:
-    """Seconds. The first three count from the request's start: `submit`, or `run` for a static cohort."""
-
-    #: Until its first slot.
-    queued: float
-    #: Terminal to its first chunk. A terminal that gave none is absent.
-    first_chunk: Mapping[str, float]
-    total: float
-    #: Stage to the time spent in calls for this request. A batched step counts in full for each of its seats.
-    busy: Mapping[str, float]
 
 
 @attrs.frozen(kw_only=True)

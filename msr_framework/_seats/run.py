@@ -8,6 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
+from time import perf_counter
 from typing import Any, Final, Protocol
 
 from .._errors import Refused, choices
@@ -15,6 +16,7 @@ from .._kinds import Input, KindRules, Port
 from .._outcomes import FinishReason
 from .devices import Placement, send
 from .request import Failure, Fate, RequestState
+from .timings import Timed
 
 _log = logging.getLogger(__name__)
 _numbers = itertools.count(1)
@@ -47,6 +49,8 @@ class Phase:
 
     #: A consumer in one of these can make its producer pause. Pausing for any other could deadlock.
     BUSY: Final = (READY, PAUSED, WAITING)
+    #: It is not its own stage that keeps it from going on.
+    IDLE: Final = (EARLY, PAUSED, ASLEEP)
 
 
 class Receiver(Protocol):
@@ -63,6 +67,12 @@ class Receiver(Protocol):
         """How many more chunks it takes before its producer pauses."""
 
 
+class Use(Protocol):
+    """What a run needs of its stage's `StageUse`."""
+
+    def shift(self, runs: Sequence[Run], now: float, change: int) -> None: ...
+
+
 class Host(Protocol):
     """What a run needs of the scheduler that steps it."""
 
@@ -74,6 +84,9 @@ class Host(Protocol):
     placement: Placement
     #: The stages that its config lets it call.
     callees: Collection[str]
+
+    @property
+    def use(self) -> Use: ...
 
     def post(self, message: Callable[[], object], /) -> None:
         """Have the lane call it between steps."""
@@ -98,22 +111,23 @@ class Owner(Protocol):
     def run_ended(self, run: Run, report: Mapping[str, Any] | None) -> None: ...
 
 
-class Run:
+class Run(Timed):
     """One use of a stage for a request. The route makes one for each stage, and a run may call for more.
 
     Only its scheduler changes `phase` and `slot`. Any other thread records a fact and calls `notify`.
     """
 
     __slots__ = (
-        "_future", "_limiting", "_posted", "_receivers", "beside", "busy", "call_failure", "called", "calls",
-        "catches", "changed", "expected", "failure", "fate", "feeds", "held", "host", "in_call", "inputs",
-        "inputs_closed", "item", "job", "number", "on_abandon", "on_end", "overlap", "phase", "prepared",
-        "queued_at", "queues", "rejected", "request", "seat", "seated_at", "skipped", "slot", "stage_id",
+        "_away_since", "_future", "_posted", "_receivers", "call_failure", "called", "calls", "catches",
+        "changed", "expected", "failure", "fate", "feeds", "held", "host",
+        "inputs", "inputs_closed", "item", "job", "limiting", "number", "on_abandon", "on_end", "phase",
+        "prepared", "queues", "rejected", "request", "seat", "skipped", "slot", "stage_id",
     )  # fmt: skip
 
     def __init__(
         self, job: Owner, host: Host, stage_id: str, caller: Run | None = None, item: int | None = None
     ) -> None:
+        super().__init__(job.state.clock)
         self.number = next(_numbers)
         self.job, self.request, self.host = job, job.state, host
         #: Its place in the topology, which with `uses` is not its host's id.
@@ -136,7 +150,7 @@ class Run:
         self.queues: dict[str, InputQueue] = {}
         #: A condition keeps it from a slot, or has decided against it.
         self.held = self.skipped = False
-        self.prepared = self.in_call = False
+        self.prepared = False
         #: Whether the lane has seen every input closed.
         self.inputs_closed = False
         #: Whether something that the stage may care about has happened since its last step began.
@@ -146,15 +160,13 @@ class Run:
         self.failure = ""
         #: Whether the stage has emitted a chunk that its ports do not allow.
         self.rejected = False
-        self.queued_at = self.seated_at = 0.0
-        #: The time of its calls on the lane; that of its function, beside the lane; and the part of those
-        #: that another run of its request counts.
-        self.busy = self.beside = self.overlap = 0.0
+        self._away_since = 0.0
         self.on_abandon: list[Callable[[], object]] = []
         #: Tells the caller, with the run's diagnostics.
         self.on_end: Callable[[Mapping[str, Any] | None], None] | None = None
         self._receivers: dict[str, list[tuple[Receiver, Carry | None]]] = {port: [] for port in host.ports}
-        self._limiting: list[Receiver] = []
+        #: The receivers that can make it pause.
+        self.limiting: list[Receiver] = []
         # Nothing is posted before its start, which brings the first review.
         self._posted = True
         self._future: Future[Any] | None = None
@@ -170,13 +182,46 @@ class Run:
     def wake(self) -> None:
         """Have it stepped again."""
         self.changed = True
-        self.notify()
+        if not self._posted:  # as `notify`, without a further call for every chunk
+            self._posted = True
+            self.host.post(self.review)
 
     def expect(self, future: Future[Any] | None) -> None:
         self.expected = True
         if future is not None and (future is not self._future or future.done()):
             self._future = future
-            future.add_done_callback(lambda _: self.wake())
+            future.add_done_callback(lambda _: self.come_back())
+
+    def go_away(self) -> None:
+        """On the lane. A stage that waits for no input and no callee is at work somewhere else."""
+        if not self.has_stopwatch and not self.calls:
+            self.host.use.shift([self], now := perf_counter(), 1)
+            self._away_since = now
+
+    def come_back(self) -> None:
+        """That work has news. It ends now, and not when a lane that may be busy next looks."""
+        self._end_absence()
+        self.wake()
+
+    def stop_waiting(self) -> None:
+        """On the lane, after a pause or a wait."""
+        if self.paused_at:
+            self.held_for += perf_counter() - self.paused_at
+            self.paused_at = 0.0
+        elif self._away_since:
+            self._end_absence()
+
+    def _end_absence(self) -> None:
+        since, self._away_since = self._away_since, 0.0
+        if since:
+            self.host.use.shift([self], now := perf_counter(), -1)
+            self.away += now - since
+
+    def is_idle(self) -> bool:
+        """Whether it can go on only after another run, or the application, has."""
+        return not self._posted and (
+            self.phase in Phase.IDLE or (self.phase is Phase.WAITING and bool(self.calls))
+        )
 
     def review(self) -> None:
         """On the lane."""
@@ -207,12 +252,13 @@ class Run:
     def connect(self, port: str, receiver: Receiver, carry: Carry | None, *, may_pause: bool) -> None:
         self._receivers[port].append((receiver, carry))
         if may_pause:
-            self._limiting.append(receiver)
+            self.limiting.append(receiver)
 
     def emit(self, port: str, chunk: Any) -> None:
-        kinds = self.host.port_kinds
-        if (kind := kinds.get(port)) is None:
-            return self._reject(f"on the undeclared port '{port}'; {choices(port, kinds)}")
+        try:
+            kind = self.host.port_kinds[port]
+        except KeyError:
+            return self._reject(f"on the undeclared port '{port}'; {choices(port, self.host.ports)}")
         try:
             chunk = kind.check(chunk)
         except (TypeError, ValueError) as error:
@@ -231,14 +277,14 @@ class Run:
     def room(self) -> int:
         """How many more chunks it may emit on each port before it pauses."""
         room = UNLIMITED
-        for receiver in self._limiting:
+        for receiver in self.limiting:
             if (own := receiver.room()) < room:
                 room = own
         return room
 
     def close_ports(self, reason: FinishReason | None) -> None:
         """With None, the receivers are only let go."""
-        connected, self._receivers, self._limiting = self._receivers, {}, []
+        connected, self._receivers, self.limiting = self._receivers, {}, []
         if reason is not None:
             for receivers in connected.values():
                 for receiver, _ in receivers:
@@ -338,7 +384,8 @@ class InputQueue:
 
     def take(self) -> list[Any]:
         chunks = self.chunks
-        taken = [chunks.popleft() for _ in range(len(chunks))]
+        # Most often there is one, and then a loop would cost more than all the rest.
+        taken = [chunks.popleft()] if len(chunks) == 1 else [chunks.popleft() for _ in range(len(chunks))]
         if self.closed:
             # The input has now ended, which a stage that looked before it read has yet to see.
             self.consumer.changed = True

@@ -55,11 +55,11 @@ class Seat:
 
     def emit(self, port: str, chunk: Any) -> None:
         """Send a chunk on. It never blocks. Nobody may write to the chunk afterwards."""
-        if not self._run.in_call:
+        if not (run := self._run).in_call:
             raise RuntimeError(
                 "emit is allowed only inside the runtime's call for this seat, and not in admit"
             )
-        self._run.emit(port, chunk)
+        run.emit(port, chunk)
 
     def wants(self, port: str) -> bool:
         """Whether anyone still listens to a port."""
@@ -93,7 +93,7 @@ class Seat:
 
     def wake(self) -> None:
         """End a `wait`, from any thread. During a step, it ends the wait that the step returns."""
-        self._run.wake()
+        self._run.come_back()
 
     def progress(self, done: float, total: float) -> None:
         """Say how far long work has come, for `Request.progress` and the command's progress bar."""

@@ -1,9 +1,8 @@
-"""The calls that a stage is in on other threads than its lane's, timed for health checks and traces."""
+"""How much a stage is in use, and the timing of its calls on other threads than its lane's."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 
 from .run import Run, count_once
@@ -12,40 +11,65 @@ from .run import Run, count_once
 TraceCall = Callable[[str, str, str, list[int], float, float], None]
 
 
-class SideCalls:
-    """One for each stage. Only its `Stopwatch`es change it."""
+class StageUse:
+    """One for each loaded stage, for health checks, metrics and traces. Like a `Clock`, it needs no lock."""
 
     def __init__(self, stage_id: str) -> None:
         self.stage_id = stage_id
-        self.started: dict[Stopwatch, float] = {}
         self.trace: TraceCall | None = None
+        #: Only its lane changes these: when the call that it is in there began, the time of those that
+        #: have ended, and the waits of its runs that have ended.
+        self.step_start: float | None = None
+        self.on_lane = self.waited = 0.0
+        #: The open calls of its `Stopwatch`es.
+        self.started: dict[Stopwatch, float] = {}
+        self._open = 0
+        #: The time in which it worked only elsewhere, up to `_mark` on a clock that stops during its steps.
+        self._elsewhere = self._mark = 0.0
+        self._reported = 0.0
 
     def oldest_start(self) -> float | None:
-        return min(self.started.copy().values(), default=None)
+        """When its oldest open call began, on its lane or beside it."""
+        return min(filter(None, (self.step_start, *self.started.copy().values())), default=None)
+
+    def seconds(self) -> float:
+        """How long it has worked for anyone, with open calls so far. It never decreases."""
+        self.shift((), now := perf_counter(), 0)
+        if (seconds := self._elsewhere + now - self._mark) > self._reported:
+            self._reported = seconds
+        return self._reported
+
+    def shift(self, runs: Sequence[Run], now: float, change: int) -> None:
+        """Work that is not on its lane begins, with a `change` of 1, or ends, with -1."""
+        step_start = self.step_start
+        mark = (now if step_start is None or now < step_start else step_start) - self.on_lane
+        if mark > self._mark:
+            if self._open:
+                self._elsewhere += mark - self._mark
+            self._mark = mark
+        self._open += change
+        for run in runs:
+            if change > 0:
+                run.begin(now)
+            else:
+                run.end(now)
+            run.aside += change
 
 
 class Stopwatch:
     """Times one call. It is stopped while the call waits for the runtime: for input, room or a callee."""
 
-    __slots__ = ("_calls", "_name", "_open", "_row", "_runs", "_waits")
+    __slots__ = ("_name", "_open", "_row", "_runs", "_use", "_waits")
 
-    def __init__(self, calls: SideCalls, name: str, row: int = 0, runs: Sequence[Run] = ()) -> None:
-        self._calls, self._name, self._row, self._runs = calls, name, row, runs
+    def __init__(self, use: StageUse, name: str, row: int | None, runs: Sequence[Run]) -> None:
+        """`row` is its place in a trace, if it has one."""
+        self._use, self._name, self._row, self._runs = use, name, row, runs
         self._open = False
         #: An item for each wait, since a coroutine may wait for several things at once.
         self._waits: list[None] = []
 
-    @contextlib.contextmanager
-    def stopped(self) -> Iterator[None]:
-        self._waits.append(None)
-        self._halt()
-        try:
-            yield
-        finally:
-            self._waits.pop()
-            # A task or a thread that a function has left behind may wait on its input after the call's end.
-            if self._open and not self._waits:
-                self._run()
+    def stopped(self) -> _Stopped:
+        return _Stopped(self)
 
     def __enter__(self) -> None:
         self._open = True
@@ -56,16 +80,42 @@ class Stopwatch:
         self._halt()
 
     def _run(self) -> None:
-        self._calls.started.setdefault(self, perf_counter())
+        use, now = self._use, perf_counter()
+        # A task or a thread that a function has left behind may wait on its input after the call's end.
+        if self._open and self not in use.started:
+            use.started[self] = now
+            use.shift(self._runs, now, 1)
 
     def _halt(self) -> None:
-        calls, end = self._calls, perf_counter()
-        if (start := calls.started.pop(self, None)) is None:
+        use, end = self._use, perf_counter()
+        if (start := use.started.pop(self, None)) is None:
             return
+        use.shift(self._runs, end, -1)
         for run in self._runs:
             run.beside += end - start
         if len(self._runs) > 1:
+            for run in self._runs:
+                run.others += (end - start) * (1 - 1 / len(self._runs))
             count_once(self._runs, end - start)
-        if calls.trace is not None and self._runs:
+        if use.trace is not None and self._row is not None:
             ids = [run.request.id for run in self._runs]
-            calls.trace(f"{calls.stage_id} call {self._row + 1}", calls.stage_id, self._name, ids, start, end)
+            use.trace(f"{use.stage_id} call {self._row + 1}", use.stage_id, self._name, ids, start, end)
+
+
+class _Stopped:
+    """A class, since a generator is inside one for every chunk, and `contextmanager` costs far more."""
+
+    __slots__ = ("_stopwatch",)
+
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
+
+    def __enter__(self) -> None:
+        self._stopwatch._waits.append(None)
+        self._stopwatch._halt()
+
+    def __exit__(self, *exception: object) -> None:
+        stopwatch = self._stopwatch
+        stopwatch._waits.pop()
+        if not stopwatch._waits:
+            stopwatch._run()

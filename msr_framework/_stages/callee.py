@@ -15,10 +15,11 @@ from .._kinds import NESTED, Input, Port, copied, kind_named
 from .._outcomes import FinishReason
 from .._reports import counted_usage
 from .._seats.devices import send
-from .._seats.request import Reply, Response, Timings, running_future
+from .._seats.request import Reply, Response, running_future
 from .._seats.run import UNLIMITED, Host, Phase, Run, deliver
 from .._seats.seat import Pending, Seat
 from .._seats.stopwatch import Stopwatch
+from .._seats.timings import Account, timings_of
 
 
 class Calling(NamedTuple):
@@ -225,6 +226,12 @@ class CalledRun(Pending):
     def _response(self) -> Response:
         run, (report, ended) = self._run, self._outcome.result()
         name, usage = run.stage_id, counted_usage(run.stage_id, report)
+        account = Account()
+        account.add(run, ended)
+        # The request's clock also shares its time with the caller's other runs. These figures are its own.
+        account.work = min(run.used + run.others, ended - self._began)
+        account.start, account.wait = self._began, ended - self._began - account.work
+        first_chunk = {port: it.first - self._began for port, it in self._ports.items() if it.chunks}
         return Response(
             request_id=run.request.id,
             ok=True,
@@ -237,12 +244,7 @@ class CalledRun(Pending):
             stage_diagnostics={name: report} if report else {},
             usage={} if usage is None else {name: usage},
             writers=dict.fromkeys(self._ports, (name,)),
-            timings=Timings(
-                queued=run.seated_at - self._began,
-                first_chunk={port: it.first - self._began for port, it in self._ports.items() if it.chunks},
-                total=ended - self._began,
-                busy={name: run.busy + run.beside},
-            ),
+            timings=timings_of({name: account}, first_chunk, self._began, run.seated_at, ended),
         )
 
 

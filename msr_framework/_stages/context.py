@@ -12,7 +12,7 @@ import attrs
 from .._reports import Limits
 from .._seats.devices import Placement
 from .._seats.seat import Seat
-from .._seats.stopwatch import SideCalls
+from .._seats.stopwatch import StageUse
 from .callee import calling
 from .shared import SharedResources
 
@@ -34,7 +34,7 @@ class StageContext:
     max_batch: int
     shared: SharedResources
     _placement: Placement
-    _calls: SideCalls
+    _use: StageUse
     _fetch: Callable[[Sequence[str], str | None], Path]
     _list_files: Callable[[str | None], list[str]]
     _folder_of: Callable[[str], Path]

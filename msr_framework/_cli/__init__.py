@@ -16,11 +16,12 @@ import typer
 from .._errors import LoadError, MediaError, Refused, TopologyError
 from .._plugins.discovery import Command, installed_plugins
 from .._plugins.registry import broken_plugins
-from . import cache, check, graph, new_plugin, plugins, pull, run, show
+from . import bench, cache, check, graph, new_plugin, plugins, pull, run, show
 from .console import UsageError, complain, write
 
 _BUILT_IN: dict[str, Callable[..., None]] = {
     "run": run.command,
+    "bench": bench.command,
     "pull": pull.command,
     "cache": cache.command,
     "check": check.command,

@@ -23,7 +23,7 @@ from .requests import MEDIA, TENSORS, check_outputs, default_outputs, drain, pla
 from .results import Results
 
 #: No further request starts while those in flight hold this much decoded input.
-_MAX_INPUT_BYTES = 1 << 30
+MAX_INPUT_BYTES = 1 << 30
 
 
 @attrs.define(eq=False)
@@ -85,7 +85,7 @@ class Batch:
             task = bar.add_task("", total=total)
             while True:
                 ended = self._ended(waiting)
-                has_room = len(waiting) < window and sum(e.input_bytes for e in waiting) < _MAX_INPUT_BYTES
+                has_room = len(waiting) < window and sum(e.input_bytes for e in waiting) < MAX_INPUT_BYTES
                 if has_room and (self.in_order or not ended) and (entry := next(rest, None)):
                     waiting.append(self._start(engine, entry))
                 elif ended:
@@ -112,14 +112,10 @@ class Batch:
             with about(entry.label):
                 payload, outputs = entry.read()
             entry.asked = outputs
-            if outputs is None:
-                outputs = default_outputs(self.checked, payload, TENSORS) or list(engine.terminals)
-            if not isinstance(outputs, list) or not all(isinstance(name, str) for name in outputs):
-                raise UsageError("'outputs' is a list of terminal names")
-            check_outputs(self.checked, payload, outputs)
-            entry.channels = {name: StreamChannel() for name in outputs}
+            names = outputs_for(self.checked, payload, outputs, without=TENSORS)
+            entry.channels = {name: StreamChannel() for name in names}
             entry.request = engine.submit(payload, Sinks(**entry.channels))
-            entry.input_bytes = _bytes_of(payload)
+            entry.input_bytes = bytes_of(payload)
         except Exception as error:  # whatever one file does to a decoder, the others go on
             expected = isinstance(error, UsageError | Refused | MediaError)
             entry.result |= {"ok": False, "error": str(error) if expected else describe(error), "outputs": {}}
@@ -148,7 +144,19 @@ class Batch:
         return bool(result["ok"])
 
 
-def _bytes_of(payload: Mapping[str, Any]) -> int:
+def outputs_for(
+    checked: CheckedTopology, payload: Mapping[str, Any], named: Any, *, without: Iterable[str]
+) -> list[str]:
+    """Those that were named, or else all in reach but those of these kinds."""
+    if named is None:
+        named = default_outputs(checked, payload, without) or list(checked.terminals)
+    if not isinstance(named, list) or not all(isinstance(name, str) for name in named):
+        raise UsageError("'outputs' is a list of terminal names")
+    check_outputs(checked, payload, named)
+    return named
+
+
+def bytes_of(payload: Mapping[str, Any]) -> int:
     import torch
 
     values = (value.samples if isinstance(value, Audio) else value for value in payload.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from .._runtimes.engine import Engine
 from .._topology.wiring import CheckedTopology
 from .batch import Batch, Entry
 from .console import UsageError, note
+from .pipes import DASH, StandardInput, scratch_file
 from .requests import payload_of
 from .results import RESULTS, digest, fields_identity, media_of, what_is_computed
 
@@ -25,24 +27,20 @@ class LineBatch(Batch):
         self,
         checked: CheckedTopology,
         source: Path,
+        media_folder: Path,
         folder: Path,
         defaults: Mapping[str, Any],
         outputs: list[str] | None,
         *,
         echo: bool,
-        piped: bool,
     ) -> None:
-        """`defaults` are fields as they were typed. With `piped`, `source` is a copy of standard input."""
+        """`defaults` are fields as they were typed."""
         self._source, self._outputs = source, outputs
         self._defaults = payload_of(checked, defaults, Path())
-        self._media_folder = Path() if piped else source.parent
+        self._media_folder = media_folder
         settings = digest([what_is_computed(checked), fields_identity(checked, defaults, Path()), outputs])
         try:
-            if source.exists() and not source.is_file():
-                raise UsageError(f"{source} is not a regular file")
-            self._stamps = {n: digest([settings, self._identity(checked, it)]) for n, it in _lines(source)}
-            if not self._stamps:
-                raise UsageError(f"{'standard input' if piped else source} holds no requests")
+            self._stamps = {n: digest([settings, self._identity(checked, it)]) for n, it in lines_of(source)}
             if (folder / RESULTS).exists() and source.samefile(folder / RESULTS):
                 raise UsageError(f"the results would overwrite {source}; choose another --out-dir")
         except OSError as error:
@@ -86,7 +84,7 @@ class LineBatch(Batch):
 
     def _entries(self) -> Iterator[Entry]:
         earlier = (result for _, result in self.results)
-        for number, line in _lines(self._source):
+        for number, line in lines_of(self._source):
             if number in self._kept:
                 yield Entry(f"line {number}", next(earlier), None)
             else:
@@ -94,9 +92,7 @@ class LineBatch(Batch):
                 yield Entry(f"line {number}", result, functools.partial(self._read, line, result))
 
     def _read(self, line: bytes, result: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-        fields = _parse(line)
-        extra = fields.keys() - self.checked.graph.fields
-        own = {key: fields.pop(key) for key in ("id", "outputs") if key in extra}
+        fields, own = read_line(self.checked, line)
         if "id" in own:
             result["id"] = own["id"]
         payload = dict(self._defaults)
@@ -106,7 +102,33 @@ class LineBatch(Batch):
         return payload, own.get("outputs", self._outputs)
 
 
-def _lines(source: Path) -> Iterator[tuple[int, bytes]]:
+@contextlib.contextmanager
+def request_file(named: Path, stdin: StandardInput) -> Iterator[tuple[Path, Path]]:
+    """A file that holds requests, which for `-` is a copy; and the folder where their paths start."""
+    with contextlib.ExitStack() as stack:
+        source = named
+        if piped := named == Path(DASH):
+            source = stack.enter_context(scratch_file("requests.jsonl"))
+            source.write_bytes(stdin.read("--requests"))
+        try:
+            if source.exists() and not source.is_file():
+                raise UsageError(f"{source} is not a regular file")
+            if next(lines_of(source), None) is None:
+                raise UsageError(f"{'standard input' if piped else source} holds no requests")
+        except OSError as error:
+            raise UsageError(f"{error.filename}: {error.strerror}") from error
+        yield source, Path() if piped else source.parent
+
+
+def read_line(checked: CheckedTopology, line: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its fields; and its `id` and `outputs`, unless the topology has fields of those names."""
+    fields = _parse(line)
+    extra = fields.keys() - checked.graph.fields
+    own: dict[str, Any] = {key: fields.pop(key) for key in ("id", "outputs") if key in extra}
+    return fields, own
+
+
+def lines_of(source: Path) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank. Of one past the limit, only enough is kept to see that it is."""
     with source.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES + 1), b""), 1):

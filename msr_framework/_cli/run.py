@@ -20,15 +20,18 @@ from .check import checked_topology
 from .console import Settings, Topology, UsageError, Verbose, note, show_log
 from .file_batch import FileBatch
 from .input_files import input_files
-from .line_batch import LineBatch
+from .line_batch import LineBatch, request_file
 from .outputs import check_writable, media_files, output_names, terminal_of
-from .pipes import DASH, StandardInput, scratch_file
+from .pipes import DASH, StandardInput
 from .play import open_player
 from .requests import check_outputs, kind_of, payload_of, typed_fields
 
 
-def _option(name: str, metavar: str | None, text: str) -> Any:
+def option(name: str, metavar: str | None, text: str) -> Any:
     return typer.Option(name, metavar=metavar, help=text, show_default=False)
+
+
+Trace = Annotated[Path | None, option("--trace", "FILE", "Write a timeline that Perfetto opens.")]
 
 
 def command(
@@ -36,38 +39,38 @@ def command(
     more: Annotated[
         list[str] | None, typer.Argument(metavar="[FILE]...", help="Further files, as from --audio *.wav.")
     ] = None,
-    prompt: Annotated[str | None, _option("--prompt", "TEXT", "The field `prompt`.")] = None,
-    text: Annotated[str | None, _option("--text", "TEXT", "The field `text`.")] = None,
+    prompt: Annotated[str | None, option("--prompt", "TEXT", "The field `prompt`.")] = None,
+    text: Annotated[str | None, option("--text", "TEXT", "The field `text`.")] = None,
     audio: Annotated[
-        list[str] | None, _option("--audio", "FILE", "The field `audio`. Several, or a folder, are a batch.")
+        list[str] | None, option("--audio", "FILE", "The field `audio`. Several, or a folder, are a batch.")
     ] = None,
     image: Annotated[
-        list[str] | None, _option("--image", "FILE", "The field `image`. Several, or a folder, are a batch.")
+        list[str] | None, option("--image", "FILE", "The field `image`. Several, or a folder, are a batch.")
     ] = None,
     inputs: Annotated[
         list[str] | None,
-        _option("--input", "FIELD=VALUE", "Any field, as JSON or TOML; or one option: sampling.seed=1."),
+        option("--input", "FIELD=VALUE", "Any field, as JSON or TOML; or one option: sampling.seed=1."),
     ] = None,
     outputs: Annotated[
-        list[str] | None, _option("--output", "TERMINAL", "Ask for these terminals, not for all in reach.")
+        list[str] | None, option("--output", "TERMINAL", "Ask for these terminals, not for all in reach.")
     ] = None,
-    out_audio: Annotated[Path | None, _option("--out-audio", "FILE", "Write the audio here.")] = None,
-    out_video: Annotated[Path | None, _option("--out-video", "FILE", "Write the video here.")] = None,
-    out_image: Annotated[Path | None, _option("--out-image", "FILE", "Write the picture here.")] = None,
+    out_audio: Annotated[Path | None, option("--out-audio", "FILE", "Write the audio here.")] = None,
+    out_video: Annotated[Path | None, option("--out-video", "FILE", "Write the video here.")] = None,
+    out_image: Annotated[Path | None, option("--out-image", "FILE", "Write the picture here.")] = None,
     out_subtitles: Annotated[
-        Path | None, _option("--out-subtitles", "FILE", "Write subtitles here: .srt or .vtt.")
+        Path | None, option("--out-subtitles", "FILE", "Write subtitles here: .srt or .vtt.")
     ] = None,
-    play: Annotated[bool, _option("--play", None, "Play the audio as it comes.")] = False,
+    play: Annotated[bool, option("--play", None, "Play the audio as it comes.")] = False,
     speaker: Annotated[
-        str | None, _option("--speaker", "DEVICE", "For --play: a number, or part of a name.")
+        str | None, option("--speaker", "DEVICE", "For --play: a number, or part of a name.")
     ] = None,
-    requests: Annotated[Path | None, _option("--requests", "FILE", "Run each line of a JSONL file.")] = None,
-    out_dir: Annotated[Path | None, _option("--out-dir", "DIR", "Where a batch's results go.")] = None,
+    requests: Annotated[Path | None, option("--requests", "FILE", "Run each line of a JSONL file.")] = None,
+    out_dir: Annotated[Path | None, option("--out-dir", "DIR", "Where a batch's results go.")] = None,
     settings: Settings = None,
     as_json: Annotated[
-        bool, _option("--json", None, "Print the result as JSON, in place of the text.")
+        bool, option("--json", None, "Print the result as JSON, in place of the text.")
     ] = False,
-    trace: Annotated[Path | None, _option("--trace", "FILE", "Write a timeline that Perfetto opens.")] = None,
+    trace: Trace = None,
     verbose: Verbose = False,
 ) -> None:
     """Run one request, or a batch of them. `-` stands for standard input or output."""
@@ -97,21 +100,19 @@ def command(
             batch = FileBatch(
                 checked, varied, files, out_dir, fields, outputs, subtitles=suffix, echo=as_json
             )
-            ok = batch.run(stack.enter_context(_loaded(checked, trace)) if batch.to_do else None)
+            ok = batch.run(stack.enter_context(loaded(checked, trace)) if batch.to_do else None)
         elif requests is not None and out_dir is not None:
             check_outputs(checked, checked.graph.fields, outputs or ())
-            if piped := requests == Path(DASH):
-                requests = stack.enter_context(scratch_file("requests.jsonl"))
-                requests.write_bytes(stdin.read("--requests"))
-            lines = LineBatch(checked, requests, out_dir, fields, outputs, echo=as_json, piped=piped)
-            ok = lines.run(stack.enter_context(_loaded(checked, trace)) if lines.to_do else None)
+            source, media_folder = stack.enter_context(request_file(requests, stdin))
+            lines = LineBatch(checked, source, media_folder, out_dir, fields, outputs, echo=as_json)
+            ok = lines.run(stack.enter_context(loaded(checked, trace)) if lines.to_do else None)
         else:
             payload = payload_of(checked, fields, Path())
             placed = media_files(checked, outputs, paths, as_json=as_json)
             played = [terminal_of(checked, "audio", outputs, "--play")] if play else []
             names = output_names(checked, payload, outputs, [*placed, *played])
             players = {name: stack.enter_context(contextlib.closing(open_player(speaker))) for name in played}
-            engine = stack.enter_context(_loaded(checked, trace))
+            engine = stack.enter_context(loaded(checked, trace))
             ok = single.run(engine, payload, names, placed, players, asked=outputs, as_json=as_json)
     raise typer.Exit(0 if ok else 1)
 
@@ -167,7 +168,7 @@ def _subtitle_suffix(checked: CheckedTopology, given: Path | None) -> str | None
 
 
 @contextlib.contextmanager
-def _loaded(checked: CheckedTopology, trace: Path | None) -> Iterator[Engine]:
+def loaded(checked: CheckedTopology, trace: Path | None) -> Iterator[Engine]:
     if trace is not None:
         check_writable(trace)
     artifacts.show_progress = True

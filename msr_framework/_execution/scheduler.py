@@ -304,6 +304,7 @@ class Scheduler:
                 self._leave_share(run)
             run.leave_clock(perf_counter())
             self.use.waited += run.wait
+            self.use.served += run.used + run.others
             run.free()
             run.job.run_ended(run, report)
 

@@ -18,9 +18,9 @@ class StageUse:
         self.stage_id = stage_id
         self.trace: TraceCall | None = None
         #: Only its lane changes these: when the call that it is in there began, the time of those that
-        #: have ended, and the waits of its runs that have ended.
+        #: have ended, and of its runs that have ended the waits and the time in calls, shared or not.
         self.step_start: float | None = None
-        self.on_lane = self.waited = 0.0
+        self.on_lane = self.waited = self.served = 0.0
         #: The open calls of its `Stopwatch`es.
         self.started: dict[Stopwatch, float] = {}
         self._open = 0

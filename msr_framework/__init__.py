@@ -23,6 +23,8 @@ from ._reports import Diagnostics, Limits, Usage
 from ._runtimes.cohorts import MultiStageRuntime
 from ._runtimes.engine import Engine, EngineStatus, Request
 from ._runtimes.loaded import RequestSlot
+from ._runtimes.loading import reloading
+from ._runtimes.results import plain_value, result_of
 from ._seats.channels import AudioStreamChannel, StreamChannel, VideoStreamChannel
 from ._seats.request import Reply, Response
 from ._seats.seat import Seat
@@ -86,6 +88,9 @@ __all__ = [
     "hookimpl",
     "load_image",
     "parse_overrides",
+    "plain_value",
+    "reloading",
+    "result_of",
     "stage",
 ]
 

@@ -16,10 +16,11 @@ from .._errors import MediaError, Refused, describe
 from .._execution.executor import Sinks
 from .._media.audio import Audio
 from .._runtimes.engine import Engine, Request
+from .._runtimes.results import plain_value, result_of, unused
 from .._seats.channels import StreamChannel
 from .._topology.wiring import CheckedTopology
 from .console import UsageError, about, complain, console, write
-from .requests import MEDIA, TENSORS, check_outputs, default_outputs, drain, plain, result_of, unused
+from .requests import MEDIA, TENSORS, check_outputs, default_outputs, drain
 from .results import Results
 
 #: No further request starts while those in flight hold this much decoded input.
@@ -137,10 +138,10 @@ class Batch:
                 result["error"] = f"{entry.label}: {result['error']}"
             complain(result["error"])
         if entry.read is not None:
-            results.write(json.dumps(result, default=plain, ensure_ascii=False) + "\n")
+            results.write(json.dumps(result, default=plain_value, ensure_ascii=False) + "\n")
             results.flush()
         if self._echo:
-            write(json.dumps(result, default=plain) + "\n", sys.stdout)
+            write(json.dumps(result, default=plain_value) + "\n", sys.stdout)
         return bool(result["ok"])
 
 

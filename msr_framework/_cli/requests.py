@@ -1,14 +1,11 @@
-"""From what a user typed to a payload and sinks, and from what came out to JSON."""
+"""From what a user typed to a payload and sinks."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
-
-import attrs
 
 from .._errors import RequestFailed, choices
 from .._execution.executor import checked_field
@@ -16,7 +13,6 @@ from .._kinds import kind_named
 from .._media.audio import Audio
 from .._media.image import load_image
 from .._seats.channels import StreamChannel
-from .._seats.request import Response
 from .._topology.overrides import toml_or_text
 from .._topology.shape import REQUEST
 from .._topology.wiring import CheckedTopology
@@ -137,12 +133,6 @@ def default_outputs(
     return [name for name in checked.graph.reachable(_supplied(payload)) if kinds[name] not in unwanted]
 
 
-def unused(checked: CheckedTopology, response: Response, asked: Collection[str] | None) -> set[str]:
-    """The optional terminals that gave nothing and that nobody named, which are not worth showing."""
-    optional = {name for name in checked.terminals if f"terminals.{name}" in checked.config.optional}
-    return optional.difference(response.timings.first_chunk, asked or ())
-
-
 def check_outputs(checked: CheckedTopology, payload: Collection[str], outputs: Iterable[str]) -> None:
     for name in outputs:
         if name not in checked.terminals:
@@ -163,21 +153,3 @@ def drain(channel: StreamChannel) -> list[Any]:
     except RequestFailed:
         pass  # The response carries the error.
     return chunks
-
-
-def result_of(response: Response, outputs: Mapping[str, Any]) -> dict[str, Any]:
-    return {"ok": response.ok, "error": response.error, "outputs": outputs} | attrs.asdict(response)
-
-
-def plain(value: Any) -> Any:
-    """For `json.dumps`: a value of a plugin's own kind, as far as JSON can show it."""
-    import numpy as np
-    import torch
-
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        return value.tolist()
-    if attrs.has(type(value)):
-        return attrs.asdict(value, recurse=False)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.asdict(value)
-    return dict(value) if isinstance(value, Mapping) else repr(value)

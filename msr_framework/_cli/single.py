@@ -15,12 +15,13 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from .._errors import RequestFailed
 from .._execution.executor import Sinks
 from .._runtimes.engine import Engine, Request
+from .._runtimes.results import plain_value, result_of
 from .._seats.channels import StreamChannel
 from .._seats.request import Response
 from .console import complain, console, note, write
 from .outputs import STDOUT, save
 from .play import Player, playing
-from .requests import drain, plain, result_of, unused
+from .requests import drain
 
 
 def run(
@@ -33,7 +34,7 @@ def run(
     asked: list[str] | None,
     as_json: bool,
 ) -> bool:
-    kinds, checked = engine.terminals, engine._executor.topology
+    kinds = engine.terminals
     channels = {name: StreamChannel() for name in outputs}
     streamed = None if as_json else next((name for name in outputs if kinds[name] == "text"), None)
     request = engine.submit(payload, Sinks(**channels))
@@ -57,18 +58,18 @@ def run(
             chunks[name] = sound
         elif response.ok and not sound:
             note(f"{name}: there is none, so nothing was played")
-    values = {name: checked.gather(name, given) for name, given in chunks.items()}
-    for name in unused(checked, response, asked):
-        values.pop(name, None)
+    values = engine.outputs_of(response, chunks, asked)
     for name, path in files.items():
         values[name] = save(name, kinds[name], values.get(name), path) if response.ok else None
     if as_json:
-        write(json.dumps(result_of(response, values), default=plain) + "\n", sys.stdout)
+        write(json.dumps(result_of(response, values), default=plain_value) + "\n", sys.stdout)
     else:
         for name, value in values.items():
             if name not in files:
                 shown = (
-                    value if isinstance(value, str) else json.dumps(value, default=plain, ensure_ascii=False)
+                    value
+                    if isinstance(value, str)
+                    else json.dumps(value, default=plain_value, ensure_ascii=False)
                 )
                 write(f"{name}: {shown}\n", sys.stderr if streamed else out)
     _report(response)

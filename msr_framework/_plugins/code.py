@@ -16,10 +16,10 @@ from typing import Any
 
 from .._errors import choices, describe
 from .._stages.runner import Runner
+from .edits import FILE_PREFIX, note_source
 from .neighbours import hidden_neighbour
 
 _log = logging.getLogger(__name__)
-_PREFIX = "_msr_file_"
 #: Re-entrant, since a file may load a topology as it runs.
 _loading = threading.RLock()
 
@@ -61,6 +61,7 @@ def _module_named_by(runner: str, folder: Path) -> tuple[ModuleType, str, str]:
         raise RunnerNotFound(f"'{runner}' is not FILE.py:name or module:name")
     if file and not os.path.isfile(file[0]):
         raise RunnerNotFound(f"there is no file {file[0]}")
+    note_source(Path(file[0]).parent if file else place.partition(".")[0])
     try:
         module = _module_of(Path(file[0])) if file else importlib.import_module(place)
     except (Exception, SystemExit) as error:
@@ -87,7 +88,7 @@ def _module_of(file: Path) -> ModuleType:
         if imported := _imported_by_the_application(file):
             return imported
         source = file.read_bytes()
-        name = _PREFIX + hashlib.sha256(os.fsencode(file) + source).hexdigest()[:16]
+        name = FILE_PREFIX + hashlib.sha256(os.fsencode(file) + source).hexdigest()[:16]
         if name not in sys.modules:
             # The file may import its neighbours. At the end of the path, they hide no installed package.
             if str(file.parent) not in sys.path:

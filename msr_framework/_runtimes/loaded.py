@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NoReturn, Self
+from collections.abc import Collection, Mapping
+from typing import Any, NoReturn, Self
 
 from .._execution.executor import Executor
 from .._execution.job import Job
 from .._reports import Limits
+from .._seats.request import Response
 from .._stages.interface import IStage
 from .._topology.config import MultiStageConfig
 from .._topology.routes import Route, upstream
+from .._topology.shape import REQUEST
+from .results import unused
 
 
 class RequestSlot:
@@ -49,6 +53,30 @@ class LoadedTopology:
     def terminals(self) -> dict[str, str]:
         """What a sink may be attached to: name to kind."""
         return self._executor.topology.terminals
+
+    @property
+    def listed_fields(self) -> list[str]:
+        """The fields that an `each` reads, which take a list of items."""
+        graph = self._executor.topology.graph
+        return [name for name in graph.fields if graph.is_listed(f"{REQUEST}:{name}")]
+
+    @property
+    def listed_terminals(self) -> list[str]:
+        """The terminals of stages with an `each`, which give a chunk for each item."""
+        graph = self._executor.topology.graph
+        return [name for name, sources in graph.terminals.items() if any(map(graph.is_listed, sources))]
+
+    def reachable(self, fields: Collection[str]) -> list[str]:
+        """The terminals that a request with these fields may ask for."""
+        return self._executor.topology.graph.reachable(fields)
+
+    def outputs_of(
+        self, response: Response, chunks: Mapping[str, list[Any]], asked: Collection[str] | None = None
+    ) -> dict[str, Any]:
+        """Each terminal's chunks as one value. An optional one that gave none is left out unless `asked`."""
+        topology = self._executor.topology
+        left_out = unused(topology, response, asked)
+        return {name: topology.gather(name, given) for name, given in chunks.items() if name not in left_out}
 
     @property
     def callees(self) -> dict[str, tuple[str, ...]]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import importlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -18,6 +19,7 @@ from .._errors import LoadError, describe
 from .._execution.executor import Executor
 from .._execution.lane import Lane
 from .._execution.scheduler import Scheduler
+from .._plugins.edits import edits_seen
 from .._plugins.registry import StageRegistry
 from .._seats.devices import Placement, resolve_device
 from .._seats.stopwatch import StageUse
@@ -55,7 +57,7 @@ def load_executor(
             lane, stage = executor.lanes[config.lane_of(stage_id)], config.stages[stage_id]
             fetched: set[Path] = set()
             noting = functools.partial(_fetch_noting, topology, stage_id, fetched)
-            context = stage_context(topology, stage_id, lane.placement, shared, noting)
+            context = stage_context(topology, stage_id, lane.placement, shared._for_stage(fetched), noting)
             _log.info("loading %s (%s) on %s", stage_id, stage.artifact or stage.runner, context.device)
             start = perf_counter()
             # On the lane's own thread: thread pools, cuBLAS workspaces and the like belong to a thread.
@@ -66,6 +68,17 @@ def load_executor(
         executor.close(patience=1.0 if isinstance(error, KeyboardInterrupt) else None)
         raise
     return executor
+
+
+@contextlib.contextmanager
+def reloading(shared: SharedResources) -> Iterator[SharedResources]:
+    """For loading topologies again, beside the engines that they are to replace.
+
+    The store that it gives takes over from `shared` what the block's stages ask for, unless its files have
+    changed, and lets go of the rest. Edited modules are run anew. If the block raises, all is as it was.
+    """
+    with edits_seen(), shared._renewed() as renewed:
+        yield renewed
 
 
 def stage_context(

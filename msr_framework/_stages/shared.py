@@ -2,24 +2,70 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import os
 import threading
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Collection, Hashable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
 
 T = TypeVar("T")
+_NOT_WEIGHTS = (".toml", ".py", ".pyc", ".log")
+
+
+class _Thing(NamedTuple):
+    value: Any
+    #: The files that its stage had fetched when it was made, each as it was then.
+    files: dict[Path, object]
 
 
 class SharedResources:
     """The caller's store of weights and the like. What it holds lives as long as it does."""
 
     def __init__(self) -> None:
-        self._things: dict[Hashable, Any] = {}
+        self._things: dict[Hashable, _Thing] = {}
         self._locks: dict[Hashable, threading.RLock] = {}
+        #: During a reload, what may be taken over from the store that this one replaces.
+        self._earlier: dict[Hashable, _Thing] = {}
+        self._fetched: Collection[Path] = ()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         """The thing under `key`, made on first use. If `make` raises, the next call tries again."""
         # A lock for each key, so that `make` may get other things and a slow one holds up no other.
         with self._locks.setdefault(key, threading.RLock()):
             if key not in self._things:
-                self._things[key] = make()
-            return cast(T, self._things[key])
+                thing = self._earlier.get(key)
+                if thing is None or any(_stamp(file) != stamp for file, stamp in thing.files.items()):
+                    thing = _Thing(make(), {file: _stamp(file) for file in self._files()})
+                self._things[key] = thing
+            return cast(T, self._things[key].value)
+
+    def _for_stage(self, fetched: Collection[Path]) -> SharedResources:
+        """The same store, which knows what one stage fetches."""
+        view = copy.copy(self)
+        view._fetched = fetched
+        return view
+
+    def _files(self) -> Iterator[Path]:
+        for path in list(self._fetched):
+            # A model's folder may hold its topology and functions too, and its parts in folders.
+            found = [path, *path.glob("*"), *path.glob("*/*")]
+            yield from (file for file in found if file.suffix not in _NOT_WEIGHTS and os.path.isfile(file))
+
+    @contextlib.contextmanager
+    def _renewed(self) -> Iterator[SharedResources]:
+        fresh = SharedResources()
+        fresh._earlier.update(self._things)
+        try:
+            yield fresh
+        finally:
+            fresh._earlier.clear()
+
+
+def _stamp(file: Path) -> object:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -30,13 +30,13 @@ def recording(seconds):
 def test_a_meeting_far_longer_than_the_context_is_summed_up_whole(load):
     engine = load("meeting", asr="ears", llm="secretary")
     reply = engine.generate(audio=recording([1.0] * 1000))
-    assert reply.text.rstrip(".") == "#0# to #999#"
+    assert reply.summary.rstrip(".") == "#0# to #999#"
     points = [int(task["what"].strip("#")) for task in reply.actions]
     assert (points[0], points[-1]) == (0, 999) and len(points) > 50
     # Each passage begins where the one before it ended.
     assert [end + 1 for end in points[1:-1:2]] == points[2::2]
     silence = engine.generate(audio=recording([0.0]))
-    assert (silence.text, silence.actions) == ("", [])
+    assert (silence.transcript, silence.summary, silence.actions) == ("", "", [])
 
 
 def test_one_model_drafts_criticises_and_rewrites_if_need_be(load):

@@ -43,8 +43,8 @@ def test_the_meeting_gets_a_summary_and_action_items(shared, said):
     short = {"stages.passages.config.size": 200, "stages.summary.config.max_tokens": 80}
     with msr.Engine.load(EXAMPLES / "meeting", shared, overrides=short) as engine:
         reply = engine.generate(audio=said(MEETING))
-    print(reply.text, reply.actions)
-    assert "library" in reply.text and reply.response.stage_diagnostics["notes"]["runs"] > 1
+    print(reply.summary, reply.actions)
+    assert "library" in reply.summary and reply.response.stage_diagnostics["notes"]["runs"] > 1
     assert any("Peter" in task["who"] and "poster" in task["what"] for task in reply.actions)
 
 

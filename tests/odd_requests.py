@@ -41,6 +41,8 @@ HEADERS = [
     "Accept",
     "Range",
     "Upgrade",
+    "X-Request-Id",
+    "Traceparent",
 ]
 HEADER_VALUES = [
     "",
@@ -52,11 +54,13 @@ HEADER_VALUES = [
     "Bearer \xe9",
     "gzip",
     "multipart/form-data",
+    "application/x-www-form-urlencoded",
 ]
 HEADER_VALUES += [
     f"multipart/form-data; boundary=cut; charset={name}" for name in ("no", "idna", "utf-16", "hex")
 ]
 PATHS = ["/", "/health", "/metrics", "/v1/models", "/v1/models/", "/page/", "/v1/realtime", "/v1/responses"]
+PATHS += ["/openapi.json", "/v1/run/", "/v1/embeddings"]
 
 
 def wav(samples, rate=8000, channels=1):
@@ -68,11 +72,18 @@ def wav(samples, rate=8000, channels=1):
 
 
 def form(fields, file):
-    """A body, and its headers."""
-    head = '--cut\r\nContent-Disposition: form-data; name="{}"{}\r\n\r\n'
-    text = "".join(f"{head.format(name, '')}{value}\r\n" for name, value in fields.items())
-    body = (text + head.format("file", '; filename="a"')).encode(errors="surrogatepass")
-    return b"".join([body, file, b"\r\n--cut--\r\n"]), {"Content-Type": "multipart/form-data; boundary=cut"}
+    return form_of([*fields.items(), ("file", file)])
+
+
+def form_of(parts):
+    """A body, and its headers. A value in bytes is a file."""
+    body = b""
+    for name, value in parts:
+        is_file = isinstance(value, bytes)
+        head = f'--cut\r\nContent-Disposition: form-data; name="{name}"' + '; filename="a"' * is_file
+        text = f"{head}\r\n\r\n{'' if is_file else value}".encode(errors="surrogatepass")
+        body += text + (value if is_file else b"") + b"\r\n"
+    return body + b"--cut--\r\n", {"Content-Type": "multipart/form-data; boundary=cut"}
 
 
 def send(port, method, path, body=None, headers=()):
@@ -87,9 +98,10 @@ def send(port, method, path, body=None, headers=()):
             return 500, b"the body broke off"
 
 
-def try_all(port, count, *, chat, vision, speak, hear):
+def try_all(port, count, *, chat, vision, speak, hear, embed, rerank, run):
     """The requests that made the server fail, and for each route the statuses that it gave."""
-    requests = _Requests(chat, vision, speak, hear)
+    signatures = {name: json.loads(send(port, "GET", f"/v1/models/{name}")[1])["msr"]["run"] for name in run}
+    requests = _Requests((chat, vision, speak, hear, embed, rerank), signatures)
     failures, statuses = [], collections.defaultdict(collections.Counter)
     for _ in range(count):
         method, path, body, headers = request = requests.next()
@@ -101,8 +113,8 @@ def try_all(port, count, *, chat, vision, speak, hear):
 
 
 class _Requests:
-    def __init__(self, chat, vision, speak, hear):
-        self.rng, self.names = random.Random(0), (chat, vision, speak, hear)
+    def __init__(self, names, signatures):
+        self.rng, self.names, self.signatures = random.Random(0), names, signatures
         tone = 0.3 * np.sin(np.arange(2400) / 3)
         self.sounds, self.pictures = [], []
         with tempfile.TemporaryDirectory() as folder:
@@ -115,9 +127,8 @@ class _Requests:
 
     def next(self):
         rng = self.rng
-        path, body = rng.choice(
-            [self.chat, self.chat, self.responses, self.speech, self.upload, self.other]
-        )()
+        openai = [self.chat, self.chat, self.responses, self.speech, self.upload]
+        path, body = rng.choice([*openai, self.texts, self.run, self.run, self.other])()
         method, headers = "POST", {}
         if body is None:
             method = rng.choice(["GET", "GET", "HEAD", "POST", "OPTIONS", "DELETE"])
@@ -179,6 +190,7 @@ class _Requests:
             stop=["x"],
             min_tokens=1,
             msr_details=True,
+            msr_outputs=["text"],
         ) | self.some(repetition_penalty=1.1, frequency_penalty=0.5, chat_template_kwargs={"documents": "b"})
 
     def chat(self):
@@ -235,13 +247,62 @@ class _Requests:
         rng, kind = self.rng, self.rng.choice(["json", "text", "verbose_json", "srt", "vtt"])
         fields = {"model": self.names[3], "response_format": kind}
         fields |= self.some(language="en", prompt="Hello.", temperature=0.2, stream="false")
+        fields |= self.some(msr_outputs="transcript") if kind == "json" else {}
         if rng.random() < 0.4:
             fields[rng.choice([*fields, "file", "timestamp_granularities[]"])] = rng.choice(NUMBERS + TEXTS)
         return rng.choice(["/v1/audio/transcriptions", "/v1/audio/translations"]), form(fields, self.sound())
 
+    def texts(self):
+        texts, more = ["A dog barks.", "Rates fell."], self.some(truncate=True)
+        if self.rng.random() < 0.5:
+            more |= self.some(encoding_format="base64", dimensions=2)
+            return "/v1/embeddings", {"model": self.names[4], "input": self.rng.choice([texts, "Hi."])} | more
+        more |= self.some(top_n=1, return_documents=False)
+        documents = [*texts, {"text": "Hello."}]
+        return "/v1/rerank", {"model": self.names[5], "query": "A dog?", "documents": documents} | more
+
+    def run(self):
+        rng, body = self.rng, self.some(stream=True)
+        model = rng.choice(list(self.signatures))
+        fields, terminals = self.signatures[model]["fields"], list(self.signatures[model]["terminals"])
+        for name, field in fields.items():
+            if field["required"] or rng.random() < 0.25:
+                body[name] = [self.value(field["kind"])] * 2 if field["list"] else self.value(field["kind"])
+        body |= self.some(outputs=[rng.choice(terminals)])
+        if rng.random() < 0.6:
+            return f"/v1/run/{model}", body
+        parts = [(name, _in_a_form(value)) for name, value in body.items() if name != "outputs"]
+        if rng.random() < 0.5:
+            name = rng.choice([*fields, "outputs", "stream"]) + rng.choice(["", "", "[]", ".key", "."])
+            parts.append((name, rng.choice([*NUMBERS, *TEXTS, b"", b"\xff\xfe\0", *map(json.dumps, SHAPES)])))
+        return f"/v1/run/{model}", form_of(parts)
+
+    def value(self, kind):
+        match kind:
+            case "audio":
+                return f"data:audio/wav;base64,{base64.b64encode(self.sound()).decode()}"
+            case "image" | "images":
+                return self.picture() if kind == "image" else [self.picture()]
+            case "tools":
+                return [{"type": "function", "function": {"name": "f", "parameters": _schema()}}]
+        return {
+            "text": "Hello.",
+            "flag": True,
+            "options": {},
+            "messages": [{"role": "user", "content": [{"type": "text", "text": "Hello."}]}],
+            "segments": [{"start": 0, "end": 1.5, "text": "Hello."}],
+            "tokens": [1, 2],
+        }.get(kind, [[0.5, 1]])
+
     def other(self):
         tail = self.rng.choice(["", "", "%ff", "?a=%", quote(self.rng.choice(TEXTS), errors="surrogatepass")])
         return self.rng.choice(PATHS) + tail, None
+
+
+def _in_a_form(value):
+    if not isinstance(value, str):
+        return json.dumps(value)
+    return base64.b64decode(value.partition(",")[2]) if value.startswith("data:") else value
 
 
 def _schema():

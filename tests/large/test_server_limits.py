@@ -1,24 +1,20 @@
 """`msr serve` with real models, under a cap on memory: oversized inputs, an hour of speech, odd requests."""
 
 import base64
-import contextlib
 import io
 import json
-import re
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import av
 import numpy as np
 import odd_requests
-import psutil
 import pytest
 from benchmarks import clips
 from odd_requests import form, send, wav
 from PIL import Image
+from served import MB, serve
 from websockets.sync.client import connect
 
 import msr_framework as msr
@@ -27,55 +23,6 @@ pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="reads /proc"),
 CHAT, HEAR = "/v1/chat/completions", "/v1/audio/transcriptions"
 WHISPER = "--set=stages.asr.artifact=hf:openai/whisper-tiny"
 LLM = "--set=stages.llm.artifact=hf:HuggingFaceTB/SmolLM2-135M-Instruct"
-MB = 1_000_000
-
-
-class Served:
-    def __init__(self, process, port):
-        self.process, self.port = process, port
-
-    def memory(self, kind):
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return 1024 * int(re.search(rf"{kind}:\s+(\d+)", status)[1])
-
-    @contextlib.contextmanager
-    def watched(self):
-        """Gives a list, which gets the seconds that each `/health` takes meanwhile."""
-        waits, done = [], threading.Event()
-
-        def watch():
-            while not done.wait(0.02 * bool(waits)) or not waits:
-                start = time.monotonic()
-                assert send(self.port, "GET", "/health")[0] == 200
-                waits.append(time.monotonic() - start)
-
-        with ThreadPoolExecutor() as pool:
-            watching = pool.submit(watch)
-            try:
-                yield waits
-            finally:
-                done.set()
-            watching.result()
-
-
-@contextlib.contextmanager
-def serve(folder, *arguments):
-    log = folder / "serve.log"
-    with log.open("w") as file:
-        process = psutil.Popen(
-            [Path(sys.executable).with_name("msr"), "serve", *arguments, "--port=0"], stderr=file
-        )
-    try:
-        while not (ready := re.search(r"Serving .*:(\d+)\n", log.read_text())):
-            assert process.poll() is None, log.read_text()
-            time.sleep(0.2)
-        served = Served(process, int(ready[1]))
-        process.rlimit(psutil.RLIMIT_DATA, (served.memory("VmData") + 2000 * MB,) * 2)
-        yield served
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-        process.wait()
 
 
 @pytest.fixture(scope="module")
@@ -202,10 +149,18 @@ def test_so_is_an_oversized_realtime_event(served, name):
 
 def test_no_input_makes_a_real_model_fail(tmp_path):
     with serve(
-        tmp_path, "voice-chat", "speak", WHISPER, LLM, "--set=stages.llm.config.max_tokens=4"
+        tmp_path,
+        "voice-chat",
+        "speak",
+        "embed",
+        "rerank",
+        WHISPER,
+        LLM,
+        "--set=stages.llm.config.max_tokens=4",
     ) as served:
         names = {"chat": "voice-chat", "vision": "voice-chat", "speak": "speak", "hear": "voice-chat"}
-        failures, statuses = odd_requests.try_all(served.port, 1200, **names)
+        names |= {"embed": "embed", "rerank": "rerank", "run": ["voice-chat", "speak", "embed", "rerank"]}
+        failures, statuses = odd_requests.try_all(served.port, 1800, **names)
     assert failures == [] and statuses[CHAT][200] > 10 and statuses[HEAR][200] > 10
 
 

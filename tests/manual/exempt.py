@@ -19,6 +19,7 @@ NOT_RUN = {
     (None, "docker run "): "needs a container engine",
     (None, "--replicas"): "starts Ray; msr-ray's tests run the same command on a toy topology",
     ("docs/serving.md", '{"status": "failed"'): "is an answer of the server's",
+    ("docs/serving.md", "request id=job-7"): "is a line of the server's log",
     ("docs/realtime.md", "new WebSocket"): "needs a browser",
 }
 

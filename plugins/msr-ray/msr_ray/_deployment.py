@@ -20,6 +20,10 @@ class Arguments(pydantic.BaseModel, extra="forbid"):
     stuck_after: float | None = pydantic.Field(None, ge=0)
     aliases: dict[str, str] = {}
     allow_origins: list[str] = []
+    otlp: str | None = None
+    #: With neither, the log is as Ray has set it up.
+    log_level: str | None = None
+    log_format: str | None = None
     options: dict[str, Any] = {}
 
 
@@ -29,6 +33,9 @@ class _Replica:
         if local_ray:
             confine_replica()
         self._options = {**arguments, "loopback": loopback}
+        level, form = self._options.pop("log_level", None), self._options.pop("log_format", None)
+        if level or form:
+            msr_server.start_logging(level or "info", form or "text")
         # From the environment, since Ray logs and stores a deployment's arguments.
         self._key = os.environ.get("MSR_API_KEY")
         check_key(self._key, self._options.pop("no_key") or loopback)

@@ -27,6 +27,7 @@ class Replicas(msr_server.Extension):
         return lambda launch: serve_replicas(
             # Beyond loopback, the command has come this far with no key only by --no-key.
             {"topologies": launch.topologies, "overrides": launch.overrides, "no_key": launch.api_key is None}
+            | {"log_level": launch.log_level, "log_format": launch.log_format}
             | launch.app_arguments,
             host=launch.host,
             port=launch.port,

@@ -1,4 +1,7 @@
-"""`msr serve`: an OpenAI-compatible server for MSR topologies. Importing this imports no web framework."""
+"""`msr serve`: a server for any MSR topology, with OpenAI's API.
+
+These names and `routing` are the public API. Importing this imports no web framework.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import msr_framework as msr
 from msr_server import _limits
-from msr_server._command import serve as _serve
+from msr_server._command.serve import serve as _serve
 from msr_server._extensions import Extension, Launch, Server
 from msr_server._extensions import Extensions as _Extensions
-from msr_server._health import find_faults
-from msr_server._json import read_json
 from msr_server._loading import load_engines
+from msr_server._requests.parsing import read_json
 from msr_server._shutdown import Shutdown
+from msr_server._watching.health import find_faults
+from msr_server._watching.logs import start_logging
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -27,6 +31,7 @@ __all__ = [
     "find_faults",
     "load_engines",
     "read_json",
+    "start_logging",
 ]
 
 
@@ -41,6 +46,7 @@ def create_app(
     replica: str | None = None,
     aliases: Mapping[str, str] | None = None,
     allow_origins: Iterable[str] = (),
+    otlp: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> FastAPI:
     """The ASGI application that serves each engine as a model of that name. The caller closes the engines.
@@ -49,7 +55,7 @@ def create_app(
     `aliases` gives models further names, and `options` holds values for the options that plugins add.
     `request_memory` is the MiB that all requests may hold in bodies, decoded media and unread answers.
     `/health` fails while a stage has been in one call for over `stuck_after` seconds, unless that is 0.
-    `app.state.shutdown` is its `Shutdown`.
+    `otlp` is the address of an OpenTelemetry collector. `app.state.shutdown` is its `Shutdown`.
     """
     from msr_server._app import build_app
 
@@ -63,6 +69,7 @@ def create_app(
         replica=replica,
         aliases=aliases or {},
         allow_origins=allow_origins,
+        otlp=otlp,
         options=options or {},
         extensions=_Extensions(),
     )

@@ -1,40 +1,36 @@
-"""The application: every route, and how errors leave it."""
+"""The application: what a request passes on its way to a route, and the routes that need no key."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, HTTPConnection
 
 import msr_framework as msr
-from msr_server._admission import Admission, Ticket
-from msr_server._chat import answer_chat
-from msr_server._chat_schema import ChatBody
-from msr_server._errors import ApiError, our_fault, quoted
+from msr_server._errors import ApiError, as_api_error, quoted
 from msr_server._extensions import Extensions
-from msr_server._guard import Guard, KeyCheck
-from msr_server._health import find_faults
-from msr_server._json import off_the_loop
-from msr_server._metrics import Metrics
-from msr_server._models import CHAT, RESPONSES, SPEECH, TRANSCRIPTIONS, TRANSLATIONS, Model, Models
-from msr_server._origins import read_origins
-from msr_server._responses import answer_responses
-from msr_server._responses_schema import ResponsesBody
-from msr_server._schema import SpeechBody
+from msr_server._loading import check_otlp
+from msr_server._requests.admission import Admission
+from msr_server._requests.body import Body
+from msr_server._requests.guard import Guard, KeyCheck
+from msr_server._requests.models import Models
+from msr_server._requests.origins import read_origins
+from msr_server._routes import OWN
 from msr_server._shutdown import Shutdown
-from msr_server._speech import answer_speech
-from msr_server._transcription import answer_transcription, read_form
-
-B = TypeVar("B", ChatBody, ResponsesBody, SpeechBody)
+from msr_server._watching.health import find_faults
+from msr_server._watching.metrics import Metrics
+from msr_server._watching.record import Record, Recorder
 
 _PAGE = Path(__file__).with_name("page")
 _PAGE_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; "
+    "media-src 'self' data: blob:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
@@ -51,10 +47,18 @@ def build_app(
     replica: str | None,
     aliases: Mapping[str, str],
     allow_origins: Iterable[str],
+    otlp: str | None,
     options: Mapping[str, Any],
     extensions: Extensions,
 ) -> FastAPI:
-    errors = [ApiError, msr.Refused, HTTPException, ClientDisconnect, Exception]
+    errors = [
+        ApiError,
+        msr.Refused,
+        msr.RequestFailed,
+        HTTPException,
+        RequestValidationError,
+        ClientDisconnect,
+    ]
     app = FastAPI(
         # The generated docs pages load scripts from other hosts.
         openapi_url=None,
@@ -63,95 +67,49 @@ def build_app(
         exception_handlers=dict.fromkeys(errors, _explain),
     )
     origins = read_origins(allow_origins, keyless=api_key is None)
-    metrics = Metrics(engines, replica)
-    models = Models(engines, metrics, max_pending, aliases)
-    metrics.watch(admission := Admission(request_memory, models.at_usual_work))
+    app.state.metrics = metrics = Metrics(replica)
+    app.state.models = models = Models(engines, metrics, max_pending, aliases)
     app.state.shutdown = shutdown = Shutdown()
+    admission = Admission(request_memory, models.at_usual_work)
+    metrics.watch_rooms(admission.gauges())
     app.add_middleware(
         Guard,
         keyless=api_key is None,
         loopback=loopback,
         origins=origins,
         admission=admission,
+        models=models,
         shutdown=shutdown,
     )
+    app.add_middleware(Recorder, trace=None if otlp is None else _spans(otlp, replica))
     key_check = [] if api_key is None else [Depends(KeyCheck(api_key))]
-    app.include_router(_openai_routes(models), dependencies=key_check)
-    app.include_router(_operator_routes(engines, metrics, stuck_after, key_check))
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        current = {name: model.engine for name, model in models.all.items()}
+        if faults := find_faults(current, stuck_after=stuck_after):
+            return JSONResponse({"status": "failed", "errors": faults}, 503)
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics", dependencies=key_check)
+    async def scrape() -> Response:
+        return Response(generate_latest(metrics), media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    own, added = extensions.routers([kind() for kind in OWN], models, options, shutdown)
+    app.include_router(own, dependencies=key_check)
     for file in _PAGE.iterdir():
         app.add_route("/" if file.suffix == ".html" else f"/page/{file.name}", _page_file(file))
     # Last, so that none can take the place of the server's own.
-    for router in extensions.routers(models, options, shutdown):
+    for router in added:
         app.include_router(router, dependencies=key_check)
     return app
 
 
-def _openai_routes(models: Models) -> APIRouter:
-    router = APIRouter()
+def _spans(url: str, replica: str | None) -> Callable[[Record], str]:
+    check_otlp(url)
+    from msr_server._watching.spans import Spans
 
-    async def answer(
-        request: Request, route: str, kind: type[B], begin: Callable[[Model, Ticket, B], Response]
-    ) -> Response:
-        # Not `request.body()`, which would keep the bytes for as long as the answer takes.
-        data = b"".join([piece async for piece in request.stream()])
-
-        def read() -> Response:
-            body = kind.from_json(data)
-            return begin(models.serving(route, body.model), Ticket.of(request.scope), body)
-
-        return await off_the_loop(len(data), read)
-
-    @router.post(CHAT)
-    async def chat(request: Request) -> Response:
-        return await answer(request, CHAT, ChatBody, answer_chat)
-
-    @router.post(RESPONSES)
-    async def responses(request: Request) -> Response:
-        return await answer(request, RESPONSES, ResponsesBody, answer_responses)
-
-    @router.post(SPEECH)
-    async def speech(request: Request) -> Response:
-        return await answer(request, SPEECH, SpeechBody, answer_speech)
-
-    async def hear(request: Request, route: str, task: str | None) -> Response:
-        form, file = await read_form(request, ticket := Ticket.of(request.scope))
-        return answer_transcription(models.serving(route, form.model), ticket, form, file, task)
-
-    @router.post(TRANSCRIPTIONS)
-    async def transcription(request: Request) -> Response:
-        return await hear(request, TRANSCRIPTIONS, None)
-
-    @router.post(TRANSLATIONS)
-    async def translation(request: Request) -> Response:
-        return await hear(request, TRANSLATIONS, "translate")
-
-    @router.get("/v1/models")
-    async def all_models() -> Response:
-        return JSONResponse({"object": "list", "data": [model.describe() for model in models.all.values()]})
-
-    @router.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> Response:
-        return JSONResponse(models.named(name).describe())
-
-    return router
-
-
-def _operator_routes(
-    engines: Mapping[str, msr.Engine], metrics: Metrics, stuck_after: float, key_check: list[Any]
-) -> APIRouter:
-    router = APIRouter()
-
-    @router.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        if errors := find_faults(engines, stuck_after=stuck_after):
-            return JSONResponse({"status": "failed", "errors": errors}, 503)
-        return JSONResponse({"status": "ok"})
-
-    @router.get("/metrics", dependencies=key_check)
-    async def scrape() -> Response:
-        return Response(generate_latest(metrics), media_type="text/plain; version=0.0.4; charset=utf-8")
-
-    return router
+    return Spans(url, replica)
 
 
 def _page_file(file: Path) -> Callable[[Request], Awaitable[Response]]:
@@ -165,15 +123,14 @@ def _page_file(file: Path) -> Callable[[Request], Awaitable[Response]]:
 
 async def _explain(request: HTTPConnection, error: Exception) -> Response:
     match error:
-        case ApiError():
-            return error.bare().response()
-        case msr.Refused():
-            status = 429 if error.retryable else 404 if error.code == "model_not_found" else 400
-            headers = {"Retry-After": "1"} if error.retryable else None
-            return ApiError(str(error), status=status, code=error.code, headers=headers).response()
         case HTTPException():
             text = f"{request.scope.get('method', 'GET')} {quoted(request.scope['path'])}: {error.detail}"
             return ApiError(text, status=error.status_code, headers=error.headers).response()
+        case RequestValidationError():
+            # FastAPI's paths begin with the part of the request, such as `query`.
+            problem = error.errors()[0]
+            return Body.explain(problem | {"loc": problem["loc"][1:] or problem["loc"]}).response()
         case ClientDisconnect():
+            Record.of(request.scope).left = True
             return ApiError("the client left before its request was whole").response()
-    return our_fault().response()
+    return as_api_error(error).response()

@@ -1,10 +1,15 @@
 """Errors in OpenAI's shape."""
 
+import logging
 import reprlib
 from collections.abc import Mapping
 from typing import Any, Self
 
 from starlette.responses import JSONResponse
+
+import msr_framework as msr
+
+_log = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
@@ -38,6 +43,23 @@ class ApiError(Exception):
         """Without its frames, which would keep a request's input until the next garbage collection."""
         self.__cause__ = self.__context__ = None
         return self.with_traceback(None)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """What a client is told of an exception from a route."""
+    match error:
+        case ApiError():
+            return error.bare()
+        case msr.Refused():
+            status = 429 if error.retryable else 404 if error.code == "model_not_found" else 400
+            headers = {"Retry-After": "1"} if error.retryable else None
+            return ApiError(str(error), status=status, code=error.code, headers=headers)
+        case msr.RequestFailed(refused=True):
+            return ApiError(str(error), code=error.code)
+        case msr.RequestFailed():
+            return ApiError(str(error), status=500, code="request_failed")
+    _log.error("a route failed", exc_info=error)
+    return our_fault()
 
 
 def no_room(message: str) -> ApiError:

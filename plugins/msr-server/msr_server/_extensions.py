@@ -1,4 +1,4 @@
-"""How other plugins add routes and options to the server, which imports none of them by name."""
+"""How routes and options are added: the server's own, and those of plugins, which it never names."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import importlib.metadata
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -15,9 +15,10 @@ import msr_framework as msr
 from msr_server._shutdown import Shutdown
 
 if TYPE_CHECKING:
-    from fastapi import APIRouter
+    from fastapi import APIRouter, Request
 
-    from msr_server._models import Models
+    from msr_server._requests.exchange import B, Exchange, Handler
+    from msr_server._requests.models import Model, Models
 
 _log = logging.getLogger(__name__)
 
@@ -46,14 +47,42 @@ class Server:
         self.router = router
         #: The values of all extensions' options, by argparse's names for them.
         self.options = options
-        self.engines: Mapping[str, msr.Engine] = {name: model.engine for name, model in models.all.items()}
         #: Tells a socket that the server is stopping, and lets it hold the grace period.
         self.shutdown = shutdown
         self._models = models
 
+    @property
+    def engines(self) -> Mapping[str, msr.Engine]:
+        """By model name. Read it for each request, since a reload replaces them."""
+        return {name: model.engine for name, model in self._models.all.items()}
+
     def offer(self, route: str, fits: Callable[[msr.Engine], bool], needs: str) -> None:
         """List a route in `/v1/models` for the models that fit. `needs` tells a client what others lack."""
-        self._models.offer(route, lambda model: fits(model.engine), needs)
+        self._models.offer(route, fits, needs)
+
+    def post(self, route: str, body: type[B]) -> Callable[[Handler[B]], Handler[B]]:
+        """A decorator for a route that was offered, and whose JSON body names the model.
+
+        The handler gets an `Exchange` and the body. A plain one gives an `Answer`, and must not block. An
+        async one gives a JSON value, and is cancelled if the client leaves.
+        """
+        from msr_server._requests.exchange import json_endpoint
+
+        def add(handler: Handler[B]) -> Handler[B]:
+            self.router.post(route)(json_endpoint(self._models, route, body, handler))
+            return handler
+
+        return add
+
+    def exchange(self, request: Request, route: str, name: str) -> Exchange:
+        """For a route that reads its own request: the way to the model that the client means by `name`."""
+        from msr_server._requests.exchange import Exchange
+
+        return Exchange(self._models.serving(route, name), request)
+
+    def model(self, name: str) -> Model:
+        """By its name or an alias."""
+        return self._models.named(name)
 
     def models(self, route: str) -> list[str]:
         """The names of the models that serve a route, be it the server's own or one that was offered."""
@@ -87,6 +116,9 @@ class Launch:
     api_key: str | None = attrs.field(repr=False)
     #: The keyword arguments for `create_app`, other than `api_key`, `loopback` and `replica`.
     app_arguments: dict[str, Any]
+    #: The arguments for `start_logging`, in a process that serves.
+    log_level: str = "info"
+    log_format: str = "text"
     #: To be called once requests are answered.
     on_ready: Callable[[], None]
 
@@ -122,22 +154,27 @@ class Extensions:
             raise msr.LoadError(f"the options ask both {' and '.join(found)} to run the server")
         return next(iter(found.values()), None)
 
-    def routers(self, models: Models, options: Mapping[str, Any], shutdown: Shutdown) -> list[APIRouter]:
+    def routers(
+        self, own: Iterable[Extension], models: Models, options: Mapping[str, Any], shutdown: Shutdown
+    ) -> tuple[APIRouter, list[APIRouter]]:
+        """One for the server's own extensions, and one for each plugin's."""
         from fastapi import APIRouter
         from starlette.routing import Mount, Route, WebSocketRoute
 
         if unknown := [name for name in options if name not in self.defaults]:
             known = ", ".join(self.defaults) or "none"
             raise ValueError(f"no installed plugin has the option {unknown[0]!r}; they have {known}")
-        routers = []
+        options, first, routers = {**self.defaults, **options}, APIRouter(), []
+        for extension in own:
+            extension.add_routes(Server(first, models, options, shutdown))
         for name, extension in list(self._all.items()):
             with self._trying(name, "add_routes"):
                 router = APIRouter()
-                extension.add_routes(Server(router, models, {**self.defaults, **options}, shutdown))
+                extension.add_routes(Server(router, models, options, shutdown))
                 if any(type(route) in (Mount, Route, WebSocketRoute) for route in router.routes):
                     raise TypeError("a mount or a plain Starlette route would not check the key")
                 routers.append(router)
-        return routers
+        return first, routers
 
     @contextlib.contextmanager
     def _trying(self, name: str, doing: str) -> Iterator[None]:

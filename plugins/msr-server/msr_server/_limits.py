@@ -12,6 +12,8 @@ JSON_BACKSLASHES = 10_000_000
 MESSAGES = 10_000
 TOOLS = 1_000
 STOPS = 256
+#: Texts to embed, or documents to rerank.
+TEXTS = 2_048
 #: Each of a transcription's keywords is a field.
 FORM_FIELDS = 1_000
 #: All the text that one request gives a model: about a million tokens.
@@ -19,9 +21,9 @@ CHARACTERS = 4_000_000
 #: The rate to which a large recording is brought, which is the one that speech models hear.
 AUDIO_RATE = 16_000
 AUDIO_SECONDS = 2 * 3600
-#: Recordings in one conversation. Each earlier one is transcribed again.
+#: Recordings in one request. Each earlier one of a conversation is transcribed again.
 RECORDINGS = 64
-#: Images in one conversation, and their pixels together.
+#: Images in one request, and their pixels together.
 IMAGES = 64
 PIXELS = 500_000_000
 SPEECH_CHARACTERS = 20_000

@@ -1,14 +1,14 @@
-"""From the topologies and overrides that a user names to one engine a model."""
+"""From what a user names to one engine a model, with all that can be checked before a download."""
 
 import contextlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import msr_framework as msr
 from msr_server import _limits
 
-_SERVED_TERMINALS = ("text", "audio", "transcript")
 _FILE_IN_FOLDER = "topology.toml"
 
 
@@ -19,8 +19,12 @@ def load_engines(
     max_pending: int = _limits.MAX_PENDING,
 ) -> dict[str, msr.Engine]:
     """Engines that share weights, by model name. An override applies wherever its stage or lane exists."""
-    configs = check_topologies(topologies, overrides or {})
-    shared = msr.SharedResources()
+    return engines_of(check_topologies(topologies, overrides or {}), msr.SharedResources(), max_pending)
+
+
+def engines_of(
+    configs: Mapping[str, msr.MultiStageConfig], shared: msr.SharedResources, max_pending: int
+) -> dict[str, msr.Engine]:
     with contextlib.ExitStack() as loaded:
         engines = {
             name: loaded.enter_context(msr.Engine.load(config, shared, max_pending=max_pending))
@@ -42,12 +46,6 @@ def check_topologies(sources: Iterable[str], overrides: Mapping[str, Any]) -> di
             msr.MultiStageRuntime.check_loadable(config)
         except msr.TopologyError as error:
             problems += error.problems
-            continue
-        if not config.terminals.keys() & _SERVED_TERMINALS:
-            problems.append(
-                f"{file}: no route serves its terminals ({', '.join(config.terminals)}); "
-                f"the server knows {', '.join(_SERVED_TERMINALS)}"
-            )
     if problems:
         raise msr.TopologyError(problems)
     return configs
@@ -59,6 +57,15 @@ def check_aliases(aliases: Mapping[str, str], models: list[str]) -> None:
             raise ValueError(f"the alias '{alias}' is a model's own name")
         if name not in models:
             raise ValueError(f"the alias '{alias}' is for '{name}', but the models are {', '.join(models)}")
+
+
+def check_otlp(url: str) -> None:
+    """The exporter would take an address from the environment in place of an empty one."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(
+            f"spans go to a collector's HTTP address, like http://localhost:4318, and not {url!r}"
+        )
 
 
 def _locate(sources: Iterable[str]) -> dict[str, Path]:

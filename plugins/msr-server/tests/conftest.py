@@ -3,8 +3,11 @@ import contextlib
 import http.client
 import io
 import json
+import re
 import runpy
 import socket
+import subprocess
+import sys
 import threading
 import time
 import types
@@ -18,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import msr_framework as msr
 import msr_server
-from msr_server._listener import Listener
+from msr_server._command.listener import Listener
 
 TOYS = Path(__file__).with_name("toys")
 
@@ -114,6 +117,35 @@ def start():
         yield lambda *names, max_pending=128, **options: stack.enter_context(
             running(toy_engines(*names, max_pending=max_pending), max_pending=max_pending, **options)
         )
+
+
+@pytest.fixture(scope="session")
+def engines():
+    return toy_engines
+
+
+@pytest.fixture
+def command(tmp_path, eventually):
+    """Runs `msr serve` in a process of its own, and expects it to end well."""
+
+    @contextlib.contextmanager
+    def serve(*arguments):
+        line, log = [Path(sys.executable).with_name("msr"), "serve", *arguments, "--port=0"], tmp_path / "log"
+        with log.open("w") as file, subprocess.Popen(line, stderr=file) as process:
+            try:
+                eventually(lambda: "Serving" in log.read_text() or process.poll() is not None, 120)
+                port = re.search(r"Serving .* at http://[\d.]+:(\d+)", log.read_text())
+                assert port, log.read_text()
+                served = Server({}, int(port[1]), None)
+                served.process, served.log = process, log.read_text
+                with served.client:
+                    yield served
+                process.terminate()
+                assert process.wait(60) == 0
+            finally:
+                process.kill()
+
+    return serve
 
 
 @pytest.fixture(scope="session")

@@ -156,21 +156,72 @@ def test_where_several_fit_an_alias_chooses(start):
         server.client.audio.speech.create(model="tts-1", voice="alloy", input="Hi")
 
 
-def test_the_manuals_extension_adds_a_route_that_has_an_option_a_key_and_models(start, install):
+@pytest.fixture
+def shout(install):
     code = next(c for c in re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S) if "Extension" in c)
     exec(code, names := {})
     install(Shout=names["Shout"])
+
+
+def test_the_manuals_extension_adds_a_route_that_has_an_option_a_key_and_models(start, shout):
     server = start("plain", "say", api_key="k", options={"shout_suffix": "!!"})
-    key = {"Authorization": "Bearer k"}
-    assert json.loads(server.fetch("/v1/shout?model=gpt-4o&prompt=hi", b"", key).body) == {"text": "HI!!"}
-    assert server.fetch("/v1/shout?model=plain&prompt=hi", b"").status == 401
-    assert server.fetch("/v1/shout?model=none&prompt=hi", b"", key).status == 404
-    assert b"which needs the field prompt" in server.fetch("/v1/shout?model=say&prompt=hi", b"", key).body
+
+    def ask(model, key="k"):
+        return server.fetch("/v1/shout", {"model": model, "prompt": "hi"}, {"Authorization": f"Bearer {key}"})
+
+    assert json.loads(ask("gpt-4o").body) == {"text": "HI!!"}
+    assert (ask("plain", "wrong").status, ask("none").status) == (401, 404)
+    assert b"which needs the field prompt" in ask("say").body
     assert [model.id for model in server.client.models.list() if "/v1/shout" in model.msr["routes"]] == [
         "plain"
     ]
     with pytest.raises(ValueError, match="'shout_sufix'; they have shout_suffix"):
         msr_server.create_app({}, options={"shout_sufix": "!"})
+
+
+def test_an_extensions_route_gets_limits_cancelling_errors_metrics_and_a_line_in_the_log(
+    start, shout, eventually, caplog
+):
+    caplog.set_level("INFO", "msr_server.requests")
+    server = start("plain", max_pending=0)
+
+    def ask(**body):
+        answer = server.fetch("/v1/shout", {"model": "plain", **body})
+        return answer.status, json.loads(answer.body)["error"]["code"]
+
+    with server.connect() as connection:
+        connection.request("POST", "/v1/shout", json.dumps({"model": "plain", "prompt": "forever"}))
+        eventually(lambda: server.metric("msr_slots_held") == 1)
+        assert ask(prompt="hi") == (429, "rate_limit_exceeded")
+    eventually(lambda: server.metric("msr_requests_total", outcome="cancelled") == 1)
+    assert ask(prompt="crash") == (500, "request_failed")
+    assert ask(prompt=1) == (400, "invalid_value")
+    assert ask(prompt=[0] * 250_000) == (400, "request_too_large")
+    assert "route=/v1/shout model=plain outcome=cancelled" in caplog.text
+
+
+def test_a_route_that_calls_an_engine_itself_has_its_errors_in_openais_shape(start, install):
+    class Direct(msr_server.Extension):
+        def add_routes(self, server):
+            server.offer("/v1/direct", lambda engine: "prompt" in engine.fields, "the field prompt")
+
+            @server.router.post("/v1/direct")
+            def direct(model: str, prompt: str):
+                engine = server.engines[server.find("/v1/direct", model)]
+                return {"text": engine.generate(prompt=prompt, outputs=["text"]).text, "n": 1 / len(prompt)}
+
+    install(Direct=Direct)
+    server = start("plain")
+    assert json.loads(server.fetch("/v1/direct?model=gpt-4o&prompt=hi", b"").body)["text"] == "hi"
+    for query, status, words in [
+        ("model=none&prompt=hi", 404, "there is no model 'none'"),
+        ("model=plain", 400, "'prompt' is required"),
+        ("model=plain&prompt=crash", 500, "it was told to"),
+        ("model=plain&prompt=", 500, "its log has the cause"),
+    ]:
+        answer = server.fetch(f"/v1/direct?{query}", b"")
+        assert answer.status == status and words in json.loads(answer.body)["error"]["message"]
+        assert answer.headers["x-request-id"]
 
 
 def test_a_broken_extension_is_named_and_breaks_no_other(start, install, caplog):
@@ -201,7 +252,7 @@ def test_an_extension_can_run_the_server_with_all_that_the_command_was_given(toy
             return launches.append
 
     install(Elsewhere=Elsewhere)
-    monkeypatch.setattr("msr_server._command._log_to_stderr", lambda: None)
+    monkeypatch.setattr("msr_server._command.serve.start_logging", lambda *_: None)
     options = f"--port 0 --greeting hi --alias a=plain --allow-origin {PAGE} --max-pending 3"
     options += " --stuck-after 7"
     assert msr_server.msr_commands()["serve"]([str(toys / "plain.toml"), *options.split()]) == 0
@@ -212,6 +263,7 @@ def test_an_extension_can_run_the_server_with_all_that_the_command_was_given(toy
             "stuck_after": 7,
             "aliases": {"a": "plain"},
             "allow_origins": [PAGE],
+            "otlp": None,
             "options": {"greeting": "hi"},
         }
     ]

@@ -15,7 +15,8 @@ import pytest
 from odd_requests import form
 
 import msr_framework as msr
-from msr_server import _limits, _uploads
+from msr_server import _limits
+from msr_server._requests import media as decoding
 
 CHAT, HEAR = "/v1/chat/completions", "/v1/audio/transcriptions"
 MIB = 1 << 20
@@ -173,7 +174,7 @@ def test_media_are_freed_with_their_request_and_not_by_the_collector(start, medi
 def test_a_long_decoding_gives_way_to_a_shorter_and_ends_with_its_client(
     start, begin, eventually, monkeypatch, caplog
 ):
-    monkeypatch.setattr(_uploads, "_turns", _uploads._Turns(1))
+    monkeypatch.setattr(decoding, "_turns", decoding._Turns(1))
     server, going = start("hear"), threading.Event()
 
     def load(file, *, progress, **_):
@@ -250,7 +251,13 @@ def test_a_client_that_does_not_read_loses_its_room_to_one_that_does(start, even
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
-    "broken", ["_run._was_cancelled", "_run._size", "_run._with_text_joined", "_chat._usage"]
+    "broken",
+    [
+        "_requests.run._was_cancelled",
+        "_requests.run._size",
+        "_requests.run._with_text_joined",
+        "_routes.conversations.chat._usage",
+    ],
 )
 def test_a_fault_as_a_request_ends_is_an_error_that_quotes_nothing(
     start, eventually, monkeypatch, broken, stream

@@ -32,7 +32,7 @@ def load(toys):
 def fails(toys, capsys, monkeypatch):
     """Runs the verb in the toys' folder, expects status 2, and gives its message."""
     monkeypatch.chdir(toys)
-    monkeypatch.setattr("msr_server._command._log_to_stderr", lambda: None)
+    monkeypatch.setattr("msr_server._command.serve.start_logging", lambda *_: None)
 
     def run(*arguments):
         try:
@@ -75,7 +75,9 @@ def test_a_folder_gives_its_name_to_its_model(toys, tmp_path):
         ("plain.toml say.toml --set lanes.gpu.threads=2", "lanes.main"),
         ("plain.toml --set stages.eko.max_batch=2", "names no stage; choices: echo"),
         ("plain.toml --set max_batch", "KEY=VALUE"),
-        ("plain.toml --set terminals={video='echo:text'}", "no route serves its terminals (video)"),
+        ("plain.toml --otlp localhost:4318", "like http://localhost:4318"),
+        ("plain.toml --otlp=", "like http://localhost:4318"),
+        ("plain.toml --log-level loud", "invalid choice"),
         ("plain.toml --port 0 --set lanes.main.device=cuda:99", "cuda:99"),
         ("plain.toml --port 70000", "from 0 to 65535"),
         ("plain.toml --api-key=", "not empty"),
@@ -96,8 +98,10 @@ def test_a_mistake_at_startup_gets_a_message_and_status_2(fails, arguments, caus
 def test_beyond_loopback_the_command_needs_a_key_or_leave_to_have_none(fails, monkeypatch):
     served, listener = [], mock.MagicMock()
     listener.__enter__().getsockname.return_value = ("0.0.0.0", 8000)
-    monkeypatch.setattr("msr_server._command._listen", lambda *_: listener)
-    monkeypatch.setattr("msr_server._command._serve_here", lambda launch, *_: served.append(launch.api_key))
+    monkeypatch.setattr("msr_server._command.serve._listen", lambda *_: listener)
+    monkeypatch.setattr(
+        "msr_server._command.serve._serve_here", lambda launch, *_: served.append(launch.api_key)
+    )
     assert "--no-key" in fails("plain.toml", "--host=0.0.0.0")
     for option in ("--no-key", "--api-key=k"):
         assert msr_server.msr_commands()["serve"](["plain.toml", "--host=0.0.0.0", option]) == 0

@@ -13,7 +13,8 @@ import pytest
 from odd_requests import form, wav
 
 import msr_framework as msr
-from msr_server import _errors, _json, _limits
+from msr_server import _errors, _limits
+from msr_server._requests import parsing
 
 CHAT, RESPONSES, HEAR = "/v1/chat/completions", "/v1/responses", "/v1/audio/transcriptions"
 HELLO = {"role": "user", "content": "hello"}
@@ -61,14 +62,14 @@ def test_responses_has_the_same_limits(server):
 def test_only_what_lies_outside_strings_is_counted_wherever_the_text_is_cut(monkeypatch):
     rng = random.Random(0)
     for _ in range(300):
-        monkeypatch.setattr(_json, "_PIECE_BYTES", rng.randint(1, 9))
+        monkeypatch.setattr(parsing, "_PIECE_BYTES", rng.randint(1, 9))
         texts = ["".join(rng.choices('\\\\"",[{]é', k=rng.randrange(12))) for _ in range(rng.randint(1, 6))]
-        assert _json.parse(json.dumps(texts), len(texts)) == texts
+        assert parsing.parse(json.dumps(texts), len(texts)) == texts
         with pytest.raises(msr.Refused, match="values"):
-            _json.parse(json.dumps(texts), len(texts) - 1)
+            parsing.parse(json.dumps(texts), len(texts) - 1)
 
 
-@pytest.mark.parametrize("slow", ["msr_server._schema.parse", "msr_framework.Audio.load"])
+@pytest.mark.parametrize("slow", ["msr_server._requests.body.parse", "msr_framework.Audio.load"])
 def test_the_server_answers_others_while_it_reads_a_request(server, media, monkeypatch, slow):
     begun, go_on = threading.Event(), threading.Event()
 
@@ -94,7 +95,7 @@ def test_pictures_are_measured_before_any_is_decoded(agent_server, media, monkey
 
 
 def test_base64_in_lines_is_read_across_pieces(server, media, monkeypatch):
-    monkeypatch.setattr("msr_server._uploads._PIECE_CHARACTERS", 101)
+    monkeypatch.setattr("msr_server._requests.media._PIECE_CHARACTERS", 101)
     part = {"type": "input_audio", "input_audio": {"data": base64.encodebytes(media.wav(2)).decode()}}
     assert server.chat([part]).choices[0].message.content == "2.0 seconds of sound"
 
@@ -145,10 +146,12 @@ def test_health_names_a_stuck_stage_until_its_call_returns(start, eventually, mo
 
 @pytest.mark.slow
 def test_no_input_gives_a_500(start):
-    server = start("omni", "say", "timed")
+    server = start("omni", "say", "timed", "kinds", "vectors")
+    names = {"chat": "omni", "vision": "omni", "speak": "say", "hear": "timed"}
     failures, statuses = odd_requests.try_all(
-        server.port, 1500, chat="omni", vision="omni", speak="say", hear="timed"
+        server.port, 2500, **names, embed="vectors", rerank="vectors", run=["kinds", "timed", "say"]
     )
     assert failures == []
-    for route in (CHAT, RESPONSES, HEAR, "/v1/audio/translations", "/v1/audio/speech"):
-        assert statuses[route][200] > 10 and statuses[route][400] > 10
+    audio = (HEAR, "/v1/audio/translations", "/v1/audio/speech")
+    for route in (CHAT, RESPONSES, *audio, "/v1/embeddings", "/v1/rerank", "/v1/run/kinds", "/v1/run/timed"):
+        assert statuses[route][200] > 10 and statuses[route][400] > 10, route

@@ -20,17 +20,15 @@ def test_each_topology_is_a_model_that_lists_its_routes(server):
         for model in server.client.models.list()
     }
     assert routes == {
-        "omni": [CHAT, "/v1/responses", "/v1/audio/transcriptions"],
-        "plain": [CHAT, "/v1/responses"],
-        "say": ["/v1/audio/speech"],
-        "hear": ["/v1/audio/transcriptions"],
+        "omni": [CHAT, "/v1/responses", "/v1/audio/transcriptions", "/v1/run"],
+        "plain": [CHAT, "/v1/responses", "/v1/run"],
+        "say": ["/v1/audio/speech", "/v1/run"],
+        "hear": ["/v1/audio/transcriptions", "/v1/run"],
     }
     assert server.client.models.retrieve("say").msr["stages"]["tone"]["runner"] == "toy.tone"
 
 
-@pytest.mark.parametrize(
-    ("path", "status"), [("/v1/embeddings", 404), ("/docs", 404), ("/openapi.json", 404), (CHAT, 405)]
-)
+@pytest.mark.parametrize(("path", "status"), [("/v1/files", 404), ("/docs", 404), (CHAT, 405)])
 def test_other_paths_and_methods_get_openais_error_shape(server, path, status):
     answer = server.fetch(path)
     assert answer.status == status
@@ -161,8 +159,16 @@ def test_metrics_count_outcomes_by_stage_and_time_the_first_chunks(start):
 
 def test_with_a_key_every_v1_route_and_the_metrics_need_it(start):
     server = start("omni", api_key="secret")
-    posts = [(path, {}) for path in (CHAT, "/v1/audio/speech", "/v1/audio/transcriptions")]
-    for path, body in [*posts, ("/v1/models", None), ("/v1/models/omni", None), ("/metrics", None)]:
+    posts = [
+        CHAT,
+        "/v1/audio/speech",
+        "/v1/audio/transcriptions",
+        "/v1/run/omni",
+        "/v1/embeddings",
+        "/v1/rerank",
+    ]
+    gets = ["/v1/models", "/v1/models/omni", "/openapi.json", "/metrics"]
+    for path, body in (dict.fromkeys(posts, b"{}") | dict.fromkeys(gets)).items():
         for wrong in ("", "Bearer", "Bearer secre", "Bearer secrets", "Basic secret", "Bearer sécret"):
             answer = server.fetch(path, body, {"Authorization": wrong} if wrong else {})
             assert (answer.status, json.loads(answer.body)["error"]["code"]) == (401, "invalid_api_key")

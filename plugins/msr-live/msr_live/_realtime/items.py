@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from msr_live._messages import Message, ToolCall, new_id
 from msr_live._realtime.errors import BadEvent
-from msr_live._realtime.schema import Fields, path
+from msr_live._realtime.schema import Fields
+from msr_server.routing import param_path
 
 
 class _Item(Fields):
@@ -52,18 +53,18 @@ def read_item(given: dict[str, Any], *within: str | int) -> tuple[Message, str |
         case "message" | None:
             item = _Message.read(given, *within)
         case _:
-            param = path(*within, "type")
+            param = param_path(*within, "type")
             raise BadEvent(f"'{param}' must be message, function_call or function_call_output", param)
     for index, part in enumerate(item.content):
         # A spoken item that is sent back may have neither sound nor words.
         if part.type.endswith("text") and part.text is None:
-            param = path(*within, "content", index, "text")
+            param = param_path(*within, "content", index, "text")
             raise BadEvent(f"'{param}' is required", param, "missing_required_parameter")
     words = [text for part in item.content if (text := part.text or part.transcript)]
     sounds = [part.audio for part in item.content if part.audio and not part.transcript]
     if sounds and (item.role != "user" or len(item.content) > 1):
         why = "audio without its transcript must be the only part of a user's message"
-        raise BadEvent(why, path(*within, "content"))
+        raise BadEvent(why, param_path(*within, "content"))
     return Message(item.role, "\n".join(words), id=item.id or new_id()), next(iter(sounds), None)
 
 

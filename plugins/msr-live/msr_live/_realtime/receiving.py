@@ -15,6 +15,7 @@ from msr_live._realtime.response import Asked
 from msr_live._realtime.sending import Translator
 from msr_live._realtime.talk import Talk
 from msr_live._settings import can_reply
+from msr_server.routing import param_path
 
 
 class Receiver:
@@ -125,5 +126,5 @@ class Receiver:
             unheard = recording is not None
         if unheard:
             why = "a response's input cannot hold audio until it is an item with a transcript"
-            raise BadEvent(why, schema.path(*within), "unsupported")
+            raise BadEvent(why, param_path(*within), "unsupported")
         return message

@@ -1,53 +1,26 @@
-"""What clients may send. A parameter is honoured if it can be, accepted if it is a hint, or else refused."""
+"""What clients may send, read by the same rules as the server's bodies."""
 
-import reprlib
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import BeforeValidator, Field
 
 from msr_live._realtime.errors import BadEvent
+from msr_server.routing import ApiError, Body
+
+#: The socket's names for the server's codes.
+_CODES = {"unsupported_parameter": "unknown_parameter", "array_above_max_length": "invalid_value"}
 
 
-class Fields(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(strict=True, extra="forbid", frozen=True)
-
-    #: Accepted and unused, since the answer is right without them.
-    hints: ClassVar[tuple[str, ...]] = ()
-    #: Null switches these off. For any other parameter it means the default.
-    nullable: ClassVar[tuple[str, ...]] = ()
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _without_hints(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        said = (key for key in given if given[key] is not None or key in cls.nullable)
-        return {key: given[key] for key in said if key not in cls.hints}
-
+class Fields(Body):
     @classmethod
     def read(cls, given: Any, *within: str | int) -> Self:
         """`within` is the path to `given` in the client's event."""
         try:
-            return cls.model_validate(given)
-        except pydantic.ValidationError as error:
-            fault = error.errors(include_url=False)[0]
-        param = path(*within, *fault["loc"])
-        match fault["type"]:
-            case "missing":
-                raise BadEvent(f"'{param}' is required", param, "missing_required_parameter")
-            case "extra_forbidden":
-                raise BadEvent(f"'{param}' is not supported", param, "unknown_parameter")
-            case "model_type":
-                rule = "it must be an object"
-            case _:
-                rule = fault["msg"].removeprefix("Value error, ")
-        raise BadEvent(f"'{param}' cannot be {reprlib.repr(fault['input'])}: {rule}", param)
-
-
-def path(*steps: str | int) -> str:
-    """As OpenAI writes it: item.content[0].text."""
-    return "".join(f"[{step}]" if type(step) is int else f".{step}" for step in steps)[1:200]
+            return cls.from_values(given, *within)
+        except ApiError as error:
+            code = error.code or "invalid_value"
+            raise BadEvent(str(error), error.param, _CODES.get(code, code)) from None
 
 
 def _voice_name(voice: Any) -> Any:

@@ -1,0 +1,1 @@
+"""`msr serve`: the process around the application."""

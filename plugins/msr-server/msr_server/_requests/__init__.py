@@ -1,0 +1,1 @@
+"""What every request passes through, whatever its route. `routing` has the public names."""

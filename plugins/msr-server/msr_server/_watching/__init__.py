@@ -1,0 +1,1 @@
+"""What an operator sees: health, metrics, the log and spans."""

@@ -37,7 +37,7 @@ async function* events(path, body, signal) {
     for (const block of blocks.filter((text) => text !== "data: [DONE]")) {
       const event = JSON.parse(block.slice("data: ".length));
       if (event.error) throw new ServerError(event.error, event.error.type === "server_error" ? 500 : 400);
-      whole ||= Boolean(event.msr?.timings);
+      whole ||= Boolean(event.msr?.timings ?? event.timings);
       signal.throwIfAborted();
       yield event;
     }
@@ -71,6 +71,21 @@ export async function* transcription(model, file, signal) {
   const form = new FormData();
   Object.entries({ model: model.id, file, stream: true, msr_details: true }).forEach((field) => form.append(...field));
   for await (const { delta, msr } of events("audio/transcriptions", form, signal)) yield { transcript: delta, msr };
+}
+
+/** Gives each `terminal` and `chunk`, and last the response, which has `ok`. */
+export async function* run({ id, topology }, form, signal) {
+  const path = `run/${encodeURIComponent(id)}`;
+  // A topology's own field of that name leaves no way to ask for a stream.
+  if (!Object.hasOwn(topology.run.fields, "stream")) {
+    form.append("stream", true);
+    return yield* events(path, form, signal);
+  }
+  const { outputs, ...response } = await (await call(path, { method: "POST", body: form, signal })).json();
+  for (const [terminal, value] of Object.entries(outputs).filter(([, value]) => value !== null)) {
+    for (const chunk of topology.run.terminals[terminal].list ? value : [value]) yield { terminal, chunk };
+  }
+  yield response;
 }
 
 /** The socket of /v1/realtime. It stays open until `signal` aborts, which the caller has it do after `onLost`. */

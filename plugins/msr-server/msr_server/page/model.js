@@ -2,7 +2,11 @@
 import * as api from "./api.js";
 import { byId } from "./elements.js";
 
+// The terminals that a chat shows, or has no need to.
+const IN_A_CHAT = ["text", "audio", "transcript", "segments", "reasoning", "steps", "tool_calls"];
 let models = [];
+/** By model, whether the user has chosen the form. */
+const choices = new Map();
 
 /** `mode` is how the page uses it: for chat, speech or transcription. */
 function describe({ id, msr: topology, voices = [] }) {
@@ -16,6 +20,9 @@ function describe({ id, msr: topology, voices = [] }) {
     voices,
     limits,
     mode,
+    /** Whether it can be used in the chat at all, and whether that shows all that it gives. */
+    chats: serves("chat/completions") || mode !== "chat",
+    fitsChat: Object.keys(terminals).every((name) => IN_A_CHAT.includes(name)),
     transcribes,
     remembers: Boolean(fields.messages && terminals.text),
     speaks: Boolean(terminals.audio),
@@ -28,6 +35,8 @@ function describe({ id, msr: topology, voices = [] }) {
 
 /** Nothing until the server has listed them. */
 export const chosen = () => models[byId("model").selectedIndex];
+export const isInForm = (model = chosen()) => Boolean(model) && (!model.chats || (choices.get(model.id) ?? !model.fitsChat));
+export const chooseView = (asForm) => choices.set(chosen().id, asForm);
 export const isToSpeak = (model) => model.speaks && (model.mode === "speech" || byId("speak").checked);
 /** Nothing for the default, which a topology without the field `speech` has too. */
 export const voiceOf = (model) => model.voices.slice(1).find((name) => name === byId("voice").value);

@@ -3,10 +3,10 @@ import { byId, element } from "./elements.js";
 
 const GUTTER = 40;
 const REASONS = { off: "not on the route", skipped: "skipped", unknown: "no output seen" };
-const owner = (end) => end.split(":")[0];
-const duration = (s) => (s < 1 ? `${Math.round(s * 1000)} ms` : `${s.toFixed(2)} s`);
+export const owner = (end) => end.split(":")[0];
+export const duration = (s) => (s < 1 ? `${Math.round(s * 1000)} ms` : `${s.toFixed(2)} s`);
 // An input or a terminal has one source or a list of them. A constant has none.
-const listed = (sources) => [sources ?? []].flat();
+export const listed = (sources) => [sources ?? []].flat();
 const short = (source) => source.replace(/^request:/, "");
 const sourcesOf = ({ inputs, conditions }) =>
   [...Object.values(inputs), ...Object.values(conditions).map(({ from }) => from)].flatMap(listed);
@@ -47,16 +47,17 @@ export class Progress {
     this.#draw();
   }
 
-  /** Takes the server's `msr`: the route at the start, and at the end also what was skipped and the timings. */
+  /** Takes what the server tells: in a chat the route, and at the end what was skipped and the timings. */
   report({ route, skipped, timings }) {
     this.#route = route;
     if (!timings) return this.#draw();
     if (shown !== this) return;
     // A stage that is only called or used is on no route, and has run if it, or its user, was busy.
     const hasRun = (id) => id in timings.busy || Object.keys(timings.busy).some((other) => this.#topology.stages[other].uses === id);
-    const state = (id) => (skipped.includes(id) ? "skipped" : route.stages.includes(id) || hasRun(id) ? "on" : "off");
+    const state = (id) => (skipped.includes(id) ? "skipped" : route?.stages.includes(id) || hasRun(id) ? "on" : "off");
     drawStages(this.#topology, state, route, timings.busy);
     drawTimings([["Queued", timings.queued], ...firstRows(timings.first_chunk), ["Done", timings.total]], "from the request's start");
+    drawShares(timings);
   }
 
   /** The request is made anew. */
@@ -198,4 +199,27 @@ function drawTimings(rows, since) {
   });
   byId("timings").replaceChildren(...cells);
   byId("since").textContent = since;
+  byId("spent").hidden = true;
+}
+
+/** Each bar begins where the one above ends, since together they are the request's whole time. */
+function drawShares({ stages, outside, total }) {
+  const rows = Object.entries(stages).sort(([, a], [, b]) => a.start - b.start);
+  if (outside > 0.01 * total) rows.push(["in no stage", { wait: outside, work: 0 }]);
+  const piece = (kind, seconds) => {
+    const node = element("i", kind);
+    node.style.width = `${(100 * seconds) / total}%`;
+    return node;
+  };
+  let before = 0;
+  const lines = rows.map(([id, { wait, work, held }]) => {
+    const bar = element("div", "", piece("", before), piece("wait", wait), piece("work", work));
+    before += wait + work;
+    const note = held > 0.01 * total ? [element("small", "", `held back ${duration(held)}`)] : [];
+    const name = Object.assign(element("th", "", id, ...note), { scope: "row" });
+    return element("tr", "", name, element("td", "share", bar), element("td", "", duration(wait)), element("td", "", duration(work)));
+  });
+  const heads = ["", "", "waited", "worked"].map((name) => element(name ? "th" : "td", name, name));
+  byId("shares").replaceChildren(element("tr", "", ...heads), ...lines);
+  byId("spent").hidden = false;
 }

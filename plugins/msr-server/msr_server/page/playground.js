@@ -2,10 +2,11 @@
 import { ask, catchUp } from "./ask.js";
 import * as draft from "./draft.js";
 import { byId, copy, setText } from "./elements.js";
+import * as form from "./form.js";
 import * as handsFree from "./handsfree.js";
 import * as history from "./history.js";
 import * as log from "./log.js";
-import { chosen, isToSpeak, listVoices, loadModels } from "./model.js";
+import { chooseView, chosen, isInForm, isToSpeak, listVoices, loadModels } from "./model.js";
 import { clearFailure, keyWorks, needsKey, showFailure } from "./notice.js";
 import { showModel } from "./panel.js";
 import * as sound from "./sound.js";
@@ -24,6 +25,15 @@ let microphoneIsOpening = false;
 function show() {
   const [model, talk] = [chosen(), handsFree.talk()];
   if (!model) return;
+  const asForm = isInForm();
+  document.body.classList.toggle("in-form", asForm);
+  for (const id of ["form", "outputs"]) byId(id).hidden = !asForm;
+  for (const id of ["log", "composer", "copy", "clear"]) byId(id).hidden = asForm;
+  byId("views").hidden = !model.chats;
+  [byId("as-chat").ariaPressed, byId("as-form").ariaPressed] = [!asForm, asForm];
+  // Not `disabled`, which would take the keyboard's place in the page away.
+  byId("run").ariaDisabled = Boolean(running);
+  byId("stop-run").disabled = !running;
   log.draw(history.given(model, Boolean(talk)), playAgain);
   byId("prompt").placeholder = byId("log").dataset.hint = HINTS[model.mode];
   byId("prompt").disabled = model.mode === "transcription";
@@ -38,7 +48,7 @@ function show() {
   byId("file").accept = [model.recordings && "audio/*", model.pictures && "image/*,.heic,.heif"].filter(Boolean).join();
   byId("file").multiple = model.pictures > 1;
   byId("speak-label").hidden = model.mode !== "chat" || !model.speaks;
-  byId("voice-label").hidden = !isToSpeak(model) || model.voices.length < 2;
+  byId("voice-label").hidden = asForm || !isToSpeak(model) || model.voices.length < 2;
   byId("send").disabled = Boolean(running);
   byId("stop").disabled = !running && !endRecording && !sound.isPlaying() && (talk?.state ?? "listening") === "listening";
   setText(byId("stop"), endRecording ? "Cancel" : "Stop");
@@ -72,8 +82,11 @@ async function stoppable(work) {
 async function start() {
   const kept = await loadModels();
   keyWorks();
-  if (!kept) chooseModel();
-  byId("prompt").focus();
+  if (kept) form.draw(chosen(), action);
+  else await chooseModel();
+  show();
+  if (isInForm()) form.focus();
+  else byId("prompt").focus();
 }
 
 /** The chat, the draft and an answer that is on its way all stay. */
@@ -82,6 +95,28 @@ function chooseModel() {
   handsFree.end();
   listVoices();
   showModel(chosen());
+  form.draw(chosen(), action);
+  return closeHiddenMicrophones();
+}
+
+function changeView(asForm) {
+  chooseView(asForm);
+  clearFailure();
+  handsFree.end();
+  return closeHiddenMicrophones();
+}
+
+/** No microphone stays open behind a button that is out of sight. What it has heard is kept. */
+async function closeHiddenMicrophones() {
+  if (endRecording && isInForm()) draft.attachRecording(await finishRecording());
+  await form.finishRecordings();
+}
+
+async function run() {
+  if (needsKey()) await start();
+  if (running || !isInForm()) return;
+  clearFailure();
+  await stoppable((signal) => form.run(chosen(), signal));
 }
 
 function newChat() {
@@ -169,11 +204,12 @@ function noteHeard() {
 }
 
 /** `files` is a live list, which the browser empties once the event is over. */
-async function attach([...files]) {
+async function attach([...files], target) {
   if (!files.length) return;
   if (!chosen()) await start();
   clearFailure();
-  await draft.attach(files, chosen());
+  if (isInForm()) form.attach(files, target);
+  else await draft.attach(files, chosen());
 }
 
 function copyChat() {
@@ -182,6 +218,18 @@ function copyChat() {
 }
 
 byId("composer").onsubmit = action(send, send);
+byId("form").onsubmit = action(run, run);
+byId("form").onkeydown = (event) => {
+  if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+  event.preventDefault();
+  action(run, run)();
+};
+byId("stop-run").onclick = () => {
+  stop();
+  byId("run").focus();
+};
+byId("as-chat").onclick = action(() => changeView(false));
+byId("as-form").onclick = action(() => changeView(true));
 byId("unlock").onsubmit = action(start, start);
 byId("model").onchange = action(chooseModel);
 byId("clear").onclick = action(newChat);
@@ -203,14 +251,14 @@ byId("prompt").onkeydown = (event) => {
   action(send, send)();
 };
 document.addEventListener("keydown", ({ key }) => key === "Escape" && stopOrCancel());
-document.addEventListener("paste", action(({ clipboardData }) => attach(clipboardData.files)));
+document.addEventListener("paste", action(({ clipboardData, target }) => attach(clipboardData.files, target)));
 // Left alone, the browser would open a dropped file in place of the page.
 for (const type of ["dragover", "drop"]) {
   document.addEventListener(type, (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
 }
-document.addEventListener("drop", action(({ dataTransfer }) => attach(dataTransfer.files)));
-// The chat is kept nowhere else.
-addEventListener("beforeunload", (event) => (history.all().length || !draft.isEmpty()) && event.preventDefault());
+document.addEventListener("drop", action(({ dataTransfer, target }) => attach(dataTransfer.files, target)));
+// The chat and the forms are kept nowhere else.
+addEventListener("beforeunload", (event) => (history.all().length || !draft.isEmpty() || !form.isEmpty()) && event.preventDefault());
 history.events.addEventListener("change", show);
 sound.events.addEventListener("change", noteHeard);
 action(start, start)();

@@ -23,6 +23,7 @@ def test_a_typed_question_is_answered_aloud_with_its_route_and_timings(page):
     expect(page.locator("#timings dt")).to_have_text(["Queued", "First text", "First audio", "Done"])
     expect(page.locator("#stages .on b")).to_have_text(["echo", "tone"])
     expect(page.locator("#stages .off b")).to_have_text(["ears", "eyes"])
+    expect(page.locator("#shares th")).to_have_text(["waited", "worked", "echo", "tone"])
     assert page.evaluate("secondsPlayed") == pytest.approx(0.6)
     answer.get_by_role("button", name="Play again").click()
     assert page.evaluate("secondsPlayed") == pytest.approx(1.2)

@@ -15,16 +15,22 @@ CONTEXT = 4500
 
 class Heard(NamedTuple):
     text: str
-    segments: Annotated[list, msr.Kind("segments")]
+    segments: Annotated[list | None, msr.Kind("segments")]
 
 
 @msr.stage(pure=True)
 def ears(audio: msr.Audio, language: str = "", transcription: dict | None = None) -> Iterator[Heard]:
-    """A segment of one second for each second that begins with a sample that is not 0."""
+    """A segment of one second for each second that begins with a sample that is not 0.
+
+    Like Whisper, it gives segments only when it is asked for timestamps.
+    """
+    is_timed = (transcription or {}).get("timestamps")
     for second, sample in enumerate(audio.samples[:: audio.sample_rate].tolist()):
         if sample:
             text = "..." if sample < 0 else f" Point #{second}# " + "word " * round(20 * sample)
-            yield Heard(text, [{"start": float(second), "end": second + 1.0, "text": text}])
+            yield Heard(
+                text, [{"start": float(second), "end": second + 1.0, "text": text}] if is_timed else None
+            )
 
 
 @msr.stage(pure=True)

@@ -18,6 +18,7 @@ export function output(name, topology) {
   Object.assign(node, { ariaLabel: name, ariaBusy: true });
   node.dataset.terminal = name;
   const add = (chunk) => {
+    if (chunk === "" && !itemised && kind === "text") return;
     if (empty.parentNode) {
       empty.replaceWith(view.node);
       const copier = button(() => copy(view.text(), copier), "Copy");

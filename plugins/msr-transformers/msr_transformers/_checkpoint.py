@@ -1,5 +1,8 @@
 """A checkpoint's files, and transformers' model of them. No code or pickle among them is ever opened."""
 
+import contextlib
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,7 @@ import torch
 import msr_framework as msr
 import msr_kernels
 from msr_framework.modeling import Tensors, own_weights, read_config
+from msr_transformers import _detr
 
 #: They are named in full, since a glob's `*` would also reach the exports in a repository's folders.
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
@@ -70,7 +74,6 @@ def open_model(ctx: msr.StageContext, folder: Path, task: Task) -> Any:
 
 def _built(folder: Path, task: Task) -> Any:
     import transformers
-    from transformers.utils.logging import EmptyTqdm, set_tqdm_hook
 
     config = _config(folder)
     tables = [getattr(transformers, name) for name in task.tables]
@@ -80,14 +83,13 @@ def _built(folder: Path, task: Task) -> Any:
     classes = classes if isinstance(classes, tuple | list) else [classes]
     cls = next((one for one in classes if one.__name__ in (config.architectures or ())), classes[0])
     tensors = Tensors(folder)
-    # Even a bar that is switched off would start a thread of tqdm's, which never ends.
-    hook = set_tqdm_hook(lambda make, args, kwargs: EmptyTqdm(*args, **kwargs))
-    try:
+    rename = _detr.renamed if _detr.without_timm(read_config(folder / "config.json")) else str
+    with _quietly():
         # Given tensors and no folder, transformers opens no pickle, adapter or code that lies there.
         model, report = cls.from_pretrained(
             None,
             config=config,
-            state_dict={name: tensors.stored(name) for name in tensors.names()},
+            state_dict={rename(name): tensors.stored(name) for name in tensors.names()},
             dtype=torch.float32,
             # Both are set, because config.json could name code on the hub for either.
             attn_implementation=None,
@@ -95,8 +97,6 @@ def _built(folder: Path, task: Task) -> Any:
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    finally:
-        set_tqdm_hook(hook)
     # transformers only warns of these, and goes on with random weights.
     unset = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     if lacking := sorted(name for name in unset if not any(part in name for part in task.unused)):
@@ -104,9 +104,28 @@ def _built(folder: Path, task: Task) -> Any:
             f"{folder} is not {task.name}, or is damaged: it lacks {len(lacking)} of the tensors that "
             f"config.json implies, or has them in another shape, such as {lacking[0]}"
         )
+    own = {re.sub(r"\d+", "", name) for name in model.state_dict()}
+    if spare := sorted(name for name in report["unexpected_keys"] if re.sub(r"\d+", "", name) in own):
+        raise ValueError(f"{folder} is damaged: it has more layers than config.json says, such as {spare[0]}")
     if (file := folder / GENERATION).is_file() and model.can_generate():
         model.generation_config = transformers.GenerationConfig.from_dict(read_config(file))
     return model.requires_grad_(False)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Without transformers' report on the weights, which is checked here, and without its progress bar."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    # Even a bar that is switched off would start a thread of tqdm's, which never ends.
+    hook = logging.set_tqdm_hook(lambda make, args, kwargs: logging.EmptyTqdm(*args, **kwargs))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(hook)
+        logging.set_verbosity(level)
 
 
 def _config(folder: Path) -> Any:
@@ -119,6 +138,8 @@ def _config(folder: Path) -> Any:
             f"transformers {transformers.__version__} has no {', '.join(foreign) or settings['model_type']}, "
             "and code that comes with a checkpoint is never run"
         )
+    if changed := _detr.without_timm(settings):
+        return transformers.AutoConfig.for_model(**changed)
     return transformers.AutoConfig.from_pretrained(folder, **_OFFLINE)
 
 
@@ -132,10 +153,12 @@ def open_tokenizer(folder: Path) -> Any:
 
 
 def open_image_processor(folder: Path) -> Any:
-    from transformers import AutoImageProcessor
+    # From the top of the package, some versions give it only if torchvision is installed.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     # Pillow's, so that results do not depend on whether torchvision is installed.
-    return AutoImageProcessor.from_pretrained(folder, backend="pil", **_OFFLINE)
+    with _quietly():
+        return AutoImageProcessor.from_pretrained(folder, backend="pil", **_OFFLINE)
 
 
 def open_feature_extractor(folder: Path) -> Any:

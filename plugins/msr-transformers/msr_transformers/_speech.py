@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import msr_framework as msr
@@ -95,7 +96,7 @@ class Transcriber(Batching):
     def run(self, batch: list[Piece]) -> list[tuple[str, bool]]:
         """Each window's words, and whether its decoder came to an end."""
         rate = self._extractor.sampling_rate
-        sounds = [piece.data.mono(rate).samples.numpy() for piece in batch]
+        sounds = [_resampled(piece.data, rate).numpy() for piece in batch]
         padding = {"padding": True} if self._pads else {}
         inputs = self._extractor(sounds, sampling_rate=rate, return_tensors="pt", **padding).to(
             self.ctx.device
@@ -111,9 +112,10 @@ class Transcriber(Batching):
     def _written(self, inputs: Any, seconds: float) -> list[tuple[str, bool]]:
         most = round(_TOKENS_A_SECOND * (seconds + 1))
         rows = self.model.generate(**inputs, max_new_tokens=most, max_length=None).cpu()
-        padding = self.model.generation_config.pad_token_id
+        stated = self.model.generation_config
+        ends = stated.pad_token_id, stated.eos_token_id
         return [
-            (self._tokenizer.decode(row, skip_special_tokens=True), len(row) < most or row[-1] == padding)
+            (self._tokenizer.decode(row, skip_special_tokens=True), len(row) < most or int(row[-1]) in ends)
             for row in rows
         ]
 
@@ -127,6 +129,12 @@ class Transcriber(Batching):
         if words := text.split():
             seat.emit("text", " " * bool(report["words"]) + " ".join(words))
             report["words"] += len(words)
+
+
+def _resampled(window: msr.Audio, rate: int) -> Tensor:
+    """To exactly its duration, which a resampler misses from some rates, so that a batch has one length."""
+    samples = window.mono(rate).samples
+    return F.pad(samples, (0, round(window.duration * rate) - len(samples)))
 
 
 def _windows(audio: msr.Audio) -> Iterator[msr.Audio]:

@@ -196,10 +196,13 @@ def test_bad_input_is_refused_at_once_and_also_from_another_stage(inputs, messag
         ({"config.json": {"num_hidden_layers": 1}}, "more layers than the 1"),
         ({"config.json": {"num_hidden_layers": 3}}, "has no tensor encoder.layer.2"),
         ({"config.json": {"num_hidden_layers": 3, "hidden_act": "silu"}}, "lacks 16 of the tensors"),
+        ({"config.json": {"num_hidden_layers": 1, "hidden_act": "silu"}}, "more layers than config.json"),
         ({"config.json": {"quantization_config": {"quant_method": "gptq"}}}, "is quantised"),
         ({"modules.json": [{"path": "", "type": "mine.Transformer"}]}, "mine.Transformer, and code"),
         ({"modules.json": [{"path": "../x", "type": "sentence_transformers.X"}]}, "outside the checkpoint"),
         ({"modules.json": [7]}, "modules.json is cut off or damaged"),
+        ({"sentence_bert_config.json": {"query_length": 32}}, "sets query_length"),
+        ({"sentence_xlnet_config.json": {"modality_config": {"message": {}}}}, "into a chat template"),
         (modules("Router"), "its modules are Transformer, Pooling, Router"),
         (modules(pooling_mode="median"), "pooling_mode is median"),
     ],
@@ -238,6 +241,20 @@ with msr.Engine.load("embed", overrides={{"stages.embed.artifact": {str(bert)!r}
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.slow
+def test_the_default_model_gives_transformers_vectors(reference):
+    model = reference("sentence-transformers/all-MiniLM-L6-v2")
+    # The last is longer than the 128 tokens at which this model's tokenizer.json would cut it.
+    texts = [
+        "A dog barks.",
+        "Interest rates fell in Zürich!",
+        "The tide is out. " * 30 + "Bake a cake. " * 20,
+    ]
+    wanted = F.normalize(torch.stack([model(text).last_hidden_state[0].mean(0) for text in texts]))
+    with msr.Engine.load("embed") as engine:
+        assert (engine.generate(texts=texts).embeddings * wanted).sum(1).min() > 0.995
 
 
 @pytest.mark.parametrize("kind", ["bert", "mpnet"])

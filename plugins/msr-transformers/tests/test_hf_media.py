@@ -4,16 +4,18 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import msr_framework as msr
 from msr_framework import testing
+from msr_transformers import _detr
 
 NAMES = ["cat", "dog", "cup", "kite"]
 MASKED = {"feat_extract_norm": "layer", "do_stable_layer_norm": True}
 
 
 def pipeline(task, folder):
-    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
     run = transformers.pipeline(task, str(folder), image_processor=processor, device="cpu")
     return lambda picture, **options: run(Image.fromarray(picture.numpy()), **options)
 
@@ -61,6 +63,23 @@ def test_objects_are_the_pipelines_best_first_and_each_has_its_crop(detector, st
             }
             left, top, right, bottom = found["box"]
             assert crop.numel() and torch.equal(crop, picture[top:bottom, left:right])
+
+
+def test_detr_gets_transformers_resnet_in_place_of_timms():
+    published = {"model_type": "detr", "backbone": "resnet50", "dilation": False}
+    with torch.device("meta"):
+        model = transformers.DetrForObjectDetection(
+            transformers.AutoConfig.for_model(**_detr.without_timm(published))
+        )
+    names = ["conv1.weight", "bn1.running_var", "layer3.5.bn2.bias", "layer4.0.downsample.0.weight"]
+    shapes = [model.state_dict()[_detr.renamed(f"model.backbone.model.{name}")].shape for name in names]
+    assert shapes == [(64, 3, 7, 7), (64,), (256,), (2048, 1024, 1, 1)]
+    for other in (
+        {"dilation": True},
+        {"backbone": "resnext50"},
+        {"backbone_config": {"model_type": "resnet"}},
+    ):
+        assert _detr.without_timm(published | other) is None
 
 
 def test_no_objects_are_empty_lists_and_a_sliver_is_refused(detector, stage, pictures):
@@ -112,6 +131,8 @@ def test_what_a_recogniser_cannot_honour_is_refused(checkpoint, stage, sounds):
     assert transcriber.run({"audio": sounds[0], **neutral}).values == plain
     for samples in (torch.zeros(16000), torch.ones(10), torch.zeros(0)):
         assert transcriber.run({"audio": msr.Audio(samples, 16000)}).values["text"] == ""
+    odd = [{"audio": msr.Audio(sounds[0].samples[: 2 * rate], rate)} for rate in (1, 7, 7999)]
+    assert [it.diagnostics["audio_seconds"] for it in transcriber.run_many(odd)] == [2, 2, 2]
     for inputs, message in (
         ({"language": "de"}, "cannot be set to the language 'de'"),
         ({"transcription": {"timestamps": "word"}}, "cannot honour transcription.timestamps"),

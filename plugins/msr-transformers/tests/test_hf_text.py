@@ -1,6 +1,9 @@
 """The reranker, the classifier, the tagger and the rewriter on seeded weights, against transformers."""
 
+import json
+
 import pytest
+import sentencepiece
 import torch
 import transformers
 
@@ -78,6 +81,7 @@ def test_the_topology_scores_one_text_or_a_list(reranker, texts):
 )
 def test_labels_and_scores_are_the_pipelines(kind, problem, checkpoint, stage, texts):
     folder = checkpoint(kind, SEQUENCE, labels=["red", "green", "blue"], problem_type=problem)
+    texts = [*texts, f"{texts[0][:-4]} [SEP]"]
     pipeline = transformers.pipeline("text-classification", str(folder), top_k=None, device="cpu")
     outcomes = stage("classify_text", folder, precision="fp32").run_many([{"text": text} for text in texts])
     for outcome, wanted in zip(outcomes, pipeline(texts), strict=True):
@@ -168,6 +172,26 @@ def test_a_rewrite_is_transformers_with_the_checkpoints_search(
             "stop_reason": reason,
         }
         assert outcome.diagnostics == usage
+
+
+def test_marians_own_tokenizer_is_read(checkpoint, changed, stage, reference, texts):
+    folder = changed(checkpoint("marian", SEQ2SEQ, tie_word_embeddings=False), {"tokenizer.json": None})
+    (folder / "tokenizer_config.json").unlink()
+    with (file := folder / "source.spm").open("wb") as writer:
+        options = {"vocab_size": 40, "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(texts), model_writer=writer, **options
+        )
+    pieces = map(sentencepiece.SentencePieceProcessor(str(file)).id_to_piece, range(3, 40))
+    names = ["<unk>", "<pad>", "</s>", *pieces, *(f"\u2581x{n}" for n in range(60))]
+    (folder / "vocab.json").write_text(json.dumps({name: n for n, name in enumerate(names)}))
+    transformers.MarianTokenizer(str(file), str(file), str(folder / "vocab.json")).save_pretrained(folder)
+    theirs, texts = reference(folder, SEQ2SEQ), texts[:2]
+    rows = [
+        theirs.model.generate(**theirs.tokenizer(it, return_tensors="pt"), max_length=6)[0] for it in texts
+    ]
+    found = values(stage("rewrite", folder, precision="fp32", max_new_tokens=5), "text", texts)
+    assert all(found) and found == theirs.tokenizer.batch_decode(rows, skip_special_tokens=True)
 
 
 def test_a_text_too_long_to_rewrite_is_refused_unless_it_may_be_cut(checkpoint, stage, texts):

@@ -10,7 +10,12 @@ import msr_framework as msr
 from msr_transformers._batching import Piece, Work
 from msr_transformers._checkpoint import TOKENIZER, Task
 from msr_transformers._labels import emit_labels, label_names, scores_of
-from msr_transformers._text.pooling import fetch_modules, optional_settings
+from msr_transformers._text.pooling import (
+    ENCODER_SETTINGS,
+    encoder_settings,
+    fetch_modules,
+    optional_settings,
+)
 from msr_transformers._text.stage import TextStage, mean_of
 from msr_transformers._text.tokens import Text
 
@@ -18,7 +23,7 @@ _TASK = Task(
     "a classifier of texts",
     ("ForSequenceClassification",),
     ("MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",),
-    TOKENIZER,
+    (*TOKENIZER, ENCODER_SETTINGS),
 )
 
 
@@ -47,7 +52,8 @@ class Rerank(TextStage):
         return super().fetch(ctx)
 
     def __init__(self, ctx: msr.StageContext) -> None:
-        super().__init__(ctx, folder := self.fetch(ctx))
+        folder = self.fetch(ctx)
+        super().__init__(ctx, folder, encoder_settings(folder).get("max_seq_length"))
         if (count := len(label_names(self.settings))) != 1:
             raise ValueError(f"a reranker gives one score, and this checkpoint gives {count}")
         own = optional_settings(folder)

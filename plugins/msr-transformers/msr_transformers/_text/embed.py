@@ -11,11 +11,10 @@ from torch import Tensor
 import msr_framework as msr
 from msr_transformers import _checkpoint
 from msr_transformers._batching import Piece, Work
-from msr_transformers._text.pooling import Module, Pooling, check_modules, fetch_modules, optional_settings
+from msr_transformers._text import pooling
 from msr_transformers._text.stage import TextStage, mean_of
 from msr_transformers._text.tokens import Text
 
-_ENCODER_SETTINGS = "sentence_bert_config.json"
 #: What checkpoints call the prompt for the texts that are searched.
 _DOCUMENT = ("document", "passage", "corpus")
 
@@ -27,28 +26,28 @@ class Embed(TextStage):
         "an encoder of text",
         ("",),
         ("MODEL_FOR_TEXT_ENCODING_MAPPING", "MODEL_MAPPING"),
-        (*_checkpoint.TOKENIZER, _ENCODER_SETTINGS),
+        (*_checkpoint.TOKENIZER, pooling.ENCODER_SETTINGS),
         unused=("pooler.",),
     )
 
     @classmethod
     def fetch(cls, ctx: msr.StageContext) -> Path:
-        return cls._fetch_encoder(ctx, fetch_modules(ctx)[1])
+        return cls._fetch_encoder(ctx, pooling.fetch_modules(ctx)[1])
 
     @classmethod
-    def _fetch_encoder(cls, ctx: msr.StageContext, modules: Sequence[Module]) -> Path:
-        check_modules(modules)
+    def _fetch_encoder(cls, ctx: msr.StageContext, modules: Sequence[pooling.Module]) -> Path:
+        pooling.check_modules(modules)
         return _checkpoint.fetch(ctx, cls.task, modules[0].path if modules else "")
 
     def __init__(self, ctx: msr.StageContext) -> None:
-        root, modules = fetch_modules(ctx)
+        root, modules = pooling.fetch_modules(ctx)
         folder = self._fetch_encoder(ctx, modules)
-        own, encoders = optional_settings(root), optional_settings(folder, _ENCODER_SETTINGS)
+        own, encoders = pooling.optional_settings(root), pooling.encoder_settings(folder)
         super().__init__(ctx, folder, encoders.get("max_seq_length"))
         self._lowers = encoders.get("do_lower_case", False)
         is_causal = any(name.endswith("ForCausalLM") for name in self.settings.get("architectures") or ())
         default = "lasttoken" if is_causal and self.settings.get("is_causal", True) else "mean"
-        self._pooling = Pooling(root, modules, default, ctx.device)
+        self._pooling = pooling.Pooling(root, modules, default, ctx.device)
         prompts = {
             name: text for name, text in (own.get("prompts") or {}).items() if text
         } | ctx.config.prompts

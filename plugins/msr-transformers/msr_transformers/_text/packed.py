@@ -99,8 +99,6 @@ def runs_packed(settings: Mapping[str, Any]) -> bool:
 class Packed:
     """It never changes, so stages may share it."""
 
-    pads = False
-
     def __init__(
         self, folder: Path, settings: Mapping[str, Any], head: Head, device: torch.device, exact: bool
     ) -> None:
@@ -137,6 +135,10 @@ class Packed:
             files = [folder / "config.json", *folder.glob("*.safetensors*")]
             return msr_kernels.converted(folder, files, f"hf {self._head} int8", _VERSION, make)
         return {name: torch.as_tensor(part).to(self._device, self._dtype) for name, part in make().items()}
+
+    def shape_of(self, tokens: Tokens) -> int:
+        """Texts can share a batch if this is the same for them."""
+        return 0
 
     def __call__(self, batch: Sequence[Tokens]) -> Tensor:
         """In fp32, with a row for each token, or for each text."""

@@ -14,8 +14,6 @@ from msr_transformers._text.tokens import Tokens
 class Padded:
     """It is called as `Packed` is, and gives the same."""
 
-    pads = True
-
     def __init__(self, model: Any, head: Head) -> None:
         self._model, self._head = model, head
         config = model.config.get_text_config()
@@ -23,9 +21,14 @@ class Padded:
         self.positions = positions_of(model)
         #: None if it has no padding. A decoder that classifies needs that to find each text's last token.
         self.padding: int | None = getattr(config, "pad_token_id", None)
+        self._end = config.eos_token_id if head == "text" and config.is_encoder_decoder else None
         if head == "states" and model.config.is_encoder_decoder:
             self._model = model.get_encoder()
         self._options = {"use_cache": False} if getattr(config, "use_cache", False) else {}
+
+    def shape_of(self, tokens: Tokens) -> int:
+        """BART classifies by the last end token, and fails a batch unless its texts have equally many."""
+        return 0 if self._end is None else tokens.ids.count(self._end)
 
     def __call__(self, batch: Sequence[Tokens]) -> Tensor:
         def stacked(rows: list[Any], padding: int = 0) -> Tensor:

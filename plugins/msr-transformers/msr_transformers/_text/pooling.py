@@ -28,6 +28,13 @@ _MODES = {
 #: A file names its activation by a path to import, which is looked up here instead.
 _ACTIVATIONS = {cls.__name__: cls for cls in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.Sigmoid, nn.SiLU)}
 _OWN_SETTINGS = "config_sentence_transformers.json"
+#: Old checkpoints have their family's name in place of `bert`.
+ENCODER_SETTINGS = "sentence_*_config.json"
+#: Keys of that file which would change what the model reads.
+_UNSUPPORTED = (
+    *("config_args", "config_kwargs", "tokenizer_args", "processor_kwargs", "processing_kwargs"),
+    *("query_length", "document_length", "query_expansion"),
+)
 
 
 class Module(NamedTuple):
@@ -62,6 +69,18 @@ def optional_settings(folder: Path, name: str = _OWN_SETTINGS) -> dict[str, Any]
     return read_config(folder / name) if (folder / name).is_file() else {}
 
 
+def encoder_settings(folder: Path) -> dict[str, Any]:
+    """Those of the first module. One that cannot be honoured is refused."""
+    if (file := min(folder.glob(ENCODER_SETTINGS), default=None)) is None:
+        return {}
+    settings = read_config(file)
+    if key := next(filter(settings.get, _UNSUPPORTED), None):
+        raise ValueError(f"{file.name} sets {key}, which is not supported")
+    if "message" in settings.get("modality_config", ()):
+        raise ValueError(f"{file.name} has texts put into a chat template, which is not supported")
+    return settings
+
+
 def check_modules(modules: Sequence[Module]) -> None:
     kinds = [module.kind for module in modules]
     if kinds and (kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= _AFTER_POOLING.keys()):
@@ -90,8 +109,8 @@ class Pooling:
     def __call__(self, states: Tensor, batch: Sequence[Tokens]) -> Tensor:
         """`states` has a row for each token of the batch."""
         lengths = torch.tensor([len(tokens.ids) for tokens in batch])
-        skips = [tokens.own.start * (tokens.prompted and not self._counts_prompt) for tokens in batch]
-        starts, counts = lengths.cumsum(0) - lengths, lengths - torch.tensor(skips)
+        skips = [tokens.own.start if tokens.prompted and not self._counts_prompt else 0 for tokens in batch]
+        starts, counts = lengths.cumsum(0) - lengths, (lengths - torch.tensor(skips)).clamp_min(1)
         # For each token that counts: its text, and its place in that.
         owners, offsets = torch.repeat_interleave(counts), counts.cumsum(0) - counts
         places = torch.arange(len(owners)) + (lengths - counts - offsets)[owners]

@@ -84,6 +84,8 @@ class Rewrite:
         self._forces_end = stated.forced_eos_token_id is not None
         self._search = {"max_length": self._most + 1, "max_new_tokens": None, "num_return_sequences": 1}
         self._search |= {"num_beams": beams} if beams else {}
+        # A tokenizer's first call changes its settings, which two threads must not do at once.
+        self.read("a", {})
 
     def read(self, text: str, options: dict[str, Any]) -> tuple[list[int], int]:
         """Its tokens, and how many were cut off."""

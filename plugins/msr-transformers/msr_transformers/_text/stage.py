@@ -99,7 +99,7 @@ class TextStage(Batching):
                 code=TOO_LONG,
             )
         cut = self.vocabulary.pieces(encoding, text, self.limit, cutting or "start")
-        pieces = [Piece(tokens, len(tokens.ids)) for tokens in cut]
+        pieces = [Piece(tokens, len(tokens.ids), self.model.shape_of(tokens)) for tokens in cut]
         if (last := max(max(piece.data.ids) for piece in pieces)) >= self.model.words:
             name = self.vocabulary.tokenizer.id_to_token(last)
             raise msr.Refused(f"the text has the token {name!r}, which the model's weights lack")

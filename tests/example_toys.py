@@ -61,6 +61,28 @@ def writer(prompt: str) -> str:
     return prompt.upper()
 
 
+class Detected(NamedTuple):
+    objects: list[dict]
+    crops: list[msr.Image]
+
+
+@msr.stage(pure=True)
+def stripes(image: msr.Image) -> Detected:
+    """Each row of pixels that is not black."""
+    rows = [n for n, row in enumerate(image) if row.any()]
+    objects = [{"label": "stripe", "box": [0, n, image.shape[1], n + 1]} for n in rows]
+    return Detected(objects, [image[n : n + 1] for n in rows])
+
+
+class Classified(NamedTuple):
+    scores: list[dict]
+
+
+@msr.stage(pure=True)
+def shade(image: msr.Image) -> Classified:
+    return Classified([{"label": "light" if image.max() > 127 else "dark", "score": int(image.max())}])
+
+
 class Written(NamedTuple):
     text: str | None = None
     tool_calls: Annotated[list | None, msr.Kind("tool_calls")] = None

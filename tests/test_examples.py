@@ -61,9 +61,26 @@ def test_the_router_asks_one_of_its_two_models(load):
 
 def test_retrieval_lets_the_model_answer_from_the_notes(load):
     engine = load("retrieval", LLM)
+    # The question shares no word with its note but "the".
+    reply = engine.generate(prompt="Which day does the rubbish get picked up?")
+    assert "Thursday" in reply.text and [reply.sources[0][key] for key in ("file", "line")] == ["house.md", 3]
     assert "flowerpot" in engine.generate(prompt="Where is the spare key?").text
     assert "February" in engine.generate(messages=said('When is the "apple" tree pruned?')).text
     assert engine.generate(prompt="?").response.ok
+
+
+def test_retrieval_reads_notes_as_they_are_saved_and_changed(load, tmp_path):
+    engine = load("retrieval", LLM | {"stages.search.artifact": str(tmp_path)})
+
+    def best_source():
+        sources = engine.generate(prompt="When does the ferry leave?", outputs="sources").sources
+        return sources and tuple(sources[0][key] for key in ("file", "line", "text"))
+
+    assert best_source() == []
+    for hour, encoding in (("six", "utf-8-sig"), ("seven", "utf-16")):
+        note = f"\r\n{'Pack some socks. ' * 200}\r\n \r\n\r\nThe boat sails\r\nat {hour}.\r\n"
+        (tmp_path / "trip.md").write_bytes(note.encode(encoding))
+        assert best_source() == ("trip.md", 5, f"The boat sails\nat {hour}.")
 
 
 def test_the_filter_rewrites_each_sentence_while_the_reply_streams(load):

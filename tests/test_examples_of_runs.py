@@ -54,6 +54,15 @@ def test_dubbing_speaks_each_segment_at_its_own_time(load):
     assert edges.tolist() == pytest.approx([1, 1.5, 4, 5], abs=0.001) and audio.duration == 6
 
 
+def test_each_part_of_a_photo_gets_its_own_label(load):
+    engine, photo = load("photo", detect="stripes", classify="shade"), torch.zeros(3, 4, 3, dtype=torch.uint8)
+    assert engine.generate(image=photo).text == "Nothing was found."
+    photo[0], photo[2] = 200, 9
+    reply = engine.generate(image=photo)
+    assert reply.text == "stripe at [0, 0, 4, 1]: light\nstripe at [0, 2, 4, 3]: dark"
+    assert [part["closer"]["score"] for part in reply.parts] == [200, 9] and len(reply.crops) == 2
+
+
 def test_the_voice_agent_asks_its_function_and_then_its_server(load, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     reply = load("shop", asr="ears", llm="clerk", tts="voice").generate(audio=recording([0] * 12 + [0.1]))

@@ -35,10 +35,10 @@ def exactly(tokens):
 
 
 @contextlib.contextmanager
-def serving():
+def serving(topology, overrides):
     """Gives a function that waits for the server's port."""
-    command = [Path(sys.executable).with_name("msr"), "serve", "chat", "--port", "0"]
-    command += [f"--set={key}={value}" for key, value in MODEL.items()]
+    command = [Path(sys.executable).with_name("msr"), "serve", topology, "--port", "0"]
+    command += [f"--set={key}={value}" for key, value in overrides.items()]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
 
         def port():
@@ -146,7 +146,7 @@ def main():
     parser.add_argument("parts", nargs="*", default=["throughput", "churn"], help="throughput, churn")
     parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
-    with serving() as wait_for_port, msr.Engine.load("chat", overrides=MODEL) as engine:
+    with serving("chat", MODEL) as wait_for_port, msr.Engine.load("chat", overrides=MODEL) as engine:
         port = wait_for_port()
         if "throughput" in options.parts:
             loads = [(1, 2 * TOKENS), (CLIENTS, TOKENS)]

@@ -44,7 +44,7 @@ class Loop(msr.IStage):
         own = [] if theirs and sampling.get("tool_choice") == "required" else self._toolbox.offers
         # Ours come first, so that all clients' prompts begin alike and share the model's cache.
         inputs: dict[str, Any] = given | {"tools": [*own, *(given.get("tools") or ())] or None}
-        talk = _talk(given)
+        talk, rounds = _talk(given), []
         for rounds_left in reversed(range(self._config.max_rounds + 1)):
             reply = yield from self._ask(seat, inputs)
             calls = reply.get("tool_calls") or []
@@ -58,6 +58,9 @@ class Loop(msr.IStage):
                 results = yield from self._run(seat, ours)
                 caller = {"role": "assistant", "content": None, "tool_calls": ours}
                 seat.emit("steps", [caller, *results])
+                rounds.append(
+                    [(it["function"], own["content"]) for it, own in zip(ours, results, strict=True)]
+                )
                 thought = {"reasoning_content": reply["reasoning"]} if reply.get("reasoning") else {}
                 talk = [*talk, caller | {"content": reply["text"] or None} | thought, *results]
             if for_client := [call for call in calls if call["function"]["name"] in theirs]:
@@ -66,7 +69,9 @@ class Loop(msr.IStage):
                 return
             # A call that was required has been made, and a message that was to go on has ended.
             later = {k: v for k, v in sampling.items() if k != "continue_final_message"}
-            later["tool_choice"] = "auto" if rounds_left > 1 else "none"
+            # A small model that has repeated a round, and learnt nothing by it, would do so to the last.
+            is_stuck = rounds[-2:-1] == rounds[-1:]
+            later["tool_choice"] = "auto" if rounds_left > 1 and not is_stuck else "none"
             inputs = inputs | {"messages": talk, "transcript": None, "prompt": None, "sampling": later}
 
     def _ask(self, seat: msr.Seat, inputs: Mapping[str, Any]) -> Generator[msr.Step, None, dict[str, Any]]:

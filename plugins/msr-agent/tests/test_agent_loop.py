@@ -83,9 +83,15 @@ def test_words_stream_before_a_tool_ends_and_a_cancel_reaches_it(load, toys):
 
 
 def test_after_max_rounds_the_model_must_answer_and_a_call_is_required_only_once(load, toys):
-    reply = ask(load(max_rounds=2), *[[["add", {"a": 1}]]] * 5, sampling={"tool_choice": "required"})
-    assert reply.text.endswith("Results: 2 2")
+    rounds = [[["add", {"a": n}]] for n in range(1, 6)]
+    reply = ask(load(max_rounds=2), *rounds, sampling={"tool_choice": "required"})
+    assert reply.text.endswith("Results: 2 3")
     assert [it["sampling"]["tool_choice"] for it in toys.asked] == ["required", "auto", "none"]
+
+
+def test_after_a_round_that_repeats_the_last_and_its_results_the_model_must_answer(load):
+    one, two = [["add", {"a": 1}]], [["add", {"a": 2}]]
+    assert results(ask(load(), one, two, one, one, one, two)) == ["2", "3", "2", "2"]
 
 
 def test_the_clients_tools_come_out_as_calls(load, toys):

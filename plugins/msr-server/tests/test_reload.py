@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from websockets.sync.client import connect
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="needs SIGHUP")]
 MIB = 1 << 20
@@ -48,6 +49,18 @@ class Say:
         yield f"{{helper.WORD}} {{self.weights[0]}}"
 """
 HELPER = "import pathlib\nGO, WORD = pathlib.Path(__file__).with_name('go'), '{}'\n"
+TALKER = """
+import logging
+import msr_framework as msr
+
+@msr.stage
+class Say:
+    def __call__(self, messages: msr.Messages) -> str:
+        return "{0}"
+
+    def close(self):
+        logging.info("closing {0}")
+"""
 
 
 @pytest.fixture
@@ -143,3 +156,30 @@ def test_twenty_reloads_under_load_lose_no_request_and_leave_memory_level(served
     assert served.metric("msr_requests_total", outcome="completed") == sum(map(len, seen)) + 20
     assert served.log().count("reading the weights") == 6 and in_use == sorted(in_use)
     eventually(lambda: process.memory_info().rss < memory + 15 * MIB and process.num_threads() < threads + 10)
+
+
+def test_an_open_talk_keeps_its_model_which_is_closed_when_it_ends(command, tmp_path, eventually):
+    pytest.importorskip("msr_live")
+    steps, topology = tmp_path / "steps.py", tmp_path / "talk.toml"
+    steps.write_text(TALKER.format("old"))
+    lines = ["schema_version = 1", "terminals.text = 'say:text'", "stages.say.runner = 'steps.py:Say'"]
+    topology.write_text("\n".join([*lines, "stages.say.inputs.messages = 'request:messages'"]))
+
+    def reply(socket):
+        item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hi"}]}
+        socket.send(json.dumps({"type": "conversation.item.create", "item": item}))
+        socket.send(json.dumps({"type": "response.create"}))
+        while (event := json.loads(socket.recv(30)))["type"] != "response.output_text.done":
+            assert event["type"] != "error", event
+        return event["text"]
+
+    with command(topology) as served:
+        address = f"ws://127.0.0.1:{served.port}/v1/realtime?model=talk"
+        with connect(address, proxy=None) as first:
+            steps.write_text(TALKER.format("new"))
+            served.process.send_signal(signal.SIGHUP)
+            eventually(lambda: served.metric("msr_reloads_total"))
+            with connect(address, proxy=None) as second:
+                assert (reply(first), reply(second)) == ("old", "new") and "closing" not in served.log()
+        eventually(lambda: "closing old" in served.log())
+        assert served.log().count("route=/v1/realtime status=101 model=talk outcome=completed") == 2

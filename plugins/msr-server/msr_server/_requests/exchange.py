@@ -34,7 +34,6 @@ class Exchange:
 
     def __init__(self, model: Model, request: Request) -> None:
         self.model, self._ticket = model, Ticket.of(request.scope)
-        self._ticket.record.model = model.name
 
     def run(
         self,

@@ -17,6 +17,7 @@ from msr_server._loading import check_aliases
 from msr_server._requests.admission import Ticket
 from msr_server._requests.voices import Voices
 from msr_server._watching.metrics import Metrics, ModelMetrics
+from msr_server._watching.record import note_model
 
 #: The names that OpenAI's routes know, with the kind that each must have.
 _KINDS = {
@@ -279,12 +280,12 @@ class Models:
         able, advice = self.able(route), ""
         if name not in self.all and name not in self._aliases and _OPENAI_NAME.match(name):
             able = [other for other in able if prefer and prefer(self.all[other].engine)] or able
-            if len(able) == 1:
-                return self.all[able[0]]
+            name = able[0] if len(able) == 1 else name
             advice = f", and none of them serves {route}"
             if able:
                 advice = f". Since {' and '.join(able)} serve {route}, give one that name with --alias"
         model = self.named(name, advice)
+        note_model(model.name)
         if route not in model.routes:
             raise ApiError(
                 f"the model '{model.name}' cannot serve {route}, which needs {self._offers[route][1]}; "

@@ -1,5 +1,6 @@
 """What is noted of each request: its id, and a line in the log when it has ended. Never its content."""
 
+import contextvars
 import logging
 import re
 import time
@@ -20,6 +21,13 @@ _ID = re.compile(r"[!-~]{1,200}")
 _STARTS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
 
 _log = logging.getLogger("msr_server.requests")
+_current = contextvars.ContextVar["Record"]("record")
+
+
+def note_model(name: str) -> None:
+    """The model of the request or socket that is being served, if there is one."""
+    if (record := _current.get(None)) is not None:
+        record.model = name
 
 
 @attrs.define
@@ -114,12 +122,14 @@ class Recorder:
                 record.answered = not message.get("more_body")
             await send(message)
 
+        token = _current.set(record)
         try:
             await self._app(scope, receive, send_on)
         except Exception:
             record.late_status = 500
             raise
         finally:
+            _current.reset(token)
             record.seconds = time.perf_counter() - began
             record.route = getattr(scope.get("route"), "path_format", None)
             record.let_go()

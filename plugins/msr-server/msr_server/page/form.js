@@ -2,7 +2,7 @@
 import * as api from "./api.js";
 import { byId, element, setChildren } from "./elements.js";
 import { control, fieldError } from "./fields.js";
-import { output } from "./outputs.js";
+import { isItemised, output } from "./outputs.js";
 import { Progress } from "./panel.js";
 
 // Seldom needed, unless the topology has nothing else.
@@ -106,11 +106,12 @@ async function receive(model, form, body, signal) {
   try {
     for await (const event of api.run(model, body, signal)) {
       if (event.ok) {
-        for (const [name, reason] of Object.entries(event.terminal_reasons)) viewOf(name).end(reason === "skipped" ? "Skipped" : "It gave nothing");
         progress.report(event);
+        const silent = Object.keys(event.terminal_reasons).filter((name) => !views.has(name));
         const cut = Object.keys(event.usage).filter((id) => ["length", "loop"].includes(event.usage[id].stop_reason));
-        change(cut.length ? `Done, but the text of ${cut.join(" and ")} was cut off` : "Done");
-      } else {
+        const remarks = [cut.length && `The text of ${cut.join(" and ")} was cut off`, silent.length && `Nothing came from ${silent.join(", ")}`];
+        change(["Done", ...remarks.filter(Boolean)].join(". "));
+      } else if (event.chunk !== "" || views.has(event.terminal) || isItemised(event.terminal, model.topology)) {
         viewOf(event.terminal).add(event.chunk);
         progress.saw(event.terminal);
       }
@@ -118,8 +119,9 @@ async function receive(model, form, body, signal) {
   } catch (error) {
     const how = signal.aborted ? "Stopped" : "Failed";
     progress.end(how);
-    views.forEach((view) => view.end(""));
     change(views.size ? `${how}, so these outputs are not complete` : how);
     throw error;
+  } finally {
+    views.forEach(({ node }) => (node.ariaBusy = false));
   }
 }

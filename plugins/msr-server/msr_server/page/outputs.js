@@ -6,32 +6,21 @@ import { duration, listed, owner } from "./panel.js";
 const [MOST_CHARACTERS, MOST_ROWS, MOST_COLUMNS, MOST_NUMBERS] = [20_000, 200, 6, 8];
 const VIEWS = { text, audio, image: pictures, images: pictures, video, segments, tokens: tensor, embeds: tensor, hidden: tensor, codec: tensor };
 
-/** Gives its `node`, `add` for each chunk, and `end`. */
+/** Whether each of its chunks answers one item. They would be hard to tell apart if they were joined. */
+export const isItemised = (name, { run, terminals, stages }) =>
+  run.terminals[name].list || listed(terminals[name]).some((source) => Object.keys(stages[owner(source)].each).length);
+
+/** Gives its `node`, and `add` for each chunk. */
 export function output(name, topology) {
-  const { kind, list } = topology.run.terminals[name];
-  // Each of its chunks answers one item, and they would be hard to tell apart if they were joined.
-  const itemised = list || listed(topology.terminals[name]).some((source) => Object.keys(topology.stages[owner(source)].each).length);
-  const view = (Object.hasOwn(VIEWS, kind) ? VIEWS[kind] : json)(name, itemised);
-  const tools = element("div", "tools");
-  const empty = element("p", "empty", "Nothing yet");
-  const node = element("section", "output", element("div", "about", element("h3", "", name), element("small", "", kind), tools), empty);
+  const { kind } = topology.run.terminals[name];
+  const view = (Object.hasOwn(VIEWS, kind) ? VIEWS[kind] : json)(name, isItemised(name, topology));
+  const copier = button(() => copy(view.text(), copier), "Copy");
+  const files = () => view.files?.() ?? [new File([view.text()], `${name}.${kind === "text" ? "txt" : "json"}`)];
+  const tools = element("div", "tools", ...(view.text ? [copier] : []), button(() => files().forEach(save), "Save"));
+  const node = element("section", "output", element("div", "about", element("h3", "", name), element("small", "", kind), tools), view.node);
   Object.assign(node, { ariaLabel: name, ariaBusy: true });
   node.dataset.terminal = name;
-  const add = (chunk) => {
-    if (chunk === "" && !itemised && kind === "text") return;
-    if (empty.parentNode) {
-      empty.replaceWith(view.node);
-      const copier = button(() => copy(view.text(), copier), "Copy");
-      const files = () => view.files?.() ?? [new File([view.text()], `${name}.${kind === "text" ? "txt" : "json"}`)];
-      tools.append(...(view.text ? [copier] : []), button(() => files().forEach(save), "Save"));
-    }
-    view.add(chunk);
-  };
-  const end = (remark) => {
-    node.ariaBusy = false;
-    empty.textContent = remark;
-  };
-  return { node, add, end };
+  return { node, add: view.add };
 }
 
 function text(name, itemised) {
@@ -58,6 +47,7 @@ function json(name, itemised) {
 
 /** What fits on a line stays on one. */
 function pretty(value, indent = "") {
+  if (typeof value === "number") return rounded(value);
   if (value === null || typeof value !== "object") return JSON.stringify(value);
   const [open, close] = Array.isArray(value) ? "[]" : "{}";
   const items = Object.entries(value).map(([key, item]) => (open === "{" ? `${JSON.stringify(key)}: ` : "") + pretty(item, `${indent}  `));
@@ -65,6 +55,7 @@ function pretty(value, indent = "") {
   return line.length <= 72 ? line : `${open}\n${indent}  ${items.join(`,\n${indent}  `)}\n${indent}${close}`;
 }
 
+const rounded = (number) => String(Number(Math.abs(number) < 1 ? number.toPrecision(4) : number.toFixed(4)));
 const shortened = (all) => (all.length > MOST_CHARACTERS ? `${all.slice(0, MOST_CHARACTERS)}\n… Copy or Save gives the rest.` : all);
 
 /** For a short list of objects that all have the same few keys. */
@@ -108,7 +99,7 @@ function tensor() {
     if (first.length <= MOST_NUMBERS) first.push(...chunk.flat(Infinity).slice(0, MOST_NUMBERS + 1));
     const shape = [rows];
     for (let inner = chunk[0]; Array.isArray(inner); inner = inner[0]) shape.push(inner.length);
-    const numbers = first.slice(0, MOST_NUMBERS).map((number) => (Number.isInteger(number) ? number : (number?.toPrecision(4) ?? "null")));
+    const numbers = first.slice(0, MOST_NUMBERS).map((number) => pretty(number));
     setText(node, `shape ${shape.join(" × ")}\n${numbers.join(", ")}${first.length > MOST_NUMBERS ? ", …" : ""}`);
   };
   return { node, add, text: () => JSON.stringify(chunks.flat()) };

@@ -171,7 +171,7 @@ function drawEdges(cards, edges) {
   const y = (id) => cards.get(id).getBoundingClientRect().top - list.top + 20;
   const lines = edges.map(({ from, to, state }) => {
     // An edge that passes other stages bows out around them.
-    const bow = x - Math.min(30, 18 * (ids.indexOf(to) - ids.indexOf(from) - 1));
+    const bow = x - Math.min(30, 18 * (Math.abs(ids.indexOf(to) - ids.indexOf(from)) - 1));
     const d = `M${x} ${y(from)} C${bow} ${y(from)} ${bow} ${y(to)} ${x} ${y(to)}`;
     return shape("path", { d, class: state });
   });

@@ -93,6 +93,12 @@ def test_every_kind_of_terminal_is_shown_and_markup_stays_text(page, served):
     assert json.loads(saved(page, "vector").read_text()) == [[0.25] * 384] * 2
 
 
+def test_a_terminal_that_gave_nothing_is_named(page, served):
+    box(page, "text").fill("silence")
+    run(page, "Done. Nothing came from said")
+    expect(page.locator(".output h3")).to_have_text(["given"])
+
+
 def test_the_keyboard_runs_and_stops_a_stream_and_what_had_come_stays(page, served, eventually):
     page.keyboard.type("first\nforever")
     page.keyboard.press("Control+Enter")

@@ -32,7 +32,7 @@ def tell(
         while word == "forever":
             time.sleep(0.02)
             yield Told(".")
-        yield Told(word)
+        yield Told("" if word == "silence" else word)
     sizes = [list(photo.shape[:2]) for photo in photos]
     seconds = clip and round(clip.duration, 1)
     yield Told(

@@ -1,4 +1,4 @@
-"""SIGHUP."""
+"""SIGHUP. tests/large reloads real models twenty times."""
 
 import json
 import signal
@@ -129,7 +129,7 @@ def test_a_reload_sees_each_edit_and_one_that_fails_changes_nothing(served):
     assert "".join(it["chunk"] for it in chunks) == "0 a w0" and last["ok"]
 
 
-def test_twenty_reloads_under_load_lose_no_request_and_leave_memory_level(served, eventually):
+def test_reloads_under_load_lose_no_request_and_leave_memory_level(served, eventually):
     process, stop = psutil.Process(served.process.pid), threading.Event()
 
     def client():
@@ -144,7 +144,7 @@ def test_twenty_reloads_under_load_lose_no_request_and_leave_memory_level(served
         try:
             eventually(lambda: served.metric("msr_requests_total") > 50)
             memory, threads = process.memory_info().rss, process.num_threads()
-            for version in range(1, 21):
+            for version in range(1, 9):
                 files = {"steps.py": STEPS.format(version=version)}
                 served.reload(files | ({"model/weights": f"w{version}"} if version % 4 == 0 else {}))
                 assert served.ask()["text"].startswith(f"{version} ")
@@ -152,9 +152,9 @@ def test_twenty_reloads_under_load_lose_no_request_and_leave_memory_level(served
         finally:
             stop.set()
         seen = [one.result() for one in clients]
-    assert all(versions == sorted(versions) and len(set(versions)) > 5 for versions in seen)
-    assert served.metric("msr_requests_total", outcome="completed") == sum(map(len, seen)) + 20
-    assert served.log().count("reading the weights") == 6 and in_use == sorted(in_use)
+    assert all(versions == sorted(versions) and len(set(versions)) > 2 for versions in seen)
+    assert served.metric("msr_requests_total", outcome="completed") == sum(map(len, seen)) + 8
+    assert served.log().count("reading the weights") == 3 and in_use == sorted(in_use)
     eventually(lambda: process.memory_info().rss < memory + 15 * MIB and process.num_threads() < threads + 10)
 
 

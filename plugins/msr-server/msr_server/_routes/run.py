@@ -1,6 +1,7 @@
 """/v1/run/MODEL: any topology, by its own fields and terminals."""
 
 import io
+import re
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 from urllib.parse import parse_qsl
@@ -145,7 +146,7 @@ class _FormTexts:
 
     async def value(self, name: str, kind: str, part: str | BinaryIO) -> Any:
         # A browser sends each line break as two characters.
-        text = (part if isinstance(part, str) else self._text_of(name, part)).replace("\r\n", "\n")
+        text = re.sub(r"\r\n?", "\n", part if isinstance(part, str) else self._text_of(name, part))
         if kind == "text":
             return text
         try:

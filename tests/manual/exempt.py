@@ -6,6 +6,7 @@ An entry is a page (None for any) and a text in the example. An entry that match
 #: These are not run. A test still checks each one's syntax, flags, make target or packages.
 NOT_RUN = {
     (None, "msr talk"): "needs a microphone; msr-live's tests run it on a simulated one",
+    (None, "msr wyoming"): "waits for a Wyoming client; tests/large runs it with one",
     (None, "pip install . "): "would change this environment",
     ("README.md", "$REPO"): "would change this environment",
     ("README.md", ". .venv/bin/activate"): "is for the reader's own shell",

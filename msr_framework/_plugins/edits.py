@@ -30,7 +30,10 @@ class _Source:
     def modules(self) -> dict[str, ModuleType]:
         # Not `getattr`, which a lazy module answers by importing.
         loaded = [(name, it) for name, it in list(sys.modules.items()) if type(it) is ModuleType]
-        return {name: it for name, it in loaded if self._owns(name, vars(it).get("__file__") or "")}
+        own = {name: it for name, it in loaded if self._owns(name, vars(it).get("__file__") or "")}
+        # A package with no `__init__.py` has no file, and would go on giving its old modules as attributes.
+        parents = {name[:at] for name in own for at, mark in enumerate(name) if mark == "."}
+        return own | {name: it for name, it in loaded if name in parents and not vars(it).get("__file__")}
 
     def _owns(self, name: str, file: str) -> bool:
         top = name.partition(".")[0]
@@ -45,7 +48,8 @@ class _Source:
 
     def forget_edited(self) -> None:
         now, modules = time.time_ns(), self.modules()
-        edited = [name for name, module in modules.items() if _changed_at(str(module.__file__)) >= self.since]
+        files = {name: vars(module).get("__file__") for name, module in modules.items()}
+        edited = [name for name, file in files.items() if file and _changed_at(file) >= self.since]
         for name in edited:
             # Python would trust it for a file of the same size that was saved within the same second.
             with contextlib.suppress(OSError):

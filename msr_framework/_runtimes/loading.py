@@ -55,7 +55,7 @@ def load_executor(
                 executor.lanes[name].start_thread()
         for stage_id in topology.loaded:
             lane, stage = executor.lanes[config.lane_of(stage_id)], config.stages[stage_id]
-            fetched: set[Path] = set()
+            fetched: dict[Path, tuple[str, ...]] = {}
             noting = functools.partial(_fetch_noting, topology, stage_id, fetched)
             context = stage_context(topology, stage_id, lane.placement, shared._for_stage(fetched), noting)
             _log.info("loading %s (%s) on %s", stage_id, stage.artifact or stage.runner, context.device)
@@ -116,9 +116,14 @@ def failure_of(error: BaseException, fetched: Iterable[Path]) -> str:
 
 
 def _fetch_noting(
-    topology: CheckedTopology, stage_id: str, fetched: set[Path], globs: Sequence[str], artifact: str | None
+    topology: CheckedTopology,
+    stage_id: str,
+    fetched: dict[Path, tuple[str, ...]],
+    globs: Sequence[str],
+    artifact: str | None,
 ) -> Path:
-    fetched.add(path := fetch(topology, stage_id, globs, artifact))
+    path = fetch(topology, stage_id, globs, artifact)
+    fetched[path] = tuple({*fetched.get(path, ()), *globs})
     return path
 
 
@@ -151,7 +156,7 @@ def _place_lanes(topology: CheckedTopology) -> dict[str, Placement]:
     return {name: Placement(devices[name], lane.threads or share) for name, lane in lanes.items()}
 
 
-def _build(executor: Executor, lane: Lane, context: StageContext, fetched: set[Path]) -> None:
+def _build(executor: Executor, lane: Lane, context: StageContext, fetched: Iterable[Path]) -> None:
     topology, stage_id = executor.topology, context.stage_id
     runner = topology.runners[stage_id]
     try:

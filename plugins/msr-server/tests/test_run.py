@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -19,6 +20,7 @@ import msr_framework as msr
 import msr_server
 from msr_framework._cli import main
 from msr_server import _limits
+from msr_server._requests import outputs as written
 
 KINDS = "/v1/run/kinds"
 ROOT = Path(__file__).parents[3]
@@ -242,3 +244,21 @@ def test_curl_gets_a_meetings_transcript_summary_and_actions(serving, tmp_path):
     assert [*map("".join, (streamed["summary"], streamed["transcript"])), *streamed["actions"]] == [
         *whole.values()
     ]
+
+
+@pytest.mark.parametrize("shape", [(40_000,), (100, 384), (2, 2, 20_000)])
+def test_a_large_tensor_is_written_in_pieces_with_nothing_lost(shape):
+    tensor = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    tensor.view(-1)[-1] = torch.nan
+    expected = json.loads(json.dumps(tensor.tolist()).replace("NaN", "null"))
+    assert json.loads(written.dumps([tensor, tensor.numpy()])) == [expected, expected]
+
+
+def test_only_an_answer_with_large_tensors_is_written_off_the_event_loop(server, monkeypatch):
+    threads, dumps = [], written.dumps
+    monkeypatch.setattr(written, "dumps", lambda it: threads.append(threading.get_ident()) or dumps(it))
+    for limit in (1 << 20, 1 << 20, 4):
+        monkeypatch.setattr(written, "_PIECE_BYTES", limit)
+        answer = answer_of(server.fetch("/v1/run/vectors", {"text": "hello"}))
+        assert answer["outputs"] == {"embedding": [[5, 2, 1]]}
+    assert threads[0] == threads[1] != threads[2]

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from msr_server import _limits
 from msr_server._errors import ApiError, as_api_error
 from msr_server._requests.admission import Ticket
-from msr_server._requests.outputs import dumps
+from msr_server._requests.outputs import dumps, dumps_off_the_loop
 
 JSON, EVENTS = "application/json", "text/event-stream"
 Pieces = AsyncGenerator[bytes, None]
@@ -62,7 +62,7 @@ class Answer(Response):
         """A whole answer, of the value that `make` gives."""
 
         async def pieces() -> Pieces:
-            yield dumps(await make())
+            yield await dumps_off_the_loop(await make())
 
         return cls(pieces(), JSON, streamed=False)
 

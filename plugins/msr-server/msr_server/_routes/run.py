@@ -15,7 +15,6 @@ import msr_server
 from msr_server import _limits
 from msr_server.routing import (
     EVENTS,
-    JSON,
     Answer,
     ApiError,
     Body,
@@ -24,7 +23,6 @@ from msr_server.routing import (
     Model,
     Pieces,
     check_characters,
-    dumps,
     event,
     is_form,
     quoted,
@@ -61,21 +59,22 @@ class AnyTopology(msr_server.Extension):
                 raise _invalid("outputs", "must name a terminal, or be left out")
             exchange.model.need_terminals(asked.outputs or (), "outputs")
             fields = {name: value for name, value in given.items() if name in kinds and value is not None}
-            media_type = EVENTS if asked.stream else JSON
-            return Answer(_answer(exchange, fields, asked), media_type, streamed=asked.stream)
+            engine = exchange.model.engine
+            # With none in reach, asking for all of them gets the refusal that says why.
+            terminals = asked.outputs or engine.reachable(fields) or list(engine.terminals)
+            if asked.stream:
+                return Answer(_stream(exchange, fields, terminals), EVENTS, streamed=True)
+            return Answer.json(lambda: _whole(exchange, fields, terminals, asked))
 
 
-async def _answer(exchange: Exchange, given: dict[str, Any], asked: _Asked) -> Pieces:
-    engine = exchange.model.engine
-    # With none in reach, asking for all of them gets the refusal that says why.
-    terminals = asked.outputs or engine.reachable(given) or list(engine.terminals)
-    fields = await _decoded(exchange, given)
-    if not asked.stream:
-        async with exchange.run(fields, outputs=terminals) as run:
-            outputs = await run.outputs(asked.outputs or ())
-        yield dumps(msr.result_of(run.response, outputs))
-        return
-    async with exchange.run(fields, terminals) as run:
+async def _whole(exchange: Exchange, given: dict[str, Any], terminals: list[str], asked: _Asked) -> Any:
+    async with exchange.run(await _decoded(exchange, given), outputs=terminals) as run:
+        outputs = await run.outputs(asked.outputs or ())
+    return msr.result_of(run.response, outputs)
+
+
+async def _stream(exchange: Exchange, given: dict[str, Any], terminals: list[str]) -> Pieces:
+    async with exchange.run(await _decoded(exchange, given), terminals) as run:
         async for chunks in run:
             yield b"".join(
                 [event({"terminal": name, "chunk": await run.shown(name, chunk)}) for name, chunk in chunks]

@@ -394,6 +394,25 @@ def test_a_batch_that_leaves_out_a_result_fails_that_request_alone_and_quotes_no
     assert second.error.endswith("an item for each request, got []")
 
 
+def test_a_refusal_in_a_batch_stays_out_of_the_log(engine_of, caplog):
+    gate = Gate()
+
+    @msr.stage(batch=True)
+    def picky(text: list[str]) -> list[str]:
+        gate.hold()
+        raise msr.Refused(f"cannot take {text}")
+
+    caplog.set_level("INFO")
+    engine = engine_of(picky, width=8)
+    first = ask(engine, "salary")
+    gate.reached()
+    asked = [first, ask(engine, "salary"), ask(engine, "salary")]
+    eventually(lambda: engine.status().slots_held["picky"] == 3)
+    gate.open()
+    assert all(request.result(PATIENCE).refused for request, _ in asked)
+    assert "a batch raised Refused" in caplog.text and "salary" not in caplog.text
+
+
 def test_close_leaves_a_stuck_call_behind_and_closes_its_class_only_after_it(engine_of, caplog):
     gate, closed = Gate(), []
 

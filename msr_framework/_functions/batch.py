@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .._errors import describe
+from .._errors import Refused, describe
 from .._seats.run import Run
 from .._seats.stopwatch import Stopwatch
 from .call import Call
@@ -51,7 +51,9 @@ class Batch:
         if len(part.members) == 1:
             part.members[0][0].end(error)
         else:
-            _log.info("a batch raised %s; calling again for each of its requests alone", describe(error))
+            # A refusal is for its client, and may quote the request.
+            cause = "Refused" if isinstance(error, Refused) else describe(error)
+            _log.info("a batch raised %s; calling again for each of its requests alone", cause)
             for call, _ in part.members:
                 call.diagnostics.clear()
             self._groups += ([member] for member in part.members)

@@ -77,13 +77,13 @@ def form(fields, file):
 
 def form_of(parts):
     """A body, and its headers. A value in bytes is a file."""
-    body = b""
+    body = bytearray()
     for name, value in parts:
         is_file = isinstance(value, bytes)
         head = f'--cut\r\nContent-Disposition: form-data; name="{name}"' + '; filename="a"' * is_file
         text = f"{head}\r\n\r\n{'' if is_file else value}".encode(errors="surrogatepass")
         body += text + (value if is_file else b"") + b"\r\n"
-    return body + b"--cut--\r\n", {"Content-Type": "multipart/form-data; boundary=cut"}
+    return bytes(body) + b"--cut--\r\n", {"Content-Type": "multipart/form-data; boundary=cut"}
 
 
 def send(port, method, path, body=None, headers=()):

@@ -17,7 +17,7 @@ from .._stages.shared import SharedResources
 from .._topology.config import MultiStageConfig, TopologySource, rechecked
 from .._topology.routes import Route
 from .._topology.wiring import check_wiring
-from .loaded import LoadedTopology, RequestSlot
+from .loaded import LoadedTopology, RequestSlot, wait_for
 from .loading import load_executor
 
 
@@ -129,7 +129,8 @@ def _drive(executor: Executor, jobs: list[Job]) -> None:
         executor.start(jobs)
         if lane.thread is None:
             lane.call(lambda: lane.work_until(lambda: not executor.live.jobs))
-        wait(outcomes)
+        for outcome in outcomes:
+            wait_for(outcome)
     except BaseException:
         if lane.thread is None:
             executor.unwind()

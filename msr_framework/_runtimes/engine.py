@@ -20,7 +20,7 @@ from .._seats.seat import Pending
 from .._stages.shared import SharedResources
 from .._topology.config import TopologySource
 from .._topology.shape import REQUEST
-from .loaded import LoadedTopology, RequestSlot
+from .loaded import LoadedTopology, RequestSlot, wait_for
 from .loading import load_executor
 
 
@@ -43,7 +43,7 @@ class Request(RequestSlot, Pending):
     def result(self, timeout: float | None = None) -> Response:
         """Wait for the response, failed or not. A `TimeoutError` leaves the request running."""
         self._check_process()
-        return self._job.outcome.result(timeout)
+        return wait_for(self._job.outcome) if timeout is None else self._job.outcome.result(timeout)
 
     def cancel(self) -> None:
         """Safe from any thread, at any time."""

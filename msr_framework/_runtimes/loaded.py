@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Collection, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 from .._execution.executor import Executor
@@ -14,6 +17,14 @@ from .._topology.config import MultiStageConfig
 from .._topology.routes import Route, upstream
 from .._topology.shape import REQUEST
 from .results import unused
+
+
+def wait_for(outcome: Future[Response]) -> Response:
+    """The main thread wakes now and then. It would miss a Ctrl-C that came just as it fell asleep."""
+    while not outcome.done() and threading.current_thread() is threading.main_thread():
+        with suppress(TimeoutError):
+            return outcome.result(0.2)
+    return outcome.result()
 
 
 class RequestSlot:

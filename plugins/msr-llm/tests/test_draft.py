@@ -29,7 +29,7 @@ REQUESTS = [
     {"prompt": "Hi", "sampling": {"max_tokens": 2}},
     {"prompt": "Hi", "sampling": {"json_schema": SWITCH}},
     {"prompt": "Hi", "tools": TOOLS, "sampling": {"tool_choice": "lamp", "parallel_tool_calls": False}},
-    {"prompt": "x" * 2570, "sampling": LONG},
+    {"prompt": "x" * 1770, "sampling": LONG},
 ]
 
 
@@ -45,7 +45,7 @@ def changed(folder, to, change):
 @pytest.fixture(scope="module")
 def models(make_checkpoint, tmp_path_factory):
     """A model that is sure of its tokens, and a good and a useless draft for it."""
-    root, plain = tmp_path_factory.mktemp("drafts"), make_checkpoint(max_position_embeddings=2600)
+    root, plain = tmp_path_factory.mktemp("drafts"), make_checkpoint(max_position_embeddings=1800)
     large = changed(plain, root / "large", lambda name, it: it * (5 if "lm_head" in name else 1))
     return {
         "large": large,

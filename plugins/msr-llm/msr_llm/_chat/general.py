@@ -17,34 +17,22 @@ You also have these tools:
 Only if the user asks for what a tool does, reply with a call in this format:
 <tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
 
-The first questions below are made-up examples. Never mention them."""
+The first two questions below are made-up examples. Never mention them."""
 _RESULT = "<tool_response>{content}</tool_response>"
 # With no call to make, a small model copies whatever stands for one in its own turns. So this is the user's.
 _PLAIN_CALL = "Information from {name} {arguments}:"
 _UNANSWERED = "(none)"
 # Left with a request for what a tool does, a small model says that it cannot, whatever stands before that.
 _AFTER_RESULTS = "What do those results say? Answer me from them."
-# Told only in words, a small model calls a tool for every question, calls it again after its result, and
-# makes up what a second tool would give. It copies the last example most, so that one needs no tool.
+# Told only in words, a small model calls a tool for every question, and calls it again after its result.
+# Examples of two calls in a row help SmolLM2-1.7B with those, but cost the 360M its single calls.
 _EXAMPLES = (
-    ("user", "Look up Kim's number and ring it."),
-    ("assistant", '<tool_call>[{"name": "phone_number", "arguments": {"person": "Kim"}}]</tool_call>'),
-    ("user", _RESULT.format(content='{"number": "555-0142"}')),
-    ("assistant", '<tool_call>[{"name": "ring", "arguments": {"number": "555-0142"}}]</tool_call>'),
-    ("user", _RESULT.format(content='{"ringing": true}')),
-    ("assistant", "I am ringing Kim at 555-0142."),
-    ("user", "How much fuel is left in Sam's car?"),
-    ("assistant", '<tool_call>[{"name": "find_car", "arguments": {"owner": "Sam"}}]</tool_call>'),
-    ("user", _RESULT.format(content='{"plate": "KD-52"}')),
-    ("assistant", '<tool_call>[{"name": "fuel_level", "arguments": {"plate": "KD-52"}}]</tool_call>'),
-    ("user", _RESULT.format(content='{"litres": 18}')),
-    ("assistant", "Sam's car has 18 litres left."),
+    ("user", "What is 6 times 7, and what is a prime number?"),
+    ("assistant", "6 times 7 is 42. A prime number is a number above 1 that only 1 and itself divide."),
     ("user", "Is my front door locked?"),
     ("assistant", '<tool_call>[{"name": "door_state", "arguments": {"door": "front"}}]</tool_call>'),
     ("user", _RESULT.format(content='{"locked": true, "since": "9:15"}')),
     ("assistant", "Yes, your front door has been locked since 9:15."),
-    ("user", "What is 6 times 7, and what is a prime number?"),
-    ("assistant", "6 times 7 is 42. A prime number is a number above 1 that only 1 and itself divide."),
 )
 
 

@@ -70,7 +70,7 @@ class Loop(msr.IStage):
             # A call that was required has been made, and a message that was to go on has ended.
             later = {k: v for k, v in sampling.items() if k != "continue_final_message"}
             # A small model that has repeated a round, and learnt nothing by it, would do so to the last.
-            is_stuck = rounds[-2:-1] == rounds[-1:]
+            is_stuck = len(rounds) > 1 and rounds[-1] == rounds[-2]
             later["tool_choice"] = "auto" if rounds_left > 1 and not is_stuck else "none"
             inputs = inputs | {"messages": talk, "transcript": None, "prompt": None, "sampling": later}
 

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-not-found, import-untyped"
-"""How a product is cut up among a card's multiprocessors. The choices were measured on an H200."""
+"""How a product is cut up among a card's multiprocessors. The dense choices were measured on an H200."""
 
 import functools
 from typing import NamedTuple
@@ -84,7 +84,11 @@ def tile_for(product: Product, count: int, parts: int) -> Tile:
 
 
 def expert_tile_for(product: Product, pairs: int, experts: int) -> Tile:
-    """For so many pairs of a token and an expert. Quantised experts take the tiles that suit MXFP4."""
+    """For so many pairs of a token and an expert.
+
+    Quantised experts take the tiles that were quickest for MXFP4 on an H200. Those for bf16 follow from the
+    dense ones, and have not been compared with others.
+    """
     # Room for more than the mean, since a second tile of an expert goes through all its weights again.
     tokens = min(triton.next_power_of_2(triton.cdiv(3 * pairs, 2 * experts)), 128)
     few = pairs <= 16

@@ -77,6 +77,16 @@ static int bundles_of(const AttentionPlan *p) {
     return round_up(p->heads / p->kv_heads, HEADS_AT_ONCE) / HEADS_AT_ONCE;
 }
 
+/* A head with keys of its own would load each for one product, so neighbouring tokens share the loads. */
+static bool joins_last(const Pass *pass, int token) {
+    const AttentionPlan *p = plan_of(pass);
+    if (p->heads != p->kv_heads || p->sees_ahead || pass->layer->sinks) return false;
+    if (token % HEADS_AT_ONCE == 0 || token == pass->tokens) return false;
+    const Entry *own = entry_of(pass, token), *last = entry_of(pass, token - 1);
+    return own->row == last->row && own->position == last->position + 1 &&
+           first_seen(own->position, p->window) == 0;
+}
+
 static void attend_bundle(const void *job, int index, int thread) {
     const Pass *pass = job;
     const Decoder *d = pass->decoder;
@@ -85,18 +95,24 @@ static void attend_bundle(const void *job, int index, int thread) {
     /* Neighbouring tasks are a prompt's tokens at one head, which read the same keys. */
     int bundles = bundles_of(p), token = index / bundles % pass->tokens,
         kv_head = index / bundles / pass->tokens;
+    if (joins_last(pass, token)) return;
+    int tokens = 1;
+    while (joins_last(pass, token + tokens)) tokens++;
     int group = p->heads / p->kv_heads, within = index % bundles * HEADS_AT_ONCE;
     int head = kv_head * group + within, heads = least(group - within, HEADS_AT_ONCE);
-    const Entry *entry = entry_of(pass, token);
+    const Entry *entry = entry_of(pass, token + tokens - 1);
     int first = first_seen(entry->position, p->window), width = p->head_dim, stride = query_stride(p);
     float *queries = projected_of(pass, token) + head * stride, *out = mixed_of(pass, token) + head * width;
-    for (int n = 0; n < heads; n++) rotate(pass, token, queries + n * stride, layer->q_norm, p->scale);
+    int count = heads * tokens, apart = tokens > 1 ? layer->out.inputs : width;
+    if (tokens > 1) stride = layer->into.outputs;
+    for (int n = 0; n < count; n++)
+        rotate(pass, token + n % tokens, queries + n * stride, layer->q_norm, p->scale);
     d->kernels->attend(&(Attention){
         .queries = queries,
         .cache = cache_of(layer, kv_head),
         .blocks = blocks_of(pass, token) + first / BLOCK,
         .block_stride = layer->cache->block_stride,
-        .heads = heads,
+        .heads = count,
         .head_dim = width,
         .start = first % BLOCK,
         .length = (p->sees_ahead ? entry->last_seen : entry->position) + 1 - first / BLOCK * BLOCK,
@@ -105,10 +121,11 @@ static void attend_bundle(const void *job, int index, int thread) {
         .out = out,
         .stride = stride,
         .sinks = layer->sinks ? layer->sinks + head : NULL,
+        .token_stride = tokens > 1 ? apart : 0,
     });
-    for (int n = 0; p->gated && n < heads; n++)
-        d->kernels->gate((Gate){SIGMOID}, queries + n * stride + width, out + n * width, width,
-                         out + n * width);
+    for (int n = 0; p->gated && n < count; n++)
+        d->kernels->gate((Gate){SIGMOID}, queries + n * stride + width, out + n * apart, width,
+                         out + n * apart);
 }
 
 void attend_tokens(const Pass *pass) {

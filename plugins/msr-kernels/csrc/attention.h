@@ -1,4 +1,4 @@
-/* One token's attention, for the query heads that share a key-value head. */
+/* Attention, for the queries that share a key-value head. */
 
 /* The block that holds a position. Past the last, it is the last. */
 INLINE const Half *block_at(const Attention *a, int position) {
@@ -32,7 +32,7 @@ INLINE void score(const Attention *a, const float *queries, int heads, int padde
 /* Weighs `vectors` vectors of every value, from dimension `offset` on. */
 INLINE void mix(const Attention *a, int heads, int padded, int offset, int vectors, const float *gains,
                 float *out) {
-    int width = a->head_dim;
+    int width = a->head_dim, apart = a->token_stride ? a->token_stride : width;
     Floats sums[HEADS_AT_ONCE][4] = {0};
     for (int first = 0; first < a->length; first += BLOCK) {
         const Half *block = block_at(a, first), *values = block + width * BLOCK + offset;
@@ -54,7 +54,7 @@ INLINE void mix(const Attention *a, int heads, int padded, int offset, int vecto
     for (int head = 0; head < heads; head++) {
         UNROLL
         for (int v = 0; v < vectors; v++)
-            store(out + head * width + offset + v * LANES, sums[head][v] * gains[head]);
+            store(out + head * apart + offset + v * LANES, sums[head][v] * gains[head]);
     }
 }
 
@@ -67,7 +67,8 @@ INLINE void attend_heads(const Attention *a, int first, int heads) {
         for (int i = 0; a->cap && i < a->length; i += LANES)
             store(scores + i, capped(load(scores + i), a->cap));
         for (int position = 0; position < a->start; position++) scores[position] = -INFINITY;
-        for (int position = a->length; position < padded; position++) scores[position] = -INFINITY;
+        int seen = a->length - (a->token_stride ? heads - 1 - head : 0);
+        for (int position = seen; position < padded; position++) scores[position] = -INFINITY;
         float top = largest(scores, padded), sink = a->sinks ? a->sinks[first + head] : -INFINITY;
         top = sink > top ? sink : top;
         gains[head] = 1 / (exponentiate(scores, padded, top, 1) + exponential(splat(sink - top))[0]);

@@ -114,6 +114,9 @@ typedef struct {
     float *out;
     int stride;         /* from one head's queries to the next's */
     const float *sinks; /* a score for each head that has no value, or NULL */
+    /* If not 0, the heads are one head of up to HEADS_AT_ONCE tokens in a row, whose results lie this far
+     * apart. The last sees up to `length`, and each other one position less than the next. */
+    int token_stride;
 } Attention;
 
 /* Some channels of one request's next tokens, each convolved with its own past. */

@@ -185,6 +185,7 @@ DESCRIPTIONS = {
     "sinks and gates": Described(
         {"sinks": True, "window": 3}, sized(5, 1, 48) | {"gated": True, "sinks": True, "norms": ALL_NORMS}
     ),
+    "a key for each head": Described(sized(3, 3, 48) | {"gated": True, "norms": ALL_NORMS, "cap": 2}),
     "values": Described({"norms": ["v_norm"]}, {"values_are_keys": True, "norms": [*ALL_NORMS, "v_norm"]}),
     "shared caches": Described(
         {"window": 9}, {}, {"shares": 0, "window": 9}, {}, {"shares": 1, "norms": ["q_norm"]}, {"shares": 3}

@@ -1,5 +1,6 @@
 """What the model reads: any conversation with any template, and each message's text as it was typed."""
 
+import itertools
 import random
 import re
 import runpy
@@ -15,6 +16,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 import msr_framework as msr
 import msr_server
 from msr_framework import testing
+from msr_llm._chat.general import as_plain_messages, learns_chains
 from msr_llm._chat.prompt import ChatTemplate
 from msr_llm._engine.portable.backend import PortableBackend
 from msr_llm._loading.vocabulary import Vocabulary
@@ -172,6 +174,17 @@ def test_with_no_tools_on_offer_the_assistants_turns_hold_only_its_own_words(loa
     assert load(TEMPLATES["easy"]).prompt(messages) == written(
         ("user", asked), ("assistant", "Six."), ("user", "Sure?")
     )
+
+
+@pytest.mark.parametrize(("wide", "count", "shown"), [(True, 2, True), (True, 1, False), (False, 2, False)])
+def test_calls_in_a_row_are_shown_only_to_a_wide_model_with_several_tools(wide, count, shown):
+    tools = [{"type": "function", "function": {"name": f"tool_{n}"}} for n in range(count)]
+    chains = learns_chains(2048 if wide else 960, 4096)
+    system, *turns = as_plain_messages([say("user", "Now?")], tools, chains)
+    assert "tool_0" in system["content"]
+    assert [turn["role"] for turn in turns] == ["user", "assistant"] * (len(turns) // 2) + ["user"]
+    calls = ["<tool_call>" in turn["content"] for turn in turns[1::2]]
+    assert any(map(all, itertools.pairwise(calls))) == shown
 
 
 @pytest.mark.parametrize("key", ["reasoning_content", "thinking"])

@@ -1,5 +1,6 @@
 """Tools for a model whose template has none: they, their calls and their results go into plain messages."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -17,23 +18,63 @@ You also have these tools:
 Only if the user asks for what a tool does, reply with a call in this format:
 <tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
 
-The first two questions below are made-up examples. Never mention them."""
+The first {questions} below are made-up examples. Never mention them."""
 _RESULT = "<tool_response>{content}</tool_response>"
 # With no call to make, a small model copies whatever stands for one in its own turns. So this is the user's.
 _PLAIN_CALL = "Information from {name} {arguments}:"
 _UNANSWERED = "(none)"
 # Left with a request for what a tool does, a small model says that it cannot, whatever stands before that.
 _AFTER_RESULTS = "What do those results say? Answer me from them."
-# Told only in words, a small model calls a tool for every question, and calls it again after its result.
-# Examples of two calls in a row help SmolLM2-1.7B with those, but cost the 360M its single calls.
-_EXAMPLES = (
-    ("user", "What is 6 times 7, and what is a prime number?"),
-    ("assistant", "6 times 7 is 42. A prime number is a number above 1 that only 1 and itself divide."),
-    ("user", "Is my front door locked?"),
-    ("assistant", '<tool_call>[{"name": "door_state", "arguments": {"door": "front"}}]</tool_call>'),
-    ("user", _RESULT.format(content='{"locked": true, "since": "9:15"}')),
-    ("assistant", "Yes, your front door has been locked since 9:15."),
+
+
+def _call(name: str, arguments: dict[str, str], result: str, words: str = "") -> tuple[str, str]:
+    call = f"<tool_call>{json.dumps([{'name': name, 'arguments': arguments}])}</tool_call>"
+    return f"{words}\n\n{call}".lstrip(), _RESULT.format(content=result)
+
+
+# The user's and the assistant's turns, by turns. Told only in words, a small model calls a tool for every
+# question, and calls it again after its result.
+_ONE_CALL = (
+    "What is 6 times 7, and what is a prime number?",
+    "6 times 7 is 42. A prime number is a number above 1 that only 1 and itself divide.",
+    "Is my front door locked?",
+    *_call("door_state", {"door": "front"}, '{"locked": true, "since": "9:15"}'),
+    "Yes, your front door has been locked since 9:15.",
 )
+# Without calls in a row it guesses the second one's argument, or makes up its result. Without the single
+# calls it goes on to act unasked. And it copies the last examples most, so those have a call and none.
+_CHAINS = (
+    "What is 6 times 7?",
+    "6 times 7 is 42.",
+    "Look up Kim's number and ring it.",
+    *_call("phone_number", {"person": "Kim"}, '{"number":"555-0142"}'),
+    *_call(
+        "ring", {"number": "555-0142"}, '{"ringing":true}', "Kim's number is 555-0142. Now I will ring it."
+    ),
+    "I am ringing Kim at 555-0142.",
+    "What is Lee's number?",
+    *_call("phone_number", {"person": "Lee"}, '{"number":"555-0177"}'),
+    "Lee's number is 555-0177.",
+    "Start the dishwasher.",
+    *_call("dishwasher", {"action": "start"}, '{"running":true,"ends":"9:15"}'),
+    "The dishwasher is running until 9:15.",
+    "Who built the first aeroplane?",
+    "The Wright brothers did, in 1903.",
+    "How much fuel is left in Sam's car?",
+    *_call("find_car", {"owner": "Sam"}, '{"plate":"KD-52"}'),
+    *_call(
+        "fuel_level", {"plate": "KD-52"}, '{"litres":18}', "Sam's car is KD-52. Now I will check its fuel."
+    ),
+    "Sam's car has 18 litres left.",
+)
+
+
+def learns_chains(width: int, max_seq: int) -> bool:
+    """Whether examples of calls in a row help a model, and it has room for them.
+
+    SmolLM2-1.7B, of width 2,048, learns from them. They cost the 360M, of width 960, its single calls.
+    """
+    return width >= 2048 and max_seq >= 2048
 
 
 def read_messages(messages: Sequence[Any] | None, max_seq: int) -> list[Message]:
@@ -44,7 +85,7 @@ def read_messages(messages: Sequence[Any] | None, max_seq: int) -> list[Message]
     return _in_words(read_turns(messages, max_seq, text_only=True))
 
 
-def as_plain_messages(turns: Sequence[Turn], tools: Sequence[Tool]) -> list[Turn]:
+def as_plain_messages(turns: Sequence[Turn], tools: Sequence[Tool], chains: bool = False) -> list[Turn]:
     if not tools:
         told = _in_words(turns)
         if turns and turns[-1]["role"] == "tool":
@@ -59,7 +100,7 @@ def as_plain_messages(turns: Sequence[Turn], tools: Sequence[Tool]) -> list[Turn
                 "content": joined(turn["content"], write_calls(GENERAL, turn["tool_calls"]))
             }
         plain.append(turn)
-    return _with_offer(_results_as_user(plain), tools)
+    return _with_offer(_results_as_user(plain), tools, chains and len(tools) > 1)
 
 
 def _tagged(content: Content) -> Content:
@@ -133,10 +174,11 @@ def _results_as_user(turns: Sequence[Turn]) -> list[Turn]:
     ]
 
 
-def _with_offer(turns: list[Turn], tools: Sequence[Tool]) -> list[Turn]:
+def _with_offer(turns: list[Turn], tools: Sequence[Tool], chains: bool) -> list[Turn]:
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    offer = _OFFER.format(tools=listed)
-    examples: list[Turn] = [{"role": role, "content": content} for role, content in _EXAMPLES]
+    offer = _OFFER.format(tools=listed, questions="questions" if chains else "two questions")
+    said = zip(itertools.cycle(("user", "assistant")), _CHAINS if chains else _ONE_CALL)
+    examples: list[Turn] = [{"role": role, "content": content} for role, content in said]
     if turns[0]["role"] == "system":
         return [{"role": "system", "content": joined(turns[0]["content"], offer)}, *examples, *turns[1:]]
     return [{"role": "system", "content": f"{_ASSISTANT} {offer}"}, *examples, *turns]

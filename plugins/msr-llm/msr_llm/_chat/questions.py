@@ -12,7 +12,7 @@ import attrs
 import msr_framework as msr
 from msr_llm._chat.branches import branches
 from msr_llm._chat.formats import GENERAL, ID_LENGTH
-from msr_llm._chat.general import as_plain_messages
+from msr_llm._chat.general import as_plain_messages, learns_chains
 from msr_llm._chat.images import image_texts
 from msr_llm._chat.learning import learn_calling
 from msr_llm._chat.marks import THINK, split
@@ -186,7 +186,8 @@ class Questions:
                 raise
             except ValueError as error:
                 _log.debug("a request's tools are given in the general format: %s", error)
-        return text(as_plain_messages(turns, tools)), GENERAL
+        chains = learns_chains(self._model.width, self._model.max_seq)
+        return text(as_plain_messages(turns, tools, chains)), GENERAL
 
 
 class Readers:

@@ -42,6 +42,8 @@ class Found:
     #: Or a GGUF file.
     folder: Path
     vocab: int
+    #: Of its states.
+    width: int
     max_seq: int
     eos: frozenset[int]
     image_token: int | None
@@ -90,7 +92,8 @@ def _find(ctx: msr.StageContext, names: list[str], fit: _Fit) -> Found:
     image_token, settings = (None, {}) if family is None else (family.image_token, family.settings)
     max_seq, eos = fit(design.max_positions, image_token is not None), checkpoint.end_tokens(settings)
     choose = partial(choose_architecture, ctx, path, design, max_seq)
-    return Found(path, design.shape.vocab, max_seq, eos, image_token, choose, checkpoint.generation(), family)
+    vocab, width = design.shape.vocab, design.shape.hidden
+    return Found(path, vocab, width, max_seq, eos, image_token, choose, checkpoint.generation(), family)
 
 
 def _fetch(ctx: msr.StageContext, names: list[str]) -> Path:
@@ -137,4 +140,5 @@ def _through_transformers(ctx: msr.StageContext, checkpoint: Checkpoint, reason:
     eos = checkpoint.end_tokens(text.to_dict())
     _log.warning("this model runs through transformers, which is the slower path (%s)", reason)
     choose = partial(choose_transformers, ctx, checkpoint.folder, config, max_seq)
-    return Found(checkpoint.folder, text.vocab_size, max_seq, eos, None, choose, checkpoint.generation())
+    vocab, width = text.vocab_size, getattr(text, "hidden_size", 0)
+    return Found(checkpoint.folder, vocab, width, max_seq, eos, None, choose, checkpoint.generation())

@@ -6,6 +6,7 @@ These names, `hookspecs` and `testing` are the public API. Importing it imports 
 import logging
 
 from ._artifact import Artifact
+from ._elsewhere.far import serve_lane
 from ._errors import LoadError, MediaError, Refused, RequestFailed, TopologyError
 from ._execution.executor import Sinks
 from ._functions.annotations import Image, Kind, Messages
@@ -16,6 +17,7 @@ from ._media.image import count_pixels, load_image
 from ._media.subtitles import format_subtitles
 from ._media.video import Video
 from ._outcomes import FinishReason, Step
+from ._places import LaneStatus, Link, LinkLost, Place
 from ._plugins.catalogue import find_topology
 from ._plugins.code import FunctionName
 from ._plugins.registry import StageRegistry
@@ -53,12 +55,16 @@ __all__ = [
     "Image",
     "Input",
     "Kind",
+    "LaneStatus",
     "Limits",
+    "Link",
+    "LinkLost",
     "LoadError",
     "MediaError",
     "Messages",
     "MultiStageConfig",
     "MultiStageRuntime",
+    "Place",
     "Port",
     "Refused",
     "Reply",
@@ -91,6 +97,7 @@ __all__ = [
     "plain_value",
     "reloading",
     "result_of",
+    "serve_lane",
     "stage",
 ]
 

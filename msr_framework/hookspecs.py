@@ -1,4 +1,4 @@
-"""Every hook: three that a plugin's module implements, and `IStage`, whose methods are a stage's."""
+"""Every hook: four that a plugin's module implements, and `IStage`, whose methods are a stage's."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from os import PathLike
 
 import pluggy
 
+from ._places import Place
 from ._stages.interface import IStage
 from ._stages.runner import Runner
 
-__all__ = ["IStage", "hookimpl", "msr_commands", "msr_runners", "msr_topologies"]
+__all__ = ["IStage", "hookimpl", "msr_commands", "msr_places", "msr_runners", "msr_topologies"]
 
 _hookspec = pluggy.HookspecMarker("msr")
 hookimpl = pluggy.HookimplMarker("msr")
@@ -25,6 +26,12 @@ def msr_runners() -> Iterable[Runner]:
 @_hookspec
 def msr_topologies() -> Mapping[str, str | PathLike[str]]:
     """The topologies that this plugin ships: name to file."""
+    raise NotImplementedError
+
+
+@_hookspec
+def msr_places() -> Mapping[str, type[Place]]:
+    """Where else a lane may run: a key for `lanes.NAME`, to the attrs class that its table fills."""
     raise NotImplementedError
 
 

@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import pytest
+import thread_place
 import toy_plugin
 import toys
 from toys import chain
@@ -81,3 +82,14 @@ def command(install, tmp_path, monkeypatch, capsys):
 @pytest.fixture(autouse=True)
 def _older_threads():
     toys.older_threads = set(threading.enumerate())
+
+
+@pytest.fixture
+def threaded(install):
+    """Installs the lane key `threaded`."""
+    install("msr-threaded", "from thread_place import msr_places")
+    yield thread_place
+    thread_place.broken.clear()
+    while thread_place.far_sides:
+        (far := thread_place.far_sides.pop()).join(toys.PATIENCE)
+        assert not far.is_alive()

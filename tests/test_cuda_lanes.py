@@ -167,3 +167,47 @@ def test_a_function_works_on_its_lanes_stream_between_two_other_lanes(is_async):
         for number, (seen,) in enumerate(channels):
             expected = torch.arange(1.0, CHUNKS + 1) + 1000 * number + number % 2
             assert torch.equal(seen, expected[:, None].expand(-1, 3))
+
+
+FAR_STAGES = """
+from test_cuda_lanes import consumer, producer
+from toys import forever, toy
+import torch
+
+def step(seat):
+    if seat.inputs["text"].value == "fault":
+        torch.zeros(1, device="cuda")[torch.tensor([9], device="cuda")].item()
+    return forever(seat)
+
+make, use, faulty = producer("cuda", True), consumer("cuda", False), toy("faulty", step=step)
+"""
+
+
+def test_a_lane_in_a_process_gets_tensors_from_anywhere_and_outlives_a_cuda_fault(tmp_path):
+    (file := tmp_path / "far.py").write_text(FAR_STAGES)
+    text = {"text": "request:text"}
+    wiring = {
+        "make_far": ("make", "far", text),
+        "make_near": ("make", "near", text),
+        "far_to_far": ("use", "far", {"blocks": "make_far:blocks"}),
+        "near_to_far": ("use", "far", {"blocks": "make_near:blocks"}),
+        "far_to_near": ("use", "near", {"blocks": "make_far:blocks"}),
+        "faulty": ("faulty", "far", text),
+    }
+    stages = {
+        name: {"runner": f"{file}:{runner}", "lane": lane, "max_batch": 2, "inputs": inputs}
+        for name, (runner, lane, inputs) in wiring.items()
+    }
+    ways = [name for name in wiring if "_to_" in name]
+    terminals = {name: f"{name}:seen" for name in ways} | {"text": "faulty:text"}
+    lanes = {"near": {"device": "cuda"}, "far": {"device": "cuda", "process": True}}
+    with msr.Engine.load(config_of(stages, terminals, lanes)) as engine:
+        for _ in range(2):
+            for number, way in enumerate(ways):
+                seen = engine.generate(text=str(number), outputs=way, timeout=2 * PATIENCE)[way]
+                assert torch.equal(
+                    seen, (torch.arange(1.0, CHUNKS + 1) + 1000 * number)[:, None].expand(-1, 3)
+                )
+            with pytest.raises(msr.RequestFailed, match=r"(?s)lane 'far' was lost: .*CUDA"):
+                engine.generate(text="fault", outputs="text", timeout=PATIENCE)
+        assert engine.status().lanes["far"].restarts >= 1 and not engine.status().error

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import attrs
 import pytest
-from toys import BLOCKED, DONE, PATIENCE, CountingChannel, config_of
+from toys import BLOCKED, DONE, PATIENCE, CountingChannel, config_of, load_here
 
 import msr_framework as msr
 
@@ -211,7 +211,7 @@ class World:
     def some(self, sources):
         return self.chance.sample(sources, self.chance.randint(1, min(3, len(sources))))
 
-    def load(self):
+    def topology(self):
         lanes = {
             f"lane{index}": {"device": "cpu", "threads": 1} for index in range(self.chance.randint(1, 3))
         }
@@ -232,7 +232,7 @@ class World:
                 },
             }
         runners = msr.StageRegistry(runner_of(node, self) for node in self.nodes.values())
-        return msr.Engine.load(config_of(stages, self.terminals, lanes), runners=runners)
+        return config_of(stages, self.terminals, lanes), runners
 
     def begin(self, node, tag):
         self.begun.add((tag, node.name))
@@ -314,9 +314,9 @@ async def one_request(world, engine, tag, seen):
         seen[channel.reason] += 1
 
 
-async def one_graph(seed, seen):
+async def one_graph(seed, seen, load=load_here):
     world = World(seed)
-    with world.load() as engine:
+    with load(*world.topology()) as engine:
         async with asyncio.timeout(PATIENCE):
             tags = [f"{seed}-{index}" for index in range(world.chance.randint(1, 7))]
             await asyncio.gather(*(one_request(world, engine, tag, seen) for tag in tags))

@@ -17,6 +17,7 @@ from toys import (
     check_times_add_up,
     config_of,
     inject,
+    load_here,
     switching_often,
 )
 
@@ -106,7 +107,7 @@ class World:
             node = Node(f"n{index}", inputs, chance.choice([0, 1, 3, 70]), habit, chance.random() < 0.5)
             self.nodes[node.name] = node
 
-    def load(self):
+    def topology(self):
         lanes = {
             f"lane{index}": {"device": "cpu", "threads": 1} for index in range(self.chance.randint(1, 3))
         }
@@ -120,7 +121,7 @@ class World:
             }
             runners.add(self.runner(node))
         config = config_of(stages, {name: f"{name}:text" for name in self.nodes}, lanes)
-        return msr.Engine.load(config, runners=runners)
+        return config, runners
 
     def runner(self, node):
         return msr.Runner(
@@ -204,10 +205,10 @@ async def one_request(world, engine, chance):
     return [(request.request_id, stage) for stage in request.route.stages]
 
 
-async def one_graph(seed):
+async def one_graph(seed, load=load_here):
     world = World(seed)
     world.loop = asyncio.get_running_loop()
-    with world.load() as engine:
+    with load(*world.topology()) as engine:
         chances = [random.Random(f"{seed}.{index}") for index in range(world.chance.randint(1, 7))]
         async with asyncio.timeout(PATIENCE):
             seats = await asyncio.gather(*(one_request(world, engine, chance) for chance in chances))

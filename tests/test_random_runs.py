@@ -22,6 +22,7 @@ from toys import (
     check_times_add_up,
     config_of,
     inject,
+    load_here,
     switching_often,
 )
 
@@ -155,7 +156,7 @@ class World:
             }
             self.places[name] = Place(host, inputs)
 
-    def load(self):
+    def topology(self):
         lanes = {f"l{index}": {"device": "cpu", "threads": 1} for index in range(self.chance.randint(1, 3))}
         stages, runners = {}, msr.StageRegistry()
         for name, place in self.places.items():
@@ -168,9 +169,7 @@ class World:
             )
             stage["max_batch"] = self.chance.choice([1, 1, 2, 3])
             runners.add(self.runner(place.host))
-        return msr.Engine.load(
-            config_of(stages, {name: f"{name}:text" for name in stages}, lanes), None, runners
-        )
+        return config_of(stages, {name: f"{name}:text" for name in stages}, lanes), runners
 
     def runner(self, loaded):
         if loaded.style == "function":
@@ -295,10 +294,10 @@ async def one_request(world, engine, chance):
         assert chunks == (wanted if channel.reason == "completed" else wanted[: len(chunks)])
 
 
-async def one_graph(seed):
+async def one_graph(seed, load=load_here):
     world = World(seed)
     try:
-        engine = world.load()
+        engine = load(*world.topology())
     except msr.TopologyError as error:
         assert all("in a ring" in problem or "could deadlock" in problem for problem in error.problems)
         return False

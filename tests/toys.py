@@ -71,6 +71,10 @@ def config_of(stages, terminals, lanes=None):
     return parse(raw | {"lanes": lanes or {"main": {"device": "cpu"}}})
 
 
+def load_here(config, runners):
+    return msr.Engine.load(config, runners=runners)
+
+
 def chain(*runners, lanes=1, width=4, taps=()):
     """Each runner feeds the next. The last is the terminal `text`; those in `taps` are terminals too."""
     stages, source = {}, "request:text"

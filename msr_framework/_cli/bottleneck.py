@@ -7,6 +7,8 @@ from collections.abc import Mapping
 
 import attrs
 
+from .._elsewhere.checking import check_topology
+from .._elsewhere.near import MovedScheduler
 from .._errors import TopologyError
 from .._execution.executor import Executor
 from .._execution.scheduler import Scheduler
@@ -14,7 +16,7 @@ from .._functions.stage import BatchStage, CallStage
 from .._stages.check import defines
 from .._topology.config import open_topology
 from .._topology.overrides import parse_overrides
-from .._topology.wiring import CheckedTopology, check_wiring
+from .._topology.wiring import CheckedTopology
 
 #: A stage or a lane that is in use for this share of what it could be has no time to spare.
 _FULL = 0.8
@@ -73,7 +75,15 @@ def _filled(scheduler: Scheduler, load: Load, concurrency: int) -> float:
 
 
 def _batches(scheduler: Scheduler) -> bool:
+    if isinstance(scheduler, MovedScheduler):
+        return scheduler.loaded.batches
     return isinstance(scheduler.stage, BatchStage) or defines(scheduler.stage, "step_cohort")
+
+
+def _calls_for_each_run(scheduler: Scheduler) -> bool:
+    if isinstance(scheduler, MovedScheduler):
+        return scheduler.loaded.is_function and not scheduler.loaded.batches
+    return isinstance(scheduler.stage, CallStage)
 
 
 def _steps(load: Load) -> bool:
@@ -114,8 +124,8 @@ def _advise(executor: Executor, stage_id: str, loads: Mapping[str, Load], fullne
 
 
 def _more_slots(executor: Executor, stage_id: str, queue: str, why: str) -> Finding:
-    slots = executor.schedulers[queue].slots
-    if slots == 1 and isinstance(executor.schedulers[queue].stage, CallStage):
+    slots = executor.topology.slots(queue)
+    if slots == 1 and _calls_for_each_run(executor.schedulers[queue]):
         why += " Its function must then be safe to call for several requests at once."
     return Finding(stage_id, why, (f"stages.{queue}.max_batch={max(4, 2 * slots)}",))
 
@@ -128,8 +138,11 @@ def _own_lane(checked: CheckedTopology, stage_id: str) -> tuple[str, ...]:
     # A file that names no lanes would otherwise have the new one as its first, and all its stages there.
     named = [own, name] if len(lanes) == 1 else [name]
     settings = (*(f"lanes.{it}.device={lanes[own].device}" for it in named), f"stages.{stage_id}.lane={name}")
+    if lanes[own].is_moved:
+        # The new lane would be here, where the stage may not belong.
+        return ()
     try:
-        check_wiring(open_topology(checked.config, parse_overrides(settings)), None)
+        check_topology(open_topology(checked.config, parse_overrides(settings)), None)
     except TopologyError:
         return ()
     return settings

@@ -6,17 +6,26 @@ import subprocess
 import sys
 
 from .._downloads.artifacts import check_artifacts
+from .._elsewhere.checking import check_topology, interpreter_of
 from .._seats.devices import missing_device
 from .._topology.config import open_topology
 from .._topology.overrides import parse_overrides
-from .._topology.wiring import CheckedTopology, check_wiring
+from .._topology.wiring import CheckedTopology
 from .console import Settings, Topology, note, write
 
 _COUNT_DEVICES = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
 
 
 def checked_topology(topology: str, settings: list[str] | None) -> CheckedTopology:
-    return check_wiring(open_topology(topology, parse_overrides(settings or ())), None)
+    return check_topology(open_topology(topology, parse_overrides(settings or ())), None)
+
+
+def place_of(checked: CheckedTopology, name: str) -> str:
+    """Words to follow a lane's name, if it runs somewhere else."""
+    lane = checked.config.lanes[name]
+    if lane.tables:
+        return f" by {next(iter(lane.tables))}"
+    return f" in {lane.python}" if lane.python else " in a process" * lane.process
 
 
 def command(topology: Topology, settings: Settings = None) -> None:
@@ -24,8 +33,9 @@ def command(topology: Topology, settings: Settings = None) -> None:
     checked = checked_topology(topology, settings)
     config = checked.config
     check_artifacts(checked)
+    lanes = {stage_id: config.lane_of(stage_id) for stage_id in checked.graph.order}
     rows = {
-        "stages": {stage_id: f"lane {config.lane_of(stage_id)}" for stage_id in checked.graph.order},
+        "stages": {stage_id: f"lane {lane}{place_of(checked, lane)}" for stage_id, lane in lanes.items()},
         "fields": checked.graph.fields,
         "terminals": checked.terminals,
     }
@@ -38,15 +48,21 @@ def command(topology: Topology, settings: Settings = None) -> None:
 def _warn_of_missing_devices(checked: CheckedTopology) -> None:
     """No error, since the topology may be meant for another computer."""
     config = checked.config
-    used = {lane: config.lanes[lane].device for lane in map(config.lane_of, checked.graph.order)}
-    named = {lane: device for lane, device in used.items() if device not in ("auto", "cpu")}
-    if not named:
-        return
-    # Only torch knows what its build can use, and this process is to import no model library.
-    asked = subprocess.run([sys.executable, "-P", "-c", _COUNT_DEVICES], capture_output=True, text=True)
+    counts: dict[str, int | None] = {}
+    for name in dict.fromkeys(map(config.lane_of, checked.graph.order)):
+        lane = config.lanes[name]
+        if lane.device in ("auto", "cpu") or lane.tables:
+            continue
+        if (python := interpreter_of(config, name)) not in counts:
+            counts[python] = _count_devices(python)
+        if (count := counts[python]) is not None and (problem := missing_device(name, lane.device, count)):
+            note(f"warning: {problem}; to run it here, add --set lanes.{name}.device=cpu")
+
+
+def _count_devices(python: str) -> int | None:
+    """Only torch knows what its build can use, and this process is to import no model library."""
+    asked = subprocess.run([python, "-P", "-c", _COUNT_DEVICES], capture_output=True, text=True)
     if asked.returncode:
         note(f"warning: torch cannot list the devices: {asked.stderr.strip().rpartition(chr(10))[2]}")
-        return
-    for lane, device in named.items():
-        if problem := missing_device(lane, device, int(asked.stdout.split()[-1])):
-            note(f"warning: {problem}; to run it here, add --set lanes.{lane}.device=cpu")
+        return None
+    return int(asked.stdout.split()[-1])

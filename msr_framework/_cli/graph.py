@@ -18,7 +18,7 @@ from .._topology.config import to_raw
 from .._topology.routes import Condition, Wire, port_of, producer_of
 from .._topology.shape import REQUEST
 from .._topology.wiring import CheckedTopology
-from .check import checked_topology
+from .check import checked_topology, place_of
 from .console import Settings, Topology, UsageError, console, write
 
 
@@ -200,4 +200,5 @@ def _stages_by_lane(checked: CheckedTopology) -> dict[str, list[str]]:
 
 def _lane_title(checked: CheckedTopology, name: str) -> str:
     lane = checked.config.lanes[name]
-    return f"lane {name} ({lane.device}{f', threads {lane.threads}' if lane.threads else ''})"
+    threads = f", threads {lane.threads}" if lane.threads else ""
+    return f"lane {name}{place_of(checked, name)} ({lane.device}{threads})"

@@ -6,6 +6,7 @@ import importlib.metadata
 import inspect
 import json
 import re
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import Annotated, Any
 import attrs
 import typer
 
+from .._elsewhere.contact import Contact
+from .._elsewhere.process import ChildProcess
 from .._functions.decorator import FunctionRunner
 from .._plugins.catalogue import CORE, core_topologies
 from .._plugins.code import RunnerNotFound
@@ -26,9 +29,21 @@ from .console import UsageError, write
 
 def command(
     runner: Annotated[str | None, typer.Argument(metavar="[RUNNER]", help="Describe this runner.")] = None,
+    python: Annotated[
+        str | None, typer.Option("--python", metavar="PATH", help="Ask this interpreter, as a lane names it.")
+    ] = None,
 ) -> None:
     """List the installed plugins, or describe one runner."""
-    write("\n".join(_listing() if runner is None else _description(runner)) + "\n", sys.stdout)
+    if python is None:
+        write("\n".join(_listing() if runner is None else _description(runner)) + "\n", sys.stdout)
+        return
+    # For what is wrong with it, in the words that a topology's check would use.
+    Contact.open(ChildProcess(python), "plugins").close()
+    asked = [python, "-P", "-m", "msr_framework", "plugins", "--", *filter(None, [runner])]
+    answer = subprocess.run(asked, capture_output=True, encoding="utf-8", errors="replace")
+    if answer.returncode:
+        raise UsageError(f"{python}: {answer.stderr.strip().removeprefix('error: ')}")
+    write(answer.stdout, sys.stdout)
 
 
 def _listing() -> Iterator[str]:
@@ -52,6 +67,7 @@ def _offers(plugin: Plugin) -> dict[str, list[str]]:
         "runners": [runner.name for runner in plugin.runners],
         "topologies": list(plugin.topologies),
         "commands": list(plugin.commands),
+        "lane keys": list(plugin.places),
     }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._downloads import artifacts
-from .._runtimes.pulling import pull
+from .._elsewhere.checking import pull
 from .check import checked_topology
 from .console import Settings, Topology, Verbose, note, show_log
 

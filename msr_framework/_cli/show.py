@@ -8,10 +8,10 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from .._artifact import Artifact
+from .._elsewhere.checking import interpreter_of
 from .._plugins.code import FunctionName, file_named_by
 from .._topology.config import to_raw
 from .._topology.origins import folder_of
@@ -27,19 +27,23 @@ def command(topology: Topology, settings: Settings = None) -> None:
     config = checked.config
     head = {"schema_version": config.schema_version, "label": config.label, "requires": config.requires}
     tables: dict[str, Any] = {"": _set(head | {"optional": config.optional}), "terminals": config.terminals}
-    tables |= {f"lanes.{_key(name)}": _set(to_raw(lane)) for name, lane in config.lanes.items()}
+    tables |= {f"lanes.{_key(name)}": _lane(checked, name) for name in config.lanes}
     tables |= {f"stages.{_key(name)}": _stage(checked, name) for name in config.stages}
     blocks = ["\n".join([*[f"[{name}]"] * bool(name), *_lines(table)]) for name, table in tables.items()]
     write("\n\n".join(blocks) + "\n", sys.stdout)
+
+
+def _lane(checked: CheckedTopology, name: str) -> dict[str, Any]:
+    # An empty table still places its lane.
+    raw = {key: value for key, value in to_raw(checked.config.lanes[name]).items() if value is not None}
+    return raw | ({"python": interpreter_of(checked.config, name)} if "python" in raw else {})
 
 
 def _stage(checked: CheckedTopology, stage_id: str) -> dict[str, Any]:
     config, where = checked.config, f"stages.{stage_id}"
     stage, settings = config.stages[stage_id], checked.settings.get(stage_id)
     # A base's paths start at its own folder, so all are given in full.
-    folder = folder_of(
-        config._origins, f"{where}.runner", stage.runner, config.path.parent if config.path else Path()
-    )
+    folder = folder_of(config._origins, f"{where}.runner", stage.runner, config.folder)
     paths = {
         key: str(it)
         for kind in (Artifact, FunctionName)

@@ -30,6 +30,9 @@ def check_artifacts(topology: CheckedTopology) -> None:
     """So that a wrong path shows before any weights load."""
     absent = []
     for stage_id in topology.config.stages:
+        # A plugin may place its lane on another machine, which looks for itself.
+        if topology.config.lanes[topology.config.lane_of(stage_id)].tables:
+            continue
         for key, artifact in artifacts_of(topology, stage_id).items():
             path = located(topology.config, key, artifact, topology.root)
             if isinstance(path, Path) and not os.path.exists(path):

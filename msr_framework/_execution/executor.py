@@ -11,11 +11,12 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 from .._errors import Refused, choices, forked
 from .._functions.decorator import FunctionRunner
 from .._kinds import ITEMISED, KindRules, field_kind
+from .._places import LaneStatus
 from .._reports import Limits
 from .._seats.channels import StreamChannel
 from .._seats.run import Run
@@ -67,6 +68,15 @@ def _attached(sinks: Sinks) -> dict[str, StreamChannel]:
     return {name: channel for name, channel in vars(sinks).items() if channel is not None}
 
 
+class Moved(Protocol):
+    """What an executor needs of a lane that runs somewhere else."""
+
+    def status(self) -> LaneStatus: ...
+
+    def end(self) -> None:
+        """End its far sides now, whatever they are doing."""
+
+
 class Executor:
     def __init__(self, topology: CheckedTopology, *, static_cohorts: bool) -> None:
         graph = topology.graph
@@ -76,6 +86,9 @@ class Executor:
         self.lanes: dict[str, Lane] = {}
         self.schedulers: dict[str, Scheduler] = {}
         self.stated_limits: dict[str, list[Limits]] = {}
+        self.moved: dict[str, Moved] = {}
+        #: The seconds in one call after which a far side is ended and started again.
+        self.stuck_after: float | None = None
         fields = {
             f"{REQUEST}:{name}": field_kind(kind, listed=graph.is_listed(f"{REQUEST}:{name}"))
             for name, kind in graph.fields.items()
@@ -211,6 +224,8 @@ class Executor:
         for lane in self.lanes.values():
             if not lane.join(max(0.0, deadline - monotonic())):
                 _log.warning("a stage on lane '%s' has not returned; closing without it", lane.name)
+        for moved in self.moved.values():
+            moved.end()
         self.live.deadlines.close(max(0.0, deadline - monotonic()))
         # Only a stuck lane leaves any. Their waiters must not hang with it.
         for job in list(self.live.jobs.values()):

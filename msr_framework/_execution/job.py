@@ -204,6 +204,7 @@ class Job:
         """For one that was refused. Its channels stay as they are."""
         self.state.end()
         for run in self.runs.values():
+            run.host.forget(run)
             run.free()
             run.close_ports(None)
         self._clear()
@@ -263,7 +264,7 @@ class Job:
             run.host.post(run.review)
         else:
             run.free()
-            _tell_caller(run, None)
+            run.tell_caller(None)
 
     def run_ended(self, run: Run, report: Mapping[str, Any] | None) -> None:
         """Close the run's ports. After the last run, the request is over."""
@@ -282,7 +283,7 @@ class Job:
             run.close_ports(run.fate.reason)
             self._open.discard(run)
             last = not self._open
-            _tell_caller(run, report)
+            run.tell_caller(report)
         # Nobody is left to read what it called and did not wait for.
         run.cancel_calls()
         if last:
@@ -306,7 +307,8 @@ class Job:
             self.state.end()
             # Only a stuck lane or a Ctrl-C leaves any. A function that waits for one must not hang.
             for run in list(self._open):
-                _tell_caller(run, None)
+                run.host.forget(run)
+                run.tell_caller(None)
             ends: list[Terminal | Feed] = [*self._terminals.values(), *self._feeds]
             for end in ends:
                 end.channel._end(self.state.reason, self.state.failure.error)
@@ -349,13 +351,6 @@ class Job:
             writers=writers,
             timings=timings,
         )
-
-
-def _tell_caller(run: Run, report: Mapping[str, Any] | None) -> None:
-    on_end, run.on_end = run.on_end, None
-    if on_end is not None:
-        run.fate.end()
-        on_end(report)
 
 
 class Feed:

@@ -99,6 +99,12 @@ class Scheduler:
         if refusal:
             raise refusal_by(run.stage_id, refusal)
 
+    def forget(self, run: Run) -> None:
+        """`admit` has claimed nothing."""
+
+    def slots_held(self) -> int:
+        return self.slots - len(self.free_slots)
+
     def queued(self) -> int:
         """On any thread: the runs that wait for a slot."""
         return len(self._queue.items) + sum(len(share.behind) for share in list(self._shares.values()))

@@ -48,6 +48,11 @@ class FunctionStage(IStage):
         copies = {name: copied(inputs[name]) for name in self._to_copy}
         return self._signature.parameters.call(self._target, self.ctx, inputs | copies)
 
+    @property
+    def may_refuse(self) -> bool:
+        """Whether `admit` has anything to check."""
+        return self._signature.admit is not None or any(p.types for p in self._signature.inputs)
+
     def admit(self, seat: Seat) -> None:
         for parameter in self._signature.inputs:
             if parameter.types and parameter.name in seat.inputs and seat.inputs[parameter.name].ended:

@@ -28,6 +28,10 @@ class RunnerNotFound(Exception):
     """Its message says why."""
 
 
+class FarEnough(BaseException):
+    """Stops a script, which a lane's process runs for its stages, where it would start that lane."""
+
+
 class FunctionName(str):
     """The type of a config key that names a function as a runner is named. `msr check` imports it."""
 
@@ -64,6 +68,9 @@ def _module_named_by(runner: str, folder: Path) -> tuple[ModuleType, str, str]:
     note_source(Path(file[0]).parent if file else place.partition(".")[0])
     try:
         module = _module_of(Path(file[0])) if file else importlib.import_module(place)
+    except FarEnough:
+        problem = f"importing {place} loads a topology that moves a lane"
+        raise RunnerNotFound(f"{problem}; put that under if __name__ == '__main__'") from None
     except (Exception, SystemExit) as error:
         _log.debug("importing %s failed", place, exc_info=True)
         where = f" at line {line}" if file and (line := _line_of(error, file[0])) else ""
@@ -99,6 +106,8 @@ def _module_of(file: Path) -> ModuleType:
             module.__file__ = str(file)
             try:
                 exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+            except FarEnough:
+                pass
             except BaseException:
                 del sys.modules[name]
                 raise

@@ -15,10 +15,11 @@ import pluggy
 from .. import hookspecs
 from .._errors import choices, describe
 from .._functions.decorator import FunctionRunner
+from .._places import Place
 from .._stages.runner import Runner
 
 _log = logging.getLogger(__name__)
-_HOOKS = ("msr_runners", "msr_topologies", "msr_commands")
+_HOOKS = ("msr_runners", "msr_topologies", "msr_commands", "msr_places")
 
 Command = Callable[[list[str]], int | None]
 
@@ -30,6 +31,7 @@ class Plugin:
     runners: list[Runner] = attrs.Factory(list)
     topologies: dict[str, Path] = attrs.Factory(dict)
     commands: dict[str, Command] = attrs.Factory(dict)
+    places: dict[str, type[Place]] = attrs.Factory(dict)
     faults: list[str] = attrs.Factory(list)
 
 
@@ -54,6 +56,8 @@ def _read(entry: importlib.metadata.EntryPoint) -> Plugin:
         plugin.topologies = {k: Path(v) for k, v in _merged(manager.hook.msr_topologies()).items()}
         doing = "msr_commands"
         plugin.commands = {k: _command(v) for k, v in _merged(manager.hook.msr_commands()).items()}
+        doing = "msr_places"
+        plugin.places = {k: _place(v) for k, v in _merged(manager.hook.msr_places()).items()}
     except (Exception, SystemExit) as error:
         _log.debug("plugin %s failed in %s", plugin.distribution, doing, exc_info=True)
         plugin.faults.append(f"{doing} failed: {describe(error)}")
@@ -99,6 +103,12 @@ def _runner(item: object) -> Runner:
 def _command(item: Command) -> Command:
     if not callable(item):
         raise TypeError(f"expected a function, got {item!r}")
+    return item
+
+
+def _place(item: object) -> type[Place]:
+    if not (isinstance(item, type) and attrs.has(item) and issubclass(item, Place)):
+        raise TypeError(f"expected an attrs class that is an msr.Place, got {item!r}")
     return item
 
 

@@ -67,8 +67,18 @@ def find_runner(registry: StageRegistry, name: str, folder: Path, requires: Iter
 
 def origin(registry: StageRegistry, name: str) -> str:
     """A runner as an error names it."""
-    distribution = registry._claims[name][0][1] if name in registry else ""
+    distribution = plugin_of(registry, name)
     return f"runner '{name}'" + (f" of plugin {distribution}" if distribution else "")
+
+
+def plugin_of(registry: StageRegistry, name: str) -> str:
+    """The distribution that brings a runner, if any does."""
+    return registry._claims[name][0][1] if name in registry else ""
+
+
+def not_installed(registry: StageRegistry, plugins: Iterable[str]) -> list[str]:
+    installed = {_canonical(plugin.distribution) for plugin in registry._plugins}
+    return [plugin for plugin in plugins if _canonical(plugin) not in installed]
 
 
 def why_unusable(registry: StageRegistry, name: str, requires: Iterable[str] = ()) -> str:
@@ -78,8 +88,7 @@ def why_unusable(registry: StageRegistry, name: str, requires: Iterable[str] = (
     parts = [f"unknown runner '{name}'"]
     if registry._claims:
         parts.append(choices(name, sorted(registry._claims)))
-    installed = {_canonical(plugin.distribution) for plugin in registry._plugins}
-    if absent := [plugin for plugin in requires if _canonical(plugin) not in installed]:
+    if absent := not_installed(registry, requires):
         parts.append(f"this topology requires plugins that are not installed: {', '.join(absent)}")
     return "; ".join(parts + broken_plugins(registry._plugins))
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from concurrent.futures import wait
 from typing import Any, Self
 
+from .._elsewhere.checking import check_topology
 from .._errors import Refused
 from .._execution.executor import PATIENCE_SECONDS, Executor, Sinks
 from .._execution.job import Job
@@ -16,7 +17,6 @@ from .._seats.request import Response
 from .._stages.shared import SharedResources
 from .._topology.config import MultiStageConfig, TopologySource, rechecked
 from .._topology.routes import Route
-from .._topology.wiring import check_wiring
 from .loaded import LoadedTopology, RequestSlot, wait_for
 from .loading import load_executor
 
@@ -46,7 +46,7 @@ class MultiStageRuntime(LoadedTopology):
     @staticmethod
     def check_loadable(config: MultiStageConfig, runners: StageRegistry | None = None) -> None:
         """Raise `TopologyError` for all that `load` checks before it builds. It touches no device."""
-        check_wiring(rechecked(config), runners)
+        check_topology(rechecked(config), runners)
 
     def submit(self, payload: Mapping[str, Any], sinks: Sinks) -> RequestSlot:
         """Seat a request in the cohort, or raise `Refused`. The payload is borrowed until `take`."""

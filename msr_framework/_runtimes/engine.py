@@ -13,6 +13,7 @@ from .._errors import Refused, RequestFailed, forked
 from .._execution.executor import Sinks
 from .._execution.job import Job
 from .._outcomes import FinishReason
+from .._places import LaneStatus
 from .._plugins.registry import StageRegistry
 from .._seats.channels import StreamChannel
 from .._seats.request import Reply, Response
@@ -85,6 +86,8 @@ class EngineStatus:
     in_use: Mapping[str, float] = attrs.Factory(dict)
     #: Stage id to the sum of `StageTimings.wait` over its runs that have ended.
     waited: Mapping[str, float] = attrs.Factory(dict)
+    #: The lanes that run somewhere else.
+    lanes: Mapping[str, LaneStatus] = attrs.Factory(dict)
     #: Why the engine takes no more requests: a lane died, it is closed, or this is a fork's child.
     error: str
 
@@ -115,6 +118,17 @@ class Engine(LoadedTopology):
         engine = cls(load_executor(source, shared, runners, config_root, overrides, static_cohorts=False))
         engine._max_pending, engine._max_live = max_pending, max_live
         return engine
+
+    @property
+    def stuck_after(self) -> float | None:
+        """After this many seconds in one call, a lane that runs somewhere else is ended and started again."""
+        return self._executor.stuck_after
+
+    @stuck_after.setter
+    def stuck_after(self, seconds: float | None) -> None:
+        if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+            raise ValueError(f"stuck_after is a positive number of seconds or None, not {seconds!r}")
+        self._executor.stuck_after = seconds
 
     def submit(
         self, payload: Mapping[str, Any], sinks: Sinks, *, timeout: float | None = None, guess: bool = False
@@ -181,10 +195,11 @@ class Engine(LoadedTopology):
             return EngineStatus(
                 live=len(executor.live.jobs),
                 pending=executor.pending(),
-                slots_held={s.id: s.slots - len(s.free_slots) for s in executor.schedulers.values()},
+                slots_held={s.id: s.slots_held() for s in executor.schedulers.values()},
                 busy_for={stage_id: now - start for stage_id, start in starts.items() if start is not None},
                 queued={s.id: s.queued() for s in executor.schedulers.values()},
                 in_use=in_use,
                 waited={stage_id: use.waited for stage_id, use in uses.items()},
+                lanes={name: lane.status() for name, lane in executor.moved.items()},
                 error=executor.live.fault or ("the engine is closed" if executor.live.closed else ""),
             )

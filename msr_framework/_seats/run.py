@@ -97,6 +97,9 @@ class Host(Protocol):
 
     def review(self, run: Run) -> None: ...
 
+    def forget(self, run: Run) -> None:
+        """It may have been admitted, and its request is over without it."""
+
 
 class Owner(Protocol):
     """What a run needs of its request's job."""
@@ -269,6 +272,11 @@ class Run(Timed):
                 receiver.put(chunk if carry is None else carry(chunk))
         return None
 
+    def hand_on(self, port: str, chunk: Any) -> None:
+        """As `emit`, for a chunk that another process has checked."""
+        for receiver, carry in self._receivers[port]:
+            receiver.put(chunk if carry is None else carry(chunk))
+
     def wants(self, port: str) -> bool:
         if port not in self.host.ports:
             raise ValueError(f"there is no port '{port}'; {choices(port, self.host.ports)}")
@@ -323,6 +331,12 @@ class Run(Timed):
     def cancel_calls(self) -> None:
         for run in list(self.calls):
             run.fate.cancel()
+
+    def tell_caller(self, report: Mapping[str, Any] | None) -> None:
+        on_end, self.on_end = self.on_end, None
+        if on_end is not None:
+            self.fate.end()
+            on_end(report)
 
     def tell_of_abandon(self) -> None:
         """Each callback runs at most once, whichever threads race to run them."""

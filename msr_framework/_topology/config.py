@@ -35,11 +35,27 @@ def _deeply_frozen(value: Any) -> Any:
 
 
 @attrs.frozen(kw_only=True)
-class LaneConfig:
-    """A thread, a device and a budget of CPU threads."""
-
+class _LaneKeys:
     device: str = "auto"
     threads: int | None = None
+    #: Whether it runs in a child process, and the interpreter of one that has other packages.
+    process: bool = False
+    python: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class LaneConfig(_LaneKeys):
+    """A thread, a device and a budget of CPU threads, here or somewhere else."""
+
+    #: Its keys that are a plugin's, each with its table.
+    tables: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict, converter=_frozen, hash=False)
+
+    @property
+    def is_moved(self) -> bool:
+        return self.process or self.python is not None or bool(self.tables)
+
+
+LANE_KEYS = tuple(file_keys(_LaneKeys))
 
 
 @attrs.frozen(kw_only=True)
@@ -105,6 +121,7 @@ class _Document:
 class _File(_Document):
     """With the keys that merging has used up, so that a misspelling of one gets its hint."""
 
+    lanes: Mapping[str, _LaneKeys] = attrs.field(factory=dict)  # type: ignore[assignment]
     extends: Any = None
     remove: Any = None
 
@@ -124,6 +141,11 @@ class MultiStageConfig(_Document):
         """Read a `.toml` file, or a folder's `topology.toml`, with what it extends, and check its shape."""
         file, raw, origins = read_merged(Path(path))
         return parse(raw, file, overrides, origins)
+
+    @property
+    def folder(self) -> Path:
+        """Where the relative paths of its own file start."""
+        return self.path.parent if self.path else Path()
 
     def lane_of(self, stage_id: str) -> str:
         """The name of the lane that a stage runs on."""
@@ -159,12 +181,21 @@ def parse(
     problems += [(key, "only a file can set this key") for key in ("extends", "remove") if key in raw]
     for stage_id, stage in tables(raw.get("stages")).items():
         problems += _expand_short_forms(f"stages.{stage_id}", stage)
+    wrong_shape = shape_problems(raw)
+    # Which plugins there are is not known yet.
+    of_plugins = {
+        name: {key: lane.pop(key) for key in tables(lane) if key not in LANE_KEYS}
+        for name, lane in tables(raw.get("lanes")).items()
+    }
     document, type_problems = structure(raw, _File)
-    problems += type_problems + shape_problems(raw)
+    problems += type_problems + wrong_shape
     if document is None or problems:
         raise topology_error(path, origins, problems)
     values = {key: getattr(document, key) for key in file_keys(_Document)}
-    values["lanes"] = document.lanes or {_ONLY_LANE: LaneConfig()}
+    lanes = {
+        name: LaneConfig(**attrs.asdict(it), tables=of_plugins[name]) for name, it in document.lanes.items()
+    }
+    values["lanes"] = lanes or {_ONLY_LANE: LaneConfig()}
     return MultiStageConfig(**values, path=path, origins=origins)
 
 
@@ -176,7 +207,11 @@ def rechecked(config: MultiStageConfig, overrides: Mapping[str, Any] | None = No
 
 def to_raw(value: Any) -> Any:
     """A copy made of what a TOML parser gives."""
-    if isinstance(value, LaneConfig | InputConfig | ConditionConfig | StageConfig):
+    if isinstance(value, LaneConfig):
+        own = {"device": value.device, "threads": value.threads}
+        moved = {"process": value.process or None, "python": value.python, **value.tables}
+        return to_raw(own | {key: item for key, item in moved.items() if item is not None})
+    if isinstance(value, InputConfig | ConditionConfig | StageConfig):
         # Stored results are stamped with this, so a newer key appears only where it is set.
         unset = file_keys(type(value)) if getattr(value, "uses", None) else ("uses", "each", "template")
         return {

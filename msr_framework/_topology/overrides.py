@@ -39,7 +39,7 @@ def _from_the_working_folder(key: str, text: Any) -> Any:
     if isinstance(text, dict):
         return {name: _from_the_working_folder(f"{key}.{name}", item) for name, item in text.items()}
     match key.split(".") if isinstance(text, str) else None:
-        case ["stages", _, "artifact"] if os.path.exists(text):
+        case ["stages", _, "artifact"] | ["lanes", _, "python"] if os.path.exists(text):
             return str(Path(text).absolute())
         case ["stages", _, "runner"] if (file := file_named_by(text, Path())) and os.path.exists(file[0]):
             return ":".join(file)

@@ -34,7 +34,7 @@ def settings_of(
         if _is_relative(artifact)
     }
     for key, name in found_in(settings, where, FunctionName):
-        folder = folder_of(config._origins, key, name, config.path.parent if config.path else Path())
+        folder = folder_of(config._origins, key, name, config.folder)
         changes[key] = ":".join(file) if (file := file_named_by(name, folder)) else str(name)
         try:
             FunctionName(changes[key]).load()

@@ -90,6 +90,13 @@ def _lane_problems(where: str, lane: dict[str, Any]) -> Iterator[Problem]:
             f"unknown device '{device}'; {choices(device, ['auto', 'cpu', 'cuda', 'cuda:1'])}",
         )
     yield from _range_problems(f"{where}.threads", lane.get("threads"), _MAX_THREADS)
+    own = ["python"] if lane.get("python") is not None else ["process"] * (lane.get("process") is True)
+    if len(places := own + [key for key in tables(lane) if key not in ("device", "threads", *own)]) > 1:
+        yield f"{where}.{places[1]}", f"a lane runs in one place, and '{places[0]}' has set that"
+    if lane.get("python") == "":
+        yield f"{where}.python", "expected the path of an interpreter, like .venv/bin/python"
+    elif lane.get("python") is not None and lane.get("process") is False:
+        yield f"{where}.process", "with 'python', the lane always has a process of its own"
 
 
 def _stage_problems(where: str, stage: dict[str, Any], lanes: dict[str, Any]) -> Iterator[Problem]:

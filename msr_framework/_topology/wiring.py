@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import attrs
 
 from .._errors import choices
 from .._kinds import Port, kind_named
+from .._places import Place
 from .._plugins.code import RunnerNotFound
 from .._plugins.registry import StageRegistry, find_runner, origin
 from .._stages.callee import Callee
@@ -38,6 +38,10 @@ class CheckedTopology:
     #: Each loaded stage's runner as an error names it, and its config.
     origins: Mapping[str, str]
     settings: Mapping[str, Any]
+    #: The lanes in use that run somewhere else.
+    places: Mapping[str, Place] = attrs.Factory(dict)
+    #: For their stages whose runner is no plugin's, but was added to the registry: its file or module.
+    found_at: Mapping[str, str] = attrs.Factory(dict)
 
     @property
     def terminals(self) -> dict[str, str]:
@@ -48,6 +52,9 @@ class CheckedTopology:
     def loaded(self) -> list[str]:
         """The stages that have a runner of their own, producers first."""
         return [stage_id for stage_id in self.graph.order if self.config.stages[stage_id].uses is None]
+
+    def loaded_on(self, lane: str) -> list[str]:
+        return [stage_id for stage_id in self.loaded if self.config.lane_of(stage_id) == lane]
 
     def gather(self, terminal: str, chunks: list[Any]) -> Any:
         """A terminal's value. Items that do not join are a list however few they are."""
@@ -71,31 +78,52 @@ class CheckedTopology:
         return found
 
 
+@attrs.frozen
+class Resolved:
+    """A loaded stage's runner, unless that was not found, and its config."""
+
+    runner: Runner | None
+    origin: str
+    settings: Any
+    problems: list[Problem]
+
+    def calls(self, stage_id: str) -> dict[str, str]:
+        """The config keys that name a stage."""
+        return {key: it.stage_id for key, it in found_in(self.settings, f"stages.{stage_id}.config", Callee)}
+
+
+def resolve_stage(config: MultiStageConfig, stage_id: str, registry: StageRegistry, root: Path) -> Resolved:
+    key, name = f"stages.{stage_id}.runner", config.stages[stage_id].runner
+    try:
+        runner = find_runner(
+            registry, name, folder_of(config._origins, key, name, config.folder), config.requires
+        )
+    except RunnerNotFound as error:
+        return Resolved(None, "", None, [(key, str(error))])
+    return Resolved(runner, origin(registry, name), *settings_of(config, stage_id, runner, root))
+
+
 def check_wiring(
-    config: MultiStageConfig,
-    registry: StageRegistry | None,
-    config_root: str | os.PathLike[str] | None = None,
+    config: MultiStageConfig, registry: StageRegistry, root: Path, known: Mapping[str, Resolved]
 ) -> CheckedTopology:
-    registry = StageRegistry.discover() if registry is None else registry
-    folder = config.path.parent if config.path else Path()
-    root = (folder if config_root is None else Path(config_root)).absolute()
+    """`known` has the stages whose runners another interpreter has found."""
     problems: list[Problem] = []
     wires: list[Wire] = []
     loaded = {stage_id: stage for stage_id, stage in config.stages.items() if stage.uses is None}
-    runners, settings, calls = {}, {}, {}
+    runners, settings, calls, origins = {}, {}, {}, {}
     #: Each stage's own problems, so that they are reported together.
     faults: dict[str, list[Problem]] = {stage_id: [] for stage_id in config.stages}
-    for stage_id, stage in loaded.items():
-        its_folder = folder_of(config._origins, f"stages.{stage_id}.runner", stage.runner, folder)
-        try:
-            runners[stage_id] = find_runner(registry, stage.runner, its_folder, config.requires)
-        except RunnerNotFound as error:
-            faults[stage_id].append((f"stages.{stage_id}.runner", str(error)))
-            continue
-        settings[stage_id], faults[stage_id] = settings_of(config, stage_id, runners[stage_id], root)
-        named = found_in(settings[stage_id], f"stages.{stage_id}.config", Callee)
-        calls[stage_id] = {key: callee.stage_id for key, callee in named}
-        faults[stage_id] += _callee_problems(calls[stage_id], config)
+    for stage_id in loaded:
+        found = known.get(stage_id) or resolve_stage(config, stage_id, registry, root)
+        faults[stage_id] += found.problems
+        if found.runner is not None:
+            runners[stage_id], settings[stage_id], origins[stage_id] = (
+                found.runner,
+                found.settings,
+                found.origin,
+            )
+            calls[stage_id] = found.calls(stage_id)
+            faults[stage_id] += _callee_problems(calls[stage_id], config)
     runners = {s: runners[config.host_of(s)] for s in config.stages if config.host_of(s) in runners}
     config = fitted(config, runners)
     terminals = {name: as_tuple(sources) for name, sources in config.terminals.items()}
@@ -118,7 +146,6 @@ def check_wiring(
     graph = Graph(callees, wires, terminals)
     if problems := list(deadlock_problems(config, graph, calls)):
         raise topology_error(config.path, config._origins, problems)
-    origins = {stage_id: origin(registry, stage.runner) for stage_id, stage in loaded.items()}
     return CheckedTopology(config, root, graph, runners, origins, settings)
 
 

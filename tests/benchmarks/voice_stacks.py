@@ -18,10 +18,10 @@ SYSTEM = {"role": "system", "content": "You are a helpful voice assistant. Answe
 
 
 class Msr:
-    def __init__(self):
+    def __init__(self, overrides=()):
         import msr_framework as msr
 
-        self.engine = msr.Engine.load("voice-chat", overrides=SMALL)
+        self.engine = msr.Engine.load("voice-chat", overrides=SMALL | dict(overrides))
 
     def converse(self, questions, tokens, first_only=False):
         import msr_framework as msr

@@ -55,6 +55,7 @@ def create_app(
     `aliases` gives models further names, and `options` holds values for the options that plugins add.
     `request_memory` is the MiB that all requests may hold in bodies, decoded media and unread answers.
     `/health` fails while a stage has been in one call for over `stuck_after` seconds, unless that is 0.
+    It also becomes each engine's `stuck_after`.
     `otlp` is the address of an OpenTelemetry collector. `app.state.shutdown` is its `Shutdown`.
     """
     from msr_server._app import build_app

@@ -22,7 +22,7 @@ from msr_server._requests.models import Models
 from msr_server._requests.origins import read_origins
 from msr_server._routes import OWN
 from msr_server._shutdown import Shutdown
-from msr_server._watching.health import find_faults
+from msr_server._watching.health import find_faults, find_losses
 from msr_server._watching.metrics import Metrics
 from msr_server._watching.record import Record, Recorder
 
@@ -68,7 +68,7 @@ def build_app(
     )
     origins = read_origins(allow_origins, keyless=api_key is None)
     app.state.metrics = metrics = Metrics(replica)
-    app.state.models = models = Models(engines, metrics, max_pending, aliases)
+    app.state.models = models = Models(engines, metrics, max_pending, aliases, stuck_after)
     app.state.shutdown = shutdown = Shutdown()
     admission = Admission(request_memory, models.at_usual_work)
     metrics.watch_rooms(admission.gauges())
@@ -89,6 +89,8 @@ def build_app(
         current = {name: model.engine for name, model in models.all.items()}
         if faults := find_faults(current, stuck_after=stuck_after):
             return JSONResponse({"status": "failed", "errors": faults}, 503)
+        if losses := find_losses(current):
+            return JSONResponse({"status": "degraded", "errors": losses})
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics", dependencies=key_check)

@@ -92,7 +92,8 @@ def _parser() -> argparse.ArgumentParser:
         type=_whole(0),
         default=_limits.STUCK_SECONDS,
         metavar="SECONDS",
-        help="/health fails while a stage's call has taken longer; 0 is never (default: %(default)s)",
+        help="when a stage's call has taken longer, /health fails and a moved lane is started again; "
+        "0 is never (default: %(default)s)",
     )
     add(
         "--alias",

@@ -65,7 +65,13 @@ class Model:
         self.arriving: set[Ticket] = set()
         #: How many of the engine's requests are bulky.
         self.bulky = 0
-        self._slots = sum(stage.max_batch for stage in engine.config.stages.values() if stage.uses is None)
+        replicas = {name: lane.replicas for name, lane in engine.status().lanes.items()}
+        self._widths = {
+            name: stage.max_batch * replicas.get(engine.config.lane_of(name), 1)
+            for name, stage in engine.config.stages.items()
+            if stage.uses is None
+        }
+        self._slots = sum(self._widths.values())
         # Counted here and not by `max_live`, since an application may hand the server engines of its own.
         self._max_pending = max_pending
         # Recordings and pictures are slow to serve, so part of the queue is kept for plain chats.
@@ -86,7 +92,7 @@ class Model:
                 for name, stage in config.stages.items()
                 if any(wanted.intersection(wire.sources) for wire in stage.inputs.values())
             ]
-            free = [config.stages[host].max_batch - status.slots_held.get(host, 0) for host in hosts]
+            free = [self._widths[host] - status.slots_held.get(host, 0) for host in hosts]
             # Behind others that wait, a free first stage only moves the wait along.
             seated = 0 if status.pending else min(free, default=0)
             if status.pending + arriving - seated > self._max_pending_media:
@@ -197,8 +203,10 @@ class Models:
         metrics: Metrics,
         max_pending: int,
         aliases: Mapping[str, str],
+        stuck_after: float,
     ) -> None:
         self._metrics, self._max_pending, self._aliases = metrics, max_pending, dict(aliases)
+        self._stuck_after = stuck_after
         #: For each route: which engines serve it, and that in words.
         self._offers: dict[str, tuple[Callable[[msr.Engine], bool], str]] = {}
         #: The newest is the last. The list is replaced and never changed, so reading it takes no lock.
@@ -250,6 +258,7 @@ class Models:
         check_aliases(self._aliases, list(engines))
         models = {}
         for name, engine in engines.items():
+            engine.stuck_after = self._stuck_after or None
             models[name] = model = Model(name, engine, self._metrics.of(name), self._max_pending)
             model.aliases = [alias for alias, meant in self._aliases.items() if meant == name]
             model.routes = [route for route, (fits, _) in self._offers.items() if fits(engine)]

@@ -239,6 +239,8 @@ class Run:
             self.cancel()
 
     def _refusal(self, error: msr.Refused) -> ApiError:
+        if error.code == "lane_down":
+            return ApiError(str(error), status=503, code=error.code)
         if error.retryable:
             return self._model.full()
         self._model.metrics.refused("refused")

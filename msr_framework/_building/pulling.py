@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from .._artifact import HUB_ARTIFACT
@@ -12,14 +12,14 @@ from .._errors import LoadError
 from .._seats.devices import Placement, resolve_device
 from .._stages.shared import SharedResources
 from .._topology.wiring import CheckedTopology
-from .loading import failure_of, stage_context
+from .stages import failure_of, stage_context
 
 _log = logging.getLogger(__name__)
 
 
-def pull(topology: CheckedTopology) -> None:
+def pull_stages(topology: CheckedTopology, stage_ids: Iterable[str]) -> None:
     check_artifacts(topology)
-    for stage_id in topology.loaded:
+    for stage_id in stage_ids:
         named = list(artifacts_of(topology, stage_id).values())
         on_the_hub = [artifact for artifact in named if HUB_ARTIFACT.fullmatch(artifact)]
         if on_the_hub:

@@ -42,12 +42,13 @@ class Usage(Mapping[str, Any]):
         return sum(1 for _ in self)
 
     def __getitem__(self, key: str) -> Any:
-        if key not in iter(self):
-            raise KeyError(key)
-        return getattr(self, key)
+        if key in _USAGE_KEYS and ((value := getattr(self, key)) is not None or key == "stop_reason"):
+            return value
+        raise KeyError(key)
 
 
 _USAGE_KEYS = tuple(attrs.fields_dict(Usage))
+_COUNTS = tuple(key for key in _USAGE_KEYS if key != "stop_reason")
 
 
 def counted_usage(stage_id: str, diagnostics: Mapping[str, Any] | None) -> Usage | None:
@@ -82,9 +83,10 @@ class Tally:
 
 
 def _sum(earlier: Usage, later: Usage, is_item: bool) -> Usage:
-    counts: dict[str, Any] = {
-        key: earlier.get(key, 0) + later.get(key, 0) for key in {*earlier, *later} - {"stop_reason"}
-    }
+    counts: dict[str, Any] = {}
+    for key in _COUNTS:
+        first, second = getattr(earlier, key), getattr(later, key)
+        counts[key] = second if first is None else first + (second or 0)
     # Every item's output is passed on, so one that was cut short must show. Of calls, the last has the say.
     stays = later.stop_reason is None or (is_item and earlier.stop_reason in ("length", "loop"))
     return Usage(**counts, stop_reason=(earlier if stays else later).stop_reason)

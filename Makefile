@@ -22,8 +22,9 @@ demo: install
 quick: .venv/.test
 	$(BIN)/python -m pytest -m "not slow" -n auto
 
+# A file stays with one worker, so that its models load once. Each worker may hold several gigabytes.
 test: .venv/.test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/.test
 	$(BIN)/ruff check .

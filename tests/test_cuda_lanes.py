@@ -169,6 +169,42 @@ def test_a_function_works_on_its_lanes_stream_between_two_other_lanes(is_async):
             assert torch.equal(seen, expected[:, None].expand(-1, 3))
 
 
+@pytest.mark.parametrize("by", ["each", "call"])
+def test_further_runs_get_and_give_whole_tensors_across_lanes(by):
+    row = Annotated[torch.Tensor, msr.Kind("hidden")]
+
+    def late(value):
+        block = torch.zeros(1, SIZE, device="cuda")
+        dawdle(True)
+        return block.add_(value)
+
+    def make(text: str) -> Iterator[row]:
+        yield from map(late, range(CHUNKS))
+
+    def add(x: row) -> row:
+        return late(x + 1)
+
+    def call(x: Iterator[row], *, adder: msr.Callee) -> Iterator[row]:
+        for item in x:
+            yield adder(x=late(item)).result().hidden.clone()
+
+    stages = {
+        "make": {"runner": "make", "lane": "a", "inputs": {"text": "request:text"}},
+        "add": {"runner": "add", "lane": "b", "max_batch": 4},
+    }
+    if by == "each":
+        stages["add"]["inputs"] = {"x": {"each": "make:hidden"}}
+    else:
+        wiring = {"inputs": {"x": "make:hidden"}, "config": {"adder": "add"}}
+        stages["call"] = {"runner": "call", "lane": "c", **wiring}
+    lanes = {stage["lane"]: {"device": "cuda"} for stage in stages.values()}
+    config = config_of(stages, {"rows": f"{[*stages][-1]}:hidden"}, lanes)
+    runners = msr.StageRegistry([msr.stage(it, name=it.__name__) for it in (make, add, call)])
+    with msr.Engine.load(config, runners=runners) as engine:
+        rows = engine.generate(text="go", timeout=PATIENCE).rows
+    assert torch.equal(rows.cpu(), torch.arange(1.0, CHUNKS + 1)[:, None].expand(-1, SIZE))
+
+
 FAR_STAGES = """
 from test_cuda_lanes import consumer, producer
 from toys import forever, toy

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from msr_kernels.attention import Context
+from msr_vad.transcriber import WINDOW_FRAMES
 from msr_whisper._checkpoint import Shape
 from msr_whisper._layers import Block, attend, norm
 from msr_whisper._parts import Layer, Parts
@@ -21,6 +22,12 @@ _TAIL = 16
 #: The positions that go through a feed-forward layer at once on a CPU. For a whole window the allocator would
 #: ask the system for fresh pages each time, which takes as long as the product.
 _BAND = 384
+
+
+def log_mel(power: Tensor) -> Tensor:
+    """What the encoder reads: `power`, padded with silence to a whole window, on Whisper's scale."""
+    levels = F.pad(power.clamp(min=1e-10).log10(), (0, WINDOW_FRAMES - power.shape[1]), value=-10.0)
+    return (levels.clamp(min=levels.max() - 8) + 4) / 4
 
 
 class Thinned(NamedTuple):

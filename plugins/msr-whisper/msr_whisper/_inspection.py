@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from msr_vad.transcriber import Span
 from msr_whisper._decoder import Attend
 from msr_whisper._heard import Heard, attention_weights, by_head, mix
 from msr_whisper._layers import causal_bias
 from msr_whisper._model import Model
 from msr_whisper._rows import Scores
-from msr_whisper._speech import Span
 
 
 def language_scores(model: Model, heard: Heard, frames: int, spans: Sequence[Span]) -> Scores:

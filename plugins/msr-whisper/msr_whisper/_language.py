@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from msr_vad.transcriber import Span, Window
 from msr_whisper._rows import Scores
-from msr_whisper._speech import Span
-from msr_whisper._windows import Window
 
 # In frames. A language shows in a few seconds; once both are known, a word or two tell them apart.
 _PHRASE = 250

@@ -1,25 +1,22 @@
 """The decoding of one window."""
 
 import math
-import zlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from msr_vad.transcriber import FRAMES_PER_SECOND, Span, Window, compression_ratio
 from msr_whisper._alignment import align, focus
 from msr_whisper._choosing import Chooser
 from msr_whisper._decoder import Choice
 from msr_whisper._encoder import thin_padding
-from msr_whisper._features import FRAMES_PER_SECOND
 from msr_whisper._inspection import attention_to_sound, language_scores, token_scores
 from msr_whisper._language import find_change, language_of
 from msr_whisper._model import Model
 from msr_whisper._options import Options
 from msr_whisper._rows import Answer, Feed, Rows, Scores
 from msr_whisper._segments import Segment, Timing, stopped_after, stretches_of
-from msr_whisper._speech import Span
 from msr_whisper._vocabulary import UNSPACED
-from msr_whisper._windows import Window
 
 #: Scripts such as Burmese take several tokens a letter; English takes about four a second.
 _TOKENS_PER_SECOND = 50
@@ -40,14 +37,21 @@ class Reading:
     """The first step asks if there is speech, and in which language. Then come the opening and the words."""
 
     def __init__(
-        self, model: Model, rows: Rows, row: int, window: Window, options: Options, language: str | None
+        self,
+        model: Model,
+        rows: Rows,
+        row: int,
+        window: Window,
+        options: Options,
+        language: str | None,
+        in_full: bool,
     ) -> None:
-        """`language` is the recording's so far."""
+        """`language` is the recording's so far. `in_full` keeps all of the window's padding."""
         self.window = window
         self.language = language
         self.row = row
         thinned = None
-        if model.thins and window.may_thin:
+        if model.thins and not in_full:
             thinned = thin_padding(window.frames // 2, model.shape.max_source_positions)
         self.thinned = thinned is not None
         #: What is left of the encoder's work; None once decoding can begin.
@@ -121,7 +125,7 @@ class Reading:
         return {
             "temperature": self._options.temperature,
             "avg_logprob": self._chooser.mean_log_probability,
-            "compression_ratio": _compression(self._vocabulary.text(self._words())),
+            "compression_ratio": compression_ratio(self._vocabulary.text(self._words())),
             "no_speech_prob": self._no_speech,
         }
 
@@ -193,8 +197,4 @@ class Reading:
         return [token for token in self._written if token < self._vocabulary.end]
 
     def _loops(self) -> bool:
-        return _compression(self._vocabulary.text(self._words()[-96:])) > _LOOP_COMPRESSION
-
-
-def _compression(text: str) -> float:
-    return len(data := text.encode()) / len(zlib.compress(data))
+        return compression_ratio(self._vocabulary.text(self._words()[-96:])) > _LOOP_COMPRESSION

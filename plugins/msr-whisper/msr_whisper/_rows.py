@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from msr_framework.modeling import capture_graph
+from msr_vad.transcriber import WINDOW_FRAMES
 from msr_whisper._decoder import Choice
-from msr_whisper._encoder import Thinned
-from msr_whisper._features import WINDOW_FRAMES, log_mel
+from msr_whisper._encoder import Thinned, log_mel
 from msr_whisper._heard import Heard, HeardFloats, HeardRounded
 from msr_whisper._layers import attend, causal_bias
 from msr_whisper._model import Model

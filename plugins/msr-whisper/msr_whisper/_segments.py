@@ -1,14 +1,11 @@
 """From a window's tokens to segments and words, in the recording's seconds."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from msr_whisper._features import FRAMES_PER_SECOND
-from msr_whisper._speech import Span
+from msr_vad.transcriber import Window
 from msr_whisper._vocabulary import Vocabulary
-from msr_whisper._windows import Window
 
 Segment = dict[str, Any]
 
@@ -63,7 +60,7 @@ class Timing:
             span = self._window.without_silence(stretch.start, stretch.end)
             # As in OpenAI's API, with the times around the text.
             tokens = self._tokens[stretch.first - 1 : stretch.last + 1]
-            segment = self._timed(span, limit) | {"text": text, "tokens": tokens}
+            segment = self._window.times(span, limit) | {"text": text, "tokens": tokens}
             if words := list(self._words(stretch, limit)):
                 segment |= {"start": words[0]["start"], "end": words[-1]["end"], "words": words}
             if found and text and segment["start"] == segment["end"]:
@@ -84,10 +81,7 @@ class Timing:
             ):
                 start, end = self._ends[stretch.first + first - 1], self._ends[stretch.first + last - 1]
                 closes = not word[-1].isalnum()
-                yield self._timed(self._window.word_in(start, end, opens, closes), limit) | {"word": word}
+                yield self._window.times(self._window.word_in(start, end, opens, closes), limit) | {
+                    "word": word
+                }
                 opens = closes
-
-    def _timed(self, frames: Span, limit: float) -> Segment:
-        latest = math.floor(100 * limit + 1e-6) / 100
-        times = [min(round(self._window.start + frame / FRAMES_PER_SECOND, 2), latest) for frame in frames]
-        return {"start": times[0], "end": times[1]}

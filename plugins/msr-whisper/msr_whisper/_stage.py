@@ -6,16 +6,15 @@ from typing import Any
 import torch
 
 import msr_framework as msr
+from msr_vad.transcriber import RATE, mel_power, read_request, warm_up
 from msr_whisper._checkpoint import fetch
 from msr_whisper._decoder import Choice
 from msr_whisper._encoder import thin_padding
-from msr_whisper._features import RATE, mel_power
 from msr_whisper._inspection import language_scores
 from msr_whisper._model import Model
-from msr_whisper._options import Options, read_options
+from msr_whisper._options import Options, options_for
 from msr_whisper._reading import Reading
 from msr_whisper._rows import EagerRows, Feed, Rows, StaticRows
-from msr_whisper._speech import speaks_throughout
 from msr_whisper._transcript import Transcript
 
 #: The encoder's share of a step: one layer of a full window, or several of a short one.
@@ -52,7 +51,7 @@ class Transcriber(msr.IStage):
         self._rows.decode([Feed(0, [self._model.vocabulary.start] * 3, 0, Choice.ALL)])
         language_scores(self._model, self._rows.heard(0), 100, [(0, 100)] * _MOST_PHRASES)
         if self.ctx.config.vad:
-            speaks_throughout(torch.zeros(RATE))
+            warm_up()
 
     def close(self) -> None:
         # The application may keep the closed engine, and so this stage.
@@ -67,16 +66,8 @@ class Transcriber(msr.IStage):
         self._open.append(seat.state)
 
     def _read_inputs(self, seat: msr.Seat) -> tuple[msr.Audio, Options]:
-        audio, limit = seat.inputs["audio"].value, self.ctx.config.max_seconds
-        if audio is None:
-            audio = msr.Audio(torch.zeros(0), RATE)
-        if audio.duration > limit:
-            raise ValueError(
-                f"the audio lasts {audio.duration:.1f} s, and the limit (max_seconds) is {limit} s"
-            )
-        given = {name: source.value for name, source in seat.inputs.items()}
-        languages = given.get("language", "").strip(), self.ctx.config.language or ""
-        return audio, read_options(given.get("transcription") or {}, *languages, self._model.vocabulary)
+        audio, asked = read_request(seat, self.ctx.config.max_seconds)
+        return audio, options_for(asked, self.ctx.config.language or "", self._model.vocabulary)
 
     def step_cohort(self, seats: Sequence[msr.Seat]) -> list[msr.Step]:
         failures = {}
@@ -88,7 +79,7 @@ class Transcriber(msr.IStage):
         transcripts = [seat.state for seat in seats if seat.state not in failures]
         self._encode_some(transcripts)
         self._decode_one_token(transcripts)
-        return [failures[seat.state] if seat.state in failures else self._send(seat) for seat in seats]
+        return [failures[seat.state] if seat.state in failures else seat.state.send(seat) for seat in seats]
 
     def _encode_some(self, transcripts: list[Transcript]) -> None:
         budget = _POSITIONS_PER_STEP
@@ -118,7 +109,10 @@ class Transcriber(msr.IStage):
             return None
         # With no row free, somebody holds more than one. The window that loses its row is read again later.
         row = min(free) if free else max((other.readings for other in self._open), key=len).pop().row
-        reading = Reading(self._model, self._rows, row, window, transcript.options, transcript.language)
+        in_full = window in transcript.in_full
+        reading = Reading(
+            self._model, self._rows, row, window, transcript.options, transcript.language, in_full
+        )
         transcript.readings.append(reading)
         return reading
 
@@ -129,13 +123,6 @@ class Transcriber(msr.IStage):
             for (transcript, reading), answer in zip(ready, answers, strict=True):
                 if reading.take(answer):
                     transcript.settle(reading)
-
-    def _send(self, seat: msr.Seat) -> msr.Step:
-        transcript: Transcript = seat.state
-        for port, chunk in transcript.chunks():
-            seat.emit(port, chunk)
-        seat.progress(transcript.seconds_done, transcript.seconds)
-        return msr.Step.DONE if transcript.done else msr.Step.MORE
 
     def finish(self, seat: msr.Seat, reason: msr.FinishReason) -> None:
         if seat.state is not None:

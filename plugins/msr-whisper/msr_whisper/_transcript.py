@@ -1,55 +1,40 @@
-"""One request's way through its windows."""
+"""Which of a request's windows are being read, and what becomes of each reading."""
 
-import logging
-from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
+from weakref import WeakSet
 
 import msr_framework as msr
+from msr_vad import transcriber
+from msr_vad.transcriber import Window
 from msr_whisper._options import Options
 from msr_whisper._reading import Reading
-from msr_whisper._windows import Window, cut_windows
-
-_log = logging.getLogger(__name__)
 
 #: A shorter window is not halved again: its halves would hold pieces of words.
 _SHORTEST_RETRY = 3.0
 
 
-class Transcript:
-    def __init__(self, audio: msr.Audio, options: Options, bands: int, vad: bool) -> None:
-        self.options = options
-        self.seconds = audio.duration
-        self.seconds_done = 0.0
-        #: That of the first words. A later window has to make a strong case for another.
-        self.language = options.language
-        self.readings: list[Reading] = []
-        #: Until there are words, windows go one at a time: the first settle the language, and are waited for.
-        self.has_words = False
-        self._uncut = cut_windows(audio, bands, vad=vad, timed=bool(options.timestamps))
-        self._all_cut = False
-        #: Cut, and not yet sent; in order.
-        self._windows: list[Window] = []
-        self._was_spaced = False
-        self._seconds_in: defaultdict[str | None, float] = defaultdict(float)
-        self._unreliable: list[list[float]] = []
-        self._not_speech: list[list[float]] = []
+class Transcript(transcriber.Transcript):
+    """Until there are words, windows go one at a time: the first settle the language, and are waited for.
 
-    @property
-    def done(self) -> bool:
-        return self._all_cut and not self._windows
+    A later window has to make a strong case for another language.
+    """
+
+    def __init__(self, audio: msr.Audio, options: Options, bands: int, vad: bool) -> None:
+        super().__init__(audio, options.language, vad=vad, bands=bands, timed=bool(options.timestamps))
+        self.options = options
+        self.readings: list[Reading] = []
+        #: Those to be read again with all their padding.
+        self.in_full: WeakSet[Window] = WeakSet()
 
     def waiting(self) -> Window | None:
         """The first window that is yet to be read."""
         taken = [reading.window for reading in self.readings]
-        return next((w for w in self._windows if w.text is None and w not in taken), None)
+        return next((window for window in self.unread() if window not in taken), None)
 
     def cut_one(self) -> None:
         """Keeps one window ready to be read."""
-        if self.waiting() is None and not self._all_cut:
-            window = next(self._uncut, None)
-            self._all_cut = window is None
-            self._windows += [window] if window else []
+        if self.waiting() is None:
+            self.cut()
 
     def settle(self, reading: Reading) -> None:
         """Takes a reading's words. If it got stuck, its window is read again: in full, and then in halves."""
@@ -58,11 +43,11 @@ class Transcript:
         if window.not_speech and not reading.is_grounded():
             window.text = ""
         elif reading.change is not None:
-            self._replace(window, window.split(reading.change))
+            self.replace(window, window.split(reading.change))
         elif reading.stuck and reading.thinned:
-            window.may_thin = False
+            self.in_full.add(window)
         elif reading.stuck and window.seconds >= _SHORTEST_RETRY:
-            self._replace(window, window.halves())
+            self.replace(window, window.halves())
         elif reading.stuck and window.not_speech:
             window.text = ""
         else:
@@ -71,12 +56,11 @@ class Transcript:
     def _accept(self, reading: Reading) -> None:
         window, text = reading.window, reading.text()
         if reading.stuck:
-            self._unreliable.append(span := self._span(window))
-            _log.warning("the transcript from %.1f s to %.1f s is unreliable: the model was stuck", *span)
+            self.doubt(window, "the model was stuck")
         if text and self.options.timestamps:
             segments, rest = reading.segments(self.seconds)
             if rest is not None:
-                self._replace(window, parts := window.split(rest))
+                self.replace(window, parts := window.split(rest))
                 window = parts[0]
             window.segments = segments
             text = (" " * reading.spaced).join(segment["text"] for segment in segments)
@@ -84,36 +68,5 @@ class Transcript:
         if text and self.language is None:
             self.language = reading.language
 
-    def _replace(self, window: Window, parts: list[Window]) -> None:
-        at = self._windows.index(window)
-        self._windows[at : at + 1] = parts
-
-    def _span(self, window: Window) -> list[float]:
-        return [round(window.start, 2), round(min(window.start + window.seconds, self.seconds), 2)]
-
-    def chunks(self) -> Iterator[tuple[str, Any]]:
-        """What has become ready, in order, each with its port."""
-        while self._windows and self._windows[0].text is not None:
-            window = self._windows.pop(0)
-            self.seconds_done = min(window.start + window.seconds, self.seconds)
-            if window.not_speech and not window.text:
-                start, end = self._span(window)
-                goes_on = self._not_speech and start - self._not_speech[-1][1] < 0.02
-                self._not_speech.append([self._not_speech.pop()[0] if goes_on else start, end])
-            if window.text:
-                yield "text", " " * (self.has_words and (window.spaced or self._was_spaced)) + window.text
-                self.has_words, self._was_spaced = True, window.spaced
-                self._seconds_in[window.language] += window.seconds
-            if window.segments:
-                yield "segments", window.segments
-
     def diagnostics(self) -> dict[str, Any]:
-        languages = sorted(self._seconds_in, key=lambda language: -self._seconds_in[language])
-        return {
-            "language": languages[0] if languages else self.language,
-            **({"languages": languages} if len(languages) > 1 else {}),
-            "audio_seconds": round(self.seconds, 2),
-            "unreliable": sorted(self._unreliable),
-            **self.options.left_out,
-            **({"not_speech": self._not_speech} if self._not_speech else {}),
-        }
+        return super().diagnostics() | self.options.left_out

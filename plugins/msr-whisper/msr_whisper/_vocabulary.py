@@ -1,44 +1,16 @@
 """Whisper's tokens: the prompt, the languages, and what the decoder may say."""
 
-import difflib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msr_framework as msr
 from msr_framework.modeling import read_config
+from msr_vad.transcriber import LANGUAGES, language_code
 from msr_whisper._checkpoint import read_generation, read_tokenizer
 
-_NAMES = """
-af:afrikaans am:amharic ar:arabic as:assamese az:azerbaijani ba:bashkir be:belarusian bg:bulgarian
-bn:bengali bo:tibetan br:breton bs:bosnian ca:catalan cs:czech cy:welsh da:danish de:german el:greek
-en:english es:spanish et:estonian eu:basque fa:persian,farsi fi:finnish fo:faroese fr:french gl:galician
-gu:gujarati ha:hausa haw:hawaiian he:hebrew hi:hindi hr:croatian ht:haitian_creole,haitian hu:hungarian
-hy:armenian id:indonesian is:icelandic it:italian ja:japanese jw:javanese,jv ka:georgian kk:kazakh km:khmer
-kn:kannada ko:korean la:latin lb:luxembourgish ln:lingala lo:lao lt:lithuanian lv:latvian mg:malagasy
-mi:maori mk:macedonian ml:malayalam mn:mongolian mr:marathi ms:malay mt:maltese my:myanmar,burmese ne:nepali
-nl:dutch,flemish nn:nynorsk no:norwegian,nb oc:occitan pa:punjabi pl:polish ps:pashto pt:portuguese
-ro:romanian ru:russian sa:sanskrit sd:sindhi si:sinhala sk:slovak sl:slovenian sn:shona so:somali
-sq:albanian sr:serbian su:sundanese sv:swedish sw:swahili ta:tamil te:telugu tg:tajik th:thai tk:turkmen
-tl:tagalog,filipino,fil tr:turkish tt:tatar uk:ukrainian ur:urdu uz:uzbek vi:vietnamese yi:yiddish yo:yoruba
-yue:cantonese zh:chinese,mandarin
-"""
-_CODES = {
-    name.replace("_", " "): code
-    for code, names in (entry.split(":") for entry in _NAMES.split())
-    for name in (code, *names.split(","))
-}
 #: Languages that are written with no space between words.
 UNSPACED = frozenset({"bo", "ja", "km", "lo", "my", "th", "yue", "zh"})
-
-
-def _standard(code: str) -> str:
-    """The usual code for one of three letters (deu, ger, cmn) or a withdrawn one (iw)."""
-    # Few requests need it, and it is slow to import.
-    import langcodes
-
-    if len(code) > 3 or not langcodes.tag_is_valid(code):
-        return code
-    return langcodes.get(code).prefer_macrolanguage().language or code
 
 
 class Vocabulary:
@@ -60,7 +32,7 @@ class Vocabulary:
         self.never: list[int] = settings.get("suppress_tokens") or []
         self.never_first: list[int] = settings.get("begin_suppress_tokens") or []
         self.multilingual: bool = settings.get("is_multilingual", True)
-        codes = sorted(set(_CODES.values())) if self.multilingual else ["en"]
+        codes = LANGUAGES if self.multilingual else ["en"]
         found = {code: self._tokenizer.token_to_id(f"<|{code}|>") for code in codes}
         self.languages: dict[str, int] = {code: token for code, token in found.items() if token is not None}
         # A checkpoint that was tuned on one language or task names it.
@@ -93,19 +65,7 @@ class Vocabulary:
         return None if name.strip() else self._default
 
     def code(self, name: str) -> str:
-        key = name.strip().lower().replace("_", "-").partition("-")[0]
-        key = key if key in _CODES else _standard(key)
-        if _CODES.get(key) in self.languages:
-            return _CODES[key]
-        if key in _CODES:
-            only = "" if self.multilingual else ": it knows only English"
-            raise ValueError(f"this checkpoint does not know the language {name!r}{only}")
-        guesses = difflib.get_close_matches(key[:40], _CODES, n=1)
-        hint = f" (did you mean {guesses[0]!r}?)" if guesses else ""
-        codes = " ".join(self.languages)
-        raise ValueError(
-            f"unknown language {name[:40]!r}{hint}; give auto, an English name or one of: {codes}"
-        )
+        return language_code(name, self.languages)
 
     def prompt_tokens(self, prompt: str) -> list[int]:
         """As plain text, whatever control tokens it spells out. Of a huge one, only its last pages."""
@@ -115,7 +75,7 @@ class Vocabulary:
                 self._tokenizer.pre_tokenizer.pre_tokenize_str(f" {text}".encode().decode()) if text else []
             )
         except UnicodeEncodeError:
-            raise ValueError("transcription.prompt or a keyword is not valid Unicode") from None
+            raise msr.Refused("transcription.prompt or a keyword is not valid Unicode") from None
         return [token.id for piece, _ in pieces for token in self._tokenizer.model.tokenize(piece)]
 
     def opening(self, language: str, task: str, prompt: list[int], timed: bool) -> list[int]:

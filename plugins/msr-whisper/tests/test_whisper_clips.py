@@ -10,7 +10,7 @@ from benchmarks import clips
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_whisper._levels import levelled
+from msr_vad.transcriber._levels import levelled
 
 pytestmark = pytest.mark.slow
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import msr_framework as msr
+from msr_vad.transcriber import mel_power
 from msr_whisper._decoder import Choice
-from msr_whisper._features import mel_power
 from msr_whisper._inspection import attention_to_sound, language_scores, token_scores
 from msr_whisper._model import Model
 from msr_whisper._rows import EagerRows, Feed, StaticRows

@@ -11,7 +11,7 @@ from benchmarks import clips
 
 import msr_framework as msr
 from msr_framework import testing
-from msr_whisper import _windows
+from msr_vad.transcriber import _windows
 
 pytestmark = pytest.mark.slow
 

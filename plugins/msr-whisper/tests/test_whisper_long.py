@@ -10,8 +10,8 @@ from benchmarks import clips
 
 import msr_framework as msr
 from msr_framework import testing
+from msr_vad.transcriber._windows import cut_windows
 from msr_whisper import _reading
-from msr_whisper._windows import cut_windows
 
 pytestmark = pytest.mark.slow
 

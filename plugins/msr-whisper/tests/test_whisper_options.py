@@ -10,11 +10,11 @@ from benchmarks import clips, peer_whisper
 
 import msr_framework as msr
 from msr_framework import testing
+from msr_vad.transcriber import Asked, Window
 from msr_whisper import _reading, _stage
 from msr_whisper._alignment import cheapest_path
-from msr_whisper._options import read_options
+from msr_whisper._options import options_for
 from msr_whisper._rows import StaticRows
-from msr_whisper._windows import Window
 
 pytestmark = pytest.mark.slow
 
@@ -105,7 +105,7 @@ def test_a_segments_measures_are_those_of_transformers(exact, reference, passage
     ids=["soft first", "alone", "before a pause", "after a pause", "soft last", "no pause"],
 )
 def test_a_word_does_not_take_in_the_pause_beside_it(span, opens, closes, expected):
-    window = Window(0, torch.zeros(80, 900), speech=[(300, 400), (600, 700)])
+    window = Window(0, torch.zeros(9 * SECOND), torch.zeros(80, 900), speech=[(300, 400), (600, 700)])
     assert window.word_in(*span, opens, closes) == expected
 
 
@@ -155,10 +155,10 @@ def test_keywords_guide_the_spelling(tiny):
 @pytest.mark.parametrize("start", ["word " * 300, "x" * 10_000_000], ids=["long", "huge"])
 def test_a_long_prompt_keeps_its_end_and_shares_the_room_with_the_first_keywords(tiny, start):
     vocabulary, prompt = tiny.stage._model.vocabulary, f"{start} The end."
-    alone = read_options({"prompt": prompt}, "", "", vocabulary).prompt
+    alone = options_for(Asked(prompt=prompt), "", vocabulary).prompt
     assert len(alone) == 223 and vocabulary.text(alone).endswith(f"{start[-10:].strip()} The end.")
     options = {"prompt": prompt, "keywords": ["Ann", *["Bob"] * 99]}
-    shared = read_options(options, "", "", vocabulary).prompt
+    shared = options_for(Asked(**options), "", vocabulary).prompt
     assert vocabulary.text(shared[:112]) == "Ann," + " Bob," * 55 and shared[112:] == alone[112:]
     report = run(tiny, torch.zeros(SECOND), **options).diagnostics
     assert (report["prompt_cut"], report["unused_keywords"]) == (True, 44)

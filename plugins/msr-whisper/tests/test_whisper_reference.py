@@ -10,10 +10,10 @@ from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneratio
 
 import msr_framework as msr
 from msr_framework import testing
+from msr_vad.transcriber import mel_power
 from msr_whisper import _model
 from msr_whisper._decoder import Choice
-from msr_whisper._encoder import thin_padding
-from msr_whisper._features import log_mel, mel_power
+from msr_whisper._encoder import log_mel, thin_padding
 from msr_whisper._rows import EagerRows, Feed, StaticRows
 
 pytestmark = pytest.mark.slow

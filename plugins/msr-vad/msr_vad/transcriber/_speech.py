@@ -1,18 +1,19 @@
-"""Tells speech from music and noise, with msr-vad. Times are in frames of the spectrogram."""
+"""Tells speech from music and noise. Times are in frames of the spectrogram."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 import msr_framework as msr
 import msr_vad
-from msr_whisper._features import FRAMES_PER_SECOND, RATE
+from msr_vad.transcriber._spectrum import FRAMES_PER_SECOND, RATE
 
 Span = tuple[int, int]
 
 
 _THRESHOLD = 0.5
 _SHORTEST_SECONDS = 0.15
-#: A shorter pause is left for Whisper to hear.
+#: A shorter pause is left for the model to hear.
 _LONG_PAUSE = 3 * FRAMES_PER_SECOND
 #: The detector notices a soft first or last syllable late, or not at all.
 _MARGIN = FRAMES_PER_SECOND // 2
@@ -46,6 +47,11 @@ def _speaks(samples: Tensor) -> bool:
         if frames * detector.FRAME >= _SHORTEST_SECONDS * RATE:
             return True
     return False
+
+
+def warm_up() -> None:
+    """Loads the detector, which the first request should not wait for."""
+    _speaks(torch.zeros(RATE))
 
 
 def passages(speech: list[Span], frames: int) -> list[Span]:

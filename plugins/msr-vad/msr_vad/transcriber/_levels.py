@@ -1,4 +1,4 @@
-"""Brings quiet speech up to a level at which Whisper writes it down."""
+"""Brings quiet speech up to a level at which a model writes it down."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from msr_whisper._features import RATE
-from msr_whisper._speech import Span, find_speech
+from msr_vad.transcriber._spectrum import RATE
+from msr_vad.transcriber._speech import Span, find_speech
 
 _QUIET_PEAK = 0.01
 _LOUD_PEAK = 4.0
@@ -39,7 +39,7 @@ def levelled(samples: Tensor) -> Tensor:
     gains = np.zeros_like(levels)
     for start, end in _quiet_stretches(levels, 0, len(levels)):
         gain = levels.max() - _JUST_UNDER_DB - levels[start:end].max()
-        # Only speech is raised. Whisper would make words up for loud noise.
+        # Only speech is raised. A model may make words up for loud noise.
         speech = find_speech(samples[start * _BLOCK : end * _BLOCK] * 10 ** (gain / 20))
         if any(last - first >= _SHORTEST_SPEECH for first, last in speech):
             gains[start:end] = gain
@@ -50,7 +50,7 @@ def levelled(samples: Tensor) -> Tensor:
 
 
 def _audible(samples: Tensor) -> Tensor:
-    """Whisper's scale is fixed: a very quiet recording sinks under its floor, and PCM counts are off it."""
+    """A very quiet recording sinks under a model's floor, and PCM counts are off its scale."""
     peak = float(samples.abs().max()) if len(samples) else 0.0
     return samples * (0.5 / peak) if 1e-6 < peak < _QUIET_PEAK or peak > _LOUD_PEAK else samples
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import msr_framework as msr
-from msr_whisper._features import FRAMES_PER_SECOND, RATE, WINDOW_FRAMES, WINDOW_SECONDS, mel_power
-from msr_whisper._levels import levelled
-from msr_whisper._speech import Span, find_speech, passages, speaks_throughout
+from msr_vad.transcriber._levels import levelled
+from msr_vad.transcriber._spectrum import (
+    FRAMES_PER_SECOND,
+    HOP,
+    RATE,
+    WINDOW_FRAMES,
+    WINDOW_SECONDS,
+    mel_power,
+)
+from msr_vad.transcriber._speech import Span, find_speech, passages, speaks_throughout
 
 _SHORTEST_WORD = 10
 _RISE_DB = 4.0
@@ -29,10 +37,11 @@ class Window:
     """A stretch of sound, and its words once they are known."""
 
     start: float
+    #: Mono, at `RATE`, with quiet speech raised.
+    samples: Tensor
     power: Tensor
     #: Where in it there is speech, if the detector has heard all of it.
     speech: list[Span] | None = None
-    may_thin: bool = True
     #: The detector found no speech in its sound. It has words only if the model clearly hears some.
     not_speech: bool = False
     text: str | None = None
@@ -48,9 +57,16 @@ class Window:
     def seconds(self) -> float:
         return self.frames / FRAMES_PER_SECOND
 
+    def times(self, frames: Span, limit: float) -> dict[str, Any]:
+        """The `start` and `end` of a segment or a word, in the recording's seconds and not past `limit`."""
+        latest = math.floor(100 * limit + 1e-6) / 100
+        start, end = (min(round(self.start + frame / FRAMES_PER_SECOND, 2), latest) for frame in frames)
+        return {"start": start, "end": end}
+
     def part(self, first: int, last: int) -> "Window":
         """Its text is settled as empty if it cannot hold speech."""
-        window = Window(self.start + first / FRAMES_PER_SECOND, self.power[:, first:last])
+        samples, power = self.samples[first * HOP : last * HOP], self.power[:, first:last]
+        window = Window(self.start + first / FRAMES_PER_SECOND, samples, power)
         speech = [(start - first, end - first) for start, end in self._speech_in(first, last)]
         window.speech = speech if speech and self.speech is not None else None
         if not _fluctuates(window.power):
@@ -118,7 +134,7 @@ def cut_windows(audio: msr.Audio, bands: int, *, vad: bool, timed: bool = False)
         end = start + WINDOW_SECONDS * rate
         samples = msr.Audio(audio.samples[..., start:end], rate).mono(RATE).samples[: WINDOW_SECONDS * RATE]
         samples = levelled(samples)
-        whole = Window(start / rate, mel_power(samples, bands))
+        whole = Window(start / rate, samples, mel_power(samples, bands))
         if not whole.power.sum().isfinite():
             raise ValueError(f"the audio holds NaN or infinite samples in the 30 s from {start / rate:.0f} s")
         if vad and (timed or not speaks_throughout(samples)):
@@ -149,7 +165,7 @@ def _smooth(values: Tensor, frames: int) -> Tensor:
 
 
 def _fluctuates(power: Tensor) -> bool:
-    """False for silence, hiss and hum at any level, for which Whisper would make words up.
+    """False for silence, hiss and hum at any level, for which a model may make words up.
 
     Speech, however quiet, comes in syllables: in some part of the spectrum the level rises and falls.
     """

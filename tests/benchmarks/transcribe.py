@@ -19,10 +19,10 @@ PEERS = ("faster-whisper", "faster-whisper batched")
 
 
 class Msr:
-    def __init__(self, model):
+    def __init__(self, model, settings=()):
         import msr_framework as msr
 
-        overrides = {"stages.asr.artifact": f"hf:{model}", "lanes.main.device": "cpu"}
+        overrides = {"stages.asr.artifact": f"hf:{model}", "lanes.main.device": "cpu", **dict(settings)}
         self._msr, self._engine = msr, msr.Engine.load("transcribe", overrides=overrides)
 
     def transcribe(self, recordings, language):

@@ -9,7 +9,7 @@ ENV PATH=/opt/msr/bin:$PATH PIP_NO_CACHE_DIR=1
 # Before the source is copied, so that a change to MSR does not download torch again.
 ARG TORCH="torch==2.13.0"
 RUN pip install $TORCH
-ARG PLUGINS="server live vad kernels llm whisper text piper kokoro smolvlm openai agent transformers"
+ARG PLUGINS="server live vad kernels llm whisper parakeet text piper kokoro smolvlm openai agent transformers"
 WORKDIR /source
 COPY . .
 RUN pip install . $(printf './plugins/msr-%s ' $PLUGINS)

@@ -58,6 +58,7 @@ SLOW_PAGES = [
     "plugins/msr-agent/README.md",
     "plugins/msr-kokoro/README.md",
     "plugins/msr-llm/README.md",
+    "plugins/msr-parakeet/README.md",
     "plugins/msr-server/README.md",
     "plugins/msr-transformers/README.md",
     "plugins/msr-whisper/README.md",

@@ -8,6 +8,7 @@ import argparse
 import itertools
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -112,9 +113,13 @@ def on_gpu(cases, args):
             "msr, vad off": (Msr, MODEL, settings | {"stages.asr.config.vad": False}),
             "transformers bf16": (Transformers, folder, "cuda", torch.bfloat16),
             "transformers fp16": (Transformers, folder, "cuda", torch.float16),
-            "transformers bf16, compiled": (Transformers, folder, "cuda", torch.bfloat16, True),
         }
-        loaded = {name: Apart(*made) for name, made in contenders.items()}
+        if args.compile:
+            contenders["transformers bf16, compiled"] = Transformers, folder, "cuda", torch.bfloat16, True
+        with ThreadPoolExecutor(len(contenders)) as pool:
+            loaded = dict(
+                zip(contenders, pool.map(lambda made: Apart(*made), contenders.values()), strict=True)
+            )
         return [
             {
                 "work": label,
@@ -128,6 +133,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, help="as for transcribe.py; else Piper speaks")
     parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--compile", action="store_true", help="on a GPU, also compile the peer's encoder")
     work = ["single", "together", "words", "hour"]
     parser.add_argument("--work", nargs="+", choices=work, default=work, help="on a CPU")
     parser.add_argument("--rounds", type=int, default=3)

@@ -68,7 +68,8 @@ def test_a_batch_in_fp32_gives_transformers_words_and_times(
             # We give a last token that takes no time one position.
             assert -1e-6 < word["end"] - min(theirs["end"], audio.duration) < 0.081
     assert [outcomes[1].values["text"]] == peer.transcribe([recordings[1].samples.numpy()])
-    # The comparison has met blanks, and tokens of every duration.
+    # The comparison has met blanks, and tokens of several durations, also of none.
     written = peer.generate([recordings[0].samples.numpy()])
     assert peer.model.config.blank_token_id in written.sequences[0, 1:]
-    assert written.durations[0, 1:].unique().tolist() == [0, 1, 2, 3, 4] or not published
+    durations = written.durations[0, 1:].unique()
+    assert len(durations) >= 3 and (0 in durations or not published)

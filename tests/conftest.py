@@ -16,6 +16,7 @@ from toys import chain
 import msr_framework as msr
 from msr_framework._cli import main
 from msr_framework._downloads import artifacts
+from msr_framework._elsewhere import replicas
 
 
 @pytest.fixture(params=[1, 2], ids=["one lane", "two lanes"])
@@ -85,8 +86,10 @@ def _older_threads():
 
 
 @pytest.fixture
-def threaded(install):
-    """Installs the lane key `threaded`."""
+def threaded(install, monkeypatch):
+    """Installs the lane key `threaded`. On a busy machine, a far side must not seem silent."""
+    monkeypatch.setattr(replicas, "SILENT_SECONDS", toys.PATIENCE)
+    monkeypatch.setattr(replicas, "ANSWER_SECONDS", toys.PATIENCE)
     install("msr-threaded", "from thread_place import msr_places")
     yield thread_place
     thread_place.broken.clear()

@@ -5,9 +5,11 @@ import json
 import os
 import signal
 import site
+import socket
 import subprocess
 import sys
 import textwrap
+import types
 import venv
 from pathlib import Path
 
@@ -19,6 +21,8 @@ from served import serve
 from toys import PATIENCE, ask, eventually
 
 import msr_framework as msr
+from msr_framework._elsewhere import process
+from msr_framework._elsewhere.process import SHARED_FROM, SocketLink
 
 STEPS = """
 import ctypes, logging, os, subprocess, sys, time
@@ -81,7 +85,7 @@ def shared_blocks(pid="self"):
     return Path(f"/proc/{pid}/maps").read_text().count("msr-chunk")
 
 
-def test_a_child_logs_here_shares_memory_and_is_started_again_after_a_segfault(folder, caplog):
+def test_a_child_logs_here_shares_memory_holds_up_no_timeout_and_is_back_after_a_segfault(folder, caplog):
     caplog.set_level("INFO", "steps")
     before = {child.pid for child in psutil.Process().children()}
     with msr.Engine.load(folder) as engine:
@@ -105,12 +109,46 @@ def test_a_child_logs_here_shares_memory_and_is_started_again_after_a_segfault(f
             del replies
             eventually(lambda: engine.generate(text="pid") and shared_blocks() == shared_blocks(pid) == 0)
 
+        os.killpg(os.getpgid(pid), signal.SIGTERM)
+        assert int(engine.generate(text="pid").text) == pid
+
+        # More than its socket holds is sent to a child that reads nothing.
+        os.kill(pid, signal.SIGSTOP)
+        request, _ = ask(engine, "x" * 2_000_000)
+        eventually(lambda: engine.status().slots_held["act"])
+        request.cancel()
+        with pytest.raises(msr.RequestFailed, match="timed out"):
+            engine.generate(thing=1, timeout=0.2)
+        assert request.result(PATIENCE).ok and engine.status().slots_held["act"] == 1
+        os.kill(pid, signal.SIGCONT)
+        assert int(engine.generate(text="pid").text) == pid
+
         request, channel = ask(engine, "segfault")
         error = "stage 'act' failed: lane 'far' was lost: its process was killed by SIGSEGV"
         assert (request.result(PATIENCE).error, channel.closes) == (error, 1)
         assert engine.generate(echo="still here").echo == "still here"
         assert int(engine.generate(text="pid").text) != pid
     assert {child.pid for child in psutil.Process().children()} == before
+
+
+@pytest.mark.parametrize("platform", ["darwin", *["linux"] * (sys.platform == "linux")])
+def test_buffers_cross_whole_and_aligned_in_each_systems_shared_memory(monkeypatch, platform):
+    one, other = map(SocketLink, socket.socketpair())
+    monkeypatch.setattr(sys, "platform", platform)
+    for given in ([], [b"", b"abc"], [b"odd", os.urandom(SHARED_FROM), b"", b"z"]):
+        one.send(b"head", list(map(memoryview, given)))
+        head, buffers = other.receive()
+        assert (head, list(map(bytes, buffers))) == (b"head", given)
+    assert torch.frombuffer(buffers[1], dtype=torch.uint8).data_ptr() % 64 == 0
+    one.close()
+    with pytest.raises(msr.LinkLost):
+        other.receive()
+
+
+def test_windows_is_told_before_anything_loads(monkeypatch):
+    monkeypatch.setattr(process, "os", types.SimpleNamespace(name="nt", environ={}))
+    with pytest.raises(msr.LoadError, match="needs Linux or macOS; on Windows, use WSL"):
+        process.ChildProcess().start("far")
 
 
 def test_a_script_with_no_guard_serves_its_own_stage_and_nothing_outlives_its_kill(folder):

@@ -104,6 +104,18 @@ def test_a_value_crosses_as_it_is(value):
     assert (type(got := crossed(value)), repr(got)) == (type(value), repr(value))
 
 
+@dataclasses.dataclass
+class Measured:
+    size: int
+
+    def __post_init__(self):
+        self.twice = 2 * self.size
+
+
+def test_a_record_keeps_what_is_no_field():
+    assert vars(crossed(Measured(2))) == {"size": 2, "twice": 4}
+
+
 def test_a_class_that_one_process_lacks_passes_through_it(monkeypatch):
     with monkeypatch.context() as patch:
         packed = pack(Box([1]), [])
@@ -357,6 +369,26 @@ def test_replicas_share_the_runs_and_one_death_fails_only_its_own(moved, threade
     assert sorted(request.done() for request in requests) == [False, False, True, True]
 
 
+def test_health_tells_a_lost_replica_from_a_lost_lane(moved, threaded):
+    server = pytest.importorskip("msr_server")
+    from fastapi.testclient import TestClient
+
+    engine = moved(speller(), replicas=2)
+    threaded.broken.append(True)
+    with TestClient(server.create_app({"toy": engine}, stuck_after=7), base_url="http://localhost") as client:
+        assert (client.get("/health").json(), engine.stuck_after) == ({"status": "ok"}, 7)
+        threaded.links[0].close("its node died")
+        eventually(lambda: engine.status().lanes["lane0"].up == 1)
+        health = client.get("/health")
+        assert (health.status_code, health.json()["status"]) == (200, "degraded")
+        assert "1 of 2 replicas are up" in health.json()["errors"]["toy"]
+        threaded.links[0].close("its node died")
+        eventually(lambda: engine._executor.moved["lane0"].refusal)
+        assert client.get("/health").status_code == 503
+        answer = client.post("/v1/run/toy", json={"text": "ab"})
+        assert (answer.status_code, answer.json()["error"]["code"]) == (503, "lane_down")
+
+
 def test_a_lane_that_cannot_come_back_refuses_requests_and_backs_off_until_it_can(moved, threaded, caplog):
     engine = moved(speller(step=waits_for("inside")), width=1)
     requests = [ask(engine, "inside")[0] for _ in range(2)]
@@ -388,6 +420,20 @@ def test_a_stage_that_is_stuck_shows_and_is_ended(moved):
     assert engine.generate(text="ab").text == "ab"
 
 
+def test_a_restart_that_hangs_is_ended(moved, threaded, monkeypatch):
+    monkeypatch.setattr(replicas, "_LOADS", 0)
+    gate, loads = Gate(), iter([False, True])
+    engine = moved(speller(preallocate=lambda: next(loads, False) and gate.hold()))
+    threaded.links[0].close()
+    gate.reached()
+    engine.stuck_after = 0.1
+    eventually(lambda: len(threaded.far_sides) > 2)
+    engine.stuck_after = None
+    eventually(lambda: engine.status().lanes["lane0"].up)
+    gate.open()
+    assert engine.generate(text="ab").text == "ab"
+
+
 def test_a_stage_that_does_not_load_is_named_and_nothing_stays_up(moved, threaded):
     wanted = "lane 'lane0' did not load: stage 'spell' .* failed to load: OSError: injected"
     with pytest.raises(msr.LoadError, match=wanted):
@@ -403,6 +449,7 @@ def test_a_stage_that_does_not_load_is_named_and_nothing_stays_up(moved, threade
         ({"threadde": {}}, "no installed plugin brings; did you mean 'threaded'"),
         ({"threaded": {}, "process": True}, "threaded: a lane runs in one place, and 'process' has set that"),
         ({"proces": True}, "lanes.lane0.proces: unknown key; did you mean 'process'"),
+        ({"threaded": True}, "a plugin's key takes a table, like threaded = {}"),
         ({"process": "yes"}, "lanes.lane0.process: expected true or false"),
         ({"python": ""}, "lanes.lane0.python: expected the path of an interpreter"),
         ({"python": "python3", "process": False}, "always has a process of its own"),

@@ -32,6 +32,7 @@ class Contact:
 
     def __init__(self, link: Link) -> None:
         self.link = link
+        self._why_closed = ""
 
     @classmethod
     def open(cls, place: Place, lane: str) -> Contact:
@@ -63,7 +64,8 @@ class Contact:
             raise LoadError(str(error)) from error
         return self._answer()
 
-    def close(self) -> None:
+    def close(self, why: str = "") -> None:
+        self._why_closed = self._why_closed or why
         self.link.close()
 
     def _answer(self) -> Any:
@@ -72,7 +74,7 @@ class Contact:
             try:
                 notes, buffers = receive_notes(self.link)
             except LinkLost as error:
-                raise LoadError(str(error)) from error
+                raise LoadError(self._why_closed or str(error)) from error
             for kind, *parts in notes:
                 if kind == "log":
                     relay_log(*parts)

@@ -6,6 +6,8 @@ import contextlib
 import faulthandler
 import functools
 import logging
+import os
+import signal
 import socket
 import sys
 import threading
@@ -53,6 +55,11 @@ def serve_lane(link: Link) -> None:
 def serve_parent(end: socket.socket) -> None:
     """A child says no last word, so that its parent waits for the interpreter's own end."""
     faulthandler.enable()
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        # A supervisor may signal all of a service's processes, and the parent needs this one to finish its
+        # requests. Programs that a stage starts would inherit SIG_IGN.
+        usual = signal.signal(number, lambda *_: None)
+        os.register_at_fork(after_in_child=functools.partial(signal.signal, number, usual))
     for stream in (sys.stdout, sys.stderr):
         # What a stage has printed must not be lost with its process.
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]

@@ -21,9 +21,12 @@ from .._seats.seat import Seat
 from .._stages.callee import CalledRun, Calling
 from .._stages.interface import IStage
 from .._topology.wiring import CheckedTopology
-from .messages import PULSE_SECONDS, Loaded, Note, Window
+from .messages import Loaded, Note, Window
 from .replicas import MovedLane, Side
 from .values import pack, unpack
+
+#: How often whoever waits for a far side's answer looks whether one can still come.
+_LOOK_SECONDS = 0.02
 
 
 def add_moved_stages(executor: Executor, moved: MovedLane) -> None:
@@ -54,7 +57,7 @@ class MovedStage(IStage):
             side.notes.append(["reset", self._stage_id])
             side.flush()
             while not answer.done() and not side.cause:
-                wait([answer], PULSE_SECONDS)
+                wait([answer], _LOOK_SECONDS)
             # One that has gone will start afresh.
             if answer.done() and answer.result():
                 raise RuntimeError(answer.result())
@@ -94,7 +97,7 @@ class MovedScheduler(Scheduler):
         answer = trip.admitted = Future[Refused | None]()
         self.post(functools.partial(self._ask_to_admit, trip))
         while not answer.done() and self._answers(trip):
-            wait([answer], PULSE_SECONDS)
+            wait([answer], _LOOK_SECONDS)
         if answer.done() and (refusal := answer.result()) is not None:
             raise refusal
 
@@ -123,11 +126,14 @@ class MovedScheduler(Scheduler):
         trip: Trip = run.seat.state
         if trip.is_over:
             trip.leave()
-            super()._finish(run, run.fate.reason)
+            self.finish_here(run)
         elif trip.is_seated:
             trip.exchange()
         else:
             super().review(run)
+
+    def finish_here(self, run: Run) -> None:
+        super()._finish(run, run.fate.reason)
 
     def _ask_to_admit(self, trip: Trip) -> None:
         if (side := self._choose(trip, [side for side in self.moved.up if not side.is_silent()])) is None:
@@ -138,6 +144,8 @@ class MovedScheduler(Scheduler):
             trip.ask_to_admit()
         except TypeError as error:
             trip.answer(refusal_by(trip.run.stage_id, str(error)))
+        else:
+            side.asked = side.asked or perf_counter()
 
     def _choose(self, trip: Trip, sides: list[Side]) -> Side | None:
         if len(sides) < 2:
@@ -180,7 +188,7 @@ class MovedScheduler(Scheduler):
             with contextlib.suppress(TypeError):
                 trip.ask_to_admit()
         if trip.side is None:
-            super()._finish(run, reason)
+            self.finish_here(run)
         else:
             trip.tell_of_the_end()
 
@@ -329,6 +337,20 @@ class Trip:
         if self.is_seated or self._was_told:
             run.review()
 
+    def stop_waiting(self) -> None:
+        """A request that has timed out must not hang with a far side. Its slot there stays taken."""
+        if self._was_told and not self.is_over and self.run.phase is not Phase.FINISHED:
+            self.run.rejected = True
+            self._scheduler.finish_here(self.run)
+            self._scheduler.count_slots()
+
+    def _end(self) -> None:
+        if self.run.phase is not Phase.FINISHED:
+            self.run.review()
+        elif self.side is not None:
+            self.leave()
+            self._scheduler.count_slots()
+
     def answer(self, refusal: Refused | None) -> None:
         if self.admitted is not None and not self.admitted.done():
             self.admitted.set_result(refusal)
@@ -456,7 +478,7 @@ class Trip:
                 if failure is not None:
                     run.fate.end_with(Failure(*failure))
                 self.report, self.is_over = unpack(report, buffers), True
-                run.notify()
+                self._scheduler.post(self._end)
 
     def _count(self, worked: float) -> None:
         """The request's clock learns of work when it is over, and takes it to have been in one piece."""

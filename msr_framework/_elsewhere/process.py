@@ -8,6 +8,7 @@ import itertools
 import json
 import mmap
 import os
+import select
 import shlex
 import shutil
 import signal
@@ -32,6 +33,8 @@ from .contact import how_to_install
 #: A message with this many bytes in its buffers has them in shared memory.
 SHARED_FROM = 256 << 10
 _ALIGNMENT = 64
+#: A socket that has room at all takes this many bytes, on any system.
+_SURE_TO_FIT = 1024
 #: The size of a message's head, the count of its buffers, and whether those are shared.
 _FRAME = struct.Struct("<QI?")
 _START_SECONDS, _EXIT_SECONDS = 120.0, 5.0
@@ -52,7 +55,12 @@ end.sendall(json.dumps(problem).encode() + b"\\n")
 problem or serve_parent(end)
 """
 #: The leader of the child's process group. The child could not watch for itself while a stage holds the GIL.
-_WATCHER = "import os; os.read(0, 1); os.killpg(0, 9)"
+_WATCHER = """
+import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+os.read(0, 1)
+os.killpg(0, signal.SIGKILL)
+"""
 
 #: What must close when this process ends, so that the other side knows. A fork's child must not keep it.
 _ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -193,6 +201,26 @@ class _ChildLink(SocketLink):
         #: The watcher, and then the child.
         self._processes: list[subprocess.Popen[bytes]] = []
         self._closing = threading.RLock()
+        self._room = select.poll()
+        self._room.register(ours, select.POLLOUT)
+        #: What could block, for a thread of its own. The oldest stays here until it has gone.
+        self._unsent: deque[tuple[bytes, Sequence[memoryview]]] = deque()
+        self._has_unsent, self._is_closed = threading.Semaphore(0), False
+        threading.Thread(target=self._send_unsent, name="msr-link-writer", daemon=True).start()
+
+    def send(self, head: bytes, buffers: Sequence[memoryview]) -> None:
+        """It never blocks, so that the lane can end requests while a child reads nothing."""
+        if not self._unsent and not buffers and len(head) <= _SURE_TO_FIT and self._room.poll(0):
+            super().send(head, buffers)
+        elif not self._is_closed:
+            self._unsent.append((head, buffers))
+            self._has_unsent.release()
+
+    def _send_unsent(self) -> None:
+        while self._has_unsent.acquire() and not self._is_closed:
+            super().send(*self._unsent[0])
+            self._unsent.popleft()
+        self._unsent.clear()
 
     def start(self, python: str, lane: str, given: object, **inherited: Any) -> str:
         """Gives what the interpreter lacks. In a group of its own, the child gets no Ctrl-C but from us."""
@@ -224,6 +252,8 @@ class _ChildLink(SocketLink):
             if self._processes and self._processes[0].returncode is None:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(self._processes[0].pid, signal.SIGKILL)
+            self._is_closed = True
+            self._has_unsent.release()
             self._lifeline.close()
             super().close()
             for process in self._processes:

@@ -28,6 +28,10 @@ _log = logging.getLogger(__name__)
 FIRST_PAUSE, LONGEST_PAUSE, LASTED_SECONDS = 0.1, 30.0, 60.0
 #: After this long without a word, a far side is taken to be in one call, as when a stage holds the GIL.
 SILENT_SECONDS = 1.0
+#: The same, after a question that someone's `submit` waits for. That may be on a server's event loop.
+ANSWER_SECONDS = 0.1
+#: A far side that starts again is not stuck until it has taken this many times as long as at first.
+_LOADS = 5
 #: How long its stages may take to close.
 _CLOSE_SECONDS = 5.0
 
@@ -40,6 +44,9 @@ class Traveller(Protocol):
 
     def lose_side(self) -> None:
         """On the lane."""
+
+    def stop_waiting(self) -> None:
+        """On the lane, while its far side is silent."""
 
 
 class Seating(Protocol):
@@ -62,6 +69,8 @@ class Side:
         self.resets: list[Future[str]] = []
         self.cause = ""
         self.heard = perf_counter()
+        #: When it was first asked to admit a run since then, or 0.
+        self.asked = 0.0
         #: The watch's ticks since then. Unlike a time, they do not grow while this process stands still.
         self.missed = 0
         #: Stage id to the age of its oldest call, and to its seconds in use and on the lane.
@@ -75,7 +84,8 @@ class Side:
         return f"lane '{self.lane.name}' was lost: {self.cause}"
 
     def is_silent(self) -> bool:
-        return perf_counter() - self.heard > SILENT_SECONDS
+        now, asked = perf_counter(), self.asked
+        return now - self.heard > SILENT_SECONDS or 0.0 < asked < now - ANSWER_SECONDS
 
     def flush(self) -> None:
         notes, buffers, self.notes, self.buffers = self.notes, self.buffers, [], []
@@ -85,6 +95,10 @@ class Side:
             pass
         except Exception as error:
             self.end(f"its link failed: {describe(error)}")
+
+    def stop_waiting(self) -> None:
+        for traveller in list(self.travellers.values()):
+            traveller.stop_waiting()
 
     def end(self, cause: str) -> None:
         self.cause = self.cause or cause
@@ -102,7 +116,7 @@ class Side:
             self.end(f"its link failed: {describe(error)}")
 
     def _hear(self, notes: list[Note], buffers: Sequence[memoryview]) -> None:
-        self.heard, self.missed = perf_counter(), 0
+        self.heard, self.asked, self.missed = perf_counter(), 0.0, 0
         for note in notes:
             if note[0] != "run":
                 self._hear_of_the_lane(note)
@@ -176,6 +190,9 @@ class MovedLane:
         self._closing = threading.Event()
         #: Each replica's far side, even while that loads.
         self._contacts: dict[int, Contact] = {}
+        #: When those that are being loaded again began that, and how long the first load took.
+        self._loading: dict[int, float] = {}
+        self._load_seconds = 0.0
         self._loads: list[Future[dict[str, Loaded]]] = [Future() for _ in range(self.count)]
         work: list[Any] = [self._watch, *(functools.partial(self._keep, i) for i in range(self.count))]
         self._threads = [threading.Thread(target=it, name=f"msr-link-{name}", daemon=True) for it in work]
@@ -244,13 +261,20 @@ class MovedLane:
 
     def _start(self, index: int) -> tuple[Side, dict[str, Loaded]]:
         contact = self._contacts[index] = Contact.open(self._place, self.name)
+        began, again = monotonic(), self._loads[index].done()
         try:
             if self._closing.is_set():
                 raise LoadError("the runtime is closed")
+            if again:
+                self._loading[index] = began
             loaded, limits = contact.ask(self._order)
         except BaseException:
             contact.close()
             raise
+        finally:
+            self._loading.pop(index, None)
+        if not again:
+            self._load_seconds = max(self._load_seconds, monotonic() - began)
         for stage_id, stated in limits.items():
             self.limits[stage_id][:] = stated
         return Side(self, index, contact), loaded
@@ -258,8 +282,14 @@ class MovedLane:
     def _watch(self) -> None:
         while not self._closing.wait(PULSE_SECONDS):
             limit = self._executor.stuck_after or math.inf
+            for index, began in list(self._loading.items()):
+                # Nothing tells a hang from a slow load, but the first load has shown what is usual.
+                if monotonic() - began > (longest := max(limit, _LOADS * self._load_seconds)):
+                    self._contacts[index].close(f"it was ended, since it had not loaded in {longest:.0f} s")
             for side in self.up:
                 side.missed += 1
+                if side.missed * PULSE_SECONDS > SILENT_SECONDS:
+                    self.lane.inbox.put(side.stop_waiting)
                 silence = (side.missed - 2) * PULSE_SECONDS
                 stuck = [f"'{s}'" for s, age in list(side.ages.items()) if (age or 0.0) > limit]
                 if stuck:

@@ -52,7 +52,8 @@ def _pack(value: Any, buffers: list[memoryview]) -> Any:
     if isinstance(value, Mapping):
         return ["dict", *[_pack(part, buffers) for item in value.items() for part in item]]
     if (fields := _fields(cls)) is not None:
-        return ["record", _name_of(cls), _pack({name: getattr(value, name) for name in fields}, buffers)]
+        state = {name: getattr(value, name) for name in fields} | getattr(value, "__dict__", {})
+        return ["record", _name_of(cls), _pack(state, buffers)]
     if cls is Record:
         return ["record", value._class, _pack(vars(value), buffers)]
     for tag, collection in _COLLECTIONS.items():
@@ -163,13 +164,14 @@ def unpack(packed: Any, buffers: Sequence[memoryview]) -> Any:
 
 def _record(name: list[str], values: dict[str, Any]) -> Any:
     cls = _class_named(*name)
-    if cls is None or list(_fields(cls) or ()) != list(values) or _fields(cls) is None:
+    fields = None if cls is None else _fields(cls)
+    if cls is None or fields is None or list(fields) != list(values)[: len(fields)]:
         stand_in = Record(**values)
         stand_in._class = name
         return stand_in
-    if issubclass(cls, tuple):
-        return tuple.__new__(cls, values.values())
-    record: object = object.__new__(cls)
+    record: object = (
+        tuple.__new__(cls, map(values.pop, fields)) if issubclass(cls, tuple) else object.__new__(cls)
+    )
     for field, value in values.items():
         object.__setattr__(record, field, value)
     return record

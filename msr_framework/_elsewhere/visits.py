@@ -231,6 +231,8 @@ class Visit:
                     run.fate.refuse(self._refusal, run.stage_id)
                 self._start()
             case ["admit"]:
+                # Any word tells the near side that the answer is worth waiting for.
+                self._visits.say()
                 self._put_by = deque()
                 self._visits.admitting.submit(self._admit)
             case ["wanted", wanted]:

@@ -188,7 +188,13 @@ def parse(
         for name, lane in tables(raw.get("lanes")).items()
     }
     document, type_problems = structure(raw, _File)
-    problems += type_problems + wrong_shape
+    untabled = {
+        f"lanes.{name}.{key}": f"; a plugin's key takes a table, like {key} = {{}}"
+        for name, lane in tables(raw.get("lanes")).items()
+        for key, value in lane.items()
+        if key not in LANE_KEYS and value is True
+    }
+    problems += [(key, text + untabled.get(key, "")) for key, text in type_problems] + wrong_shape
     if document is None or problems:
         raise topology_error(path, origins, problems)
     values = {key: getattr(document, key) for key in file_keys(_Document)}

@@ -78,6 +78,7 @@ def on_cpu(cases, args):
             {"work": "their starts and ends within 0.1 s, %", "msr": 100 * np.mean(np.array(gaps) <= 0.1)}
         )
     if "hour" in args.work:
+        cases = [*cases, ("", np.zeros(args.pause * clips.RATE, np.float32))]
         for label, seconds in (("a minute", 60), ("an hour", 3600)):
             rows += rows_of(label, {"msr": Apart(Msr, MODEL, RUNNER).call(long_trial, cases, seconds)})
     return rows
@@ -110,7 +111,6 @@ def on_gpu(cases, args):
         }
         contenders = {
             "msr": (Msr, MODEL, settings),
-            "msr, vad off": (Msr, MODEL, settings | {"stages.asr.config.vad": False}),
             "transformers bf16": (Transformers, folder, "cuda", torch.bfloat16),
             "transformers fp16": (Transformers, folder, "cuda", torch.float16),
         }
@@ -120,13 +120,14 @@ def on_gpu(cases, args):
             loaded = dict(
                 zip(contenders, pool.map(lambda made: Apart(*made), contenders.values()), strict=True)
             )
-        return [
+        rows = [
             {
                 "work": label,
                 **in_turns({n: partial(one.call, rate, groups) for n, one in loaded.items()}, args.rounds),
             }
             for label, groups in work.items()
         ]
+        return [*rows, {"work": "an hour", "msr": loaded["msr"].call(rate, [[joined(cases, 3600)[1]]])}]
 
 
 def main():
@@ -136,6 +137,9 @@ def main():
     parser.add_argument("--compile", action="store_true", help="on a GPU, also compile the peer's encoder")
     work = ["single", "together", "words", "hour"]
     parser.add_argument("--work", nargs="+", choices=work, default=work, help="on a CPU")
+    parser.add_argument(
+        "--pause", type=int, default=0, help="seconds of silence in the hour, after each round"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     cases = read_folder(args.folder, "en") if args.folder else clips.short_clips()

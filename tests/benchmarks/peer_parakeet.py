@@ -30,13 +30,17 @@ class Transformers:
         self.model = transformers.ParakeetForTDT.from_pretrained(checkpoint, dtype=dtype).to(device)
         for layer in self.model.encoder.layers if compiled else ():
             layer.compile(dynamic=True)
+        if device != "cpu":
+            # Its own argument `device` leaves the samples behind, and so fails.
+            extractor = self.processor.feature_extractor
+            extract = extractor._torch_extract_fbank_features
+            extractor._torch_extract_fbank_features = lambda samples, _: extract(
+                samples.to(device), device
+            ).cpu()
 
     def features(self, recordings):
-        device = self.model.device
-        inputs = self.processor.feature_extractor(
-            list(recordings), sampling_rate=RATE, return_tensors="pt", device=str(device)
-        )
-        return inputs.to(device, self.model.dtype)
+        inputs = self.processor.feature_extractor(list(recordings), sampling_rate=RATE, return_tensors="pt")
+        return inputs.to(self.model.device, self.model.dtype)
 
     def generate(self, recordings):
         with torch.inference_mode():
@@ -97,5 +101,7 @@ def save_seeded(folder, shape, adjust, device="cpu"):
 def at_a_speakers_pace(model):
     """A token every 160 ms, a little more than in read English, whatever the sound and the rounding."""
     head, tokens = model.joint.head, model.config.vocab_size
+    # As sure of each as the real weights are of plain speech.
+    head.weight[:tokens] *= 200
     head.bias[tokens + 2] = 100
-    head.bias[[0, 1, tokens - 1]] = -100
+    head.bias[[0, 1, tokens - 1]] = -10000

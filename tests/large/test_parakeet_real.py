@@ -59,7 +59,9 @@ def test_a_long_recording_loses_no_word_at_a_seam_and_its_times_follow_the_pause
     assert [timed(reply)[at]["start"] for at in firsts] == pytest.approx(starts, abs=0.4)
 
 
-def test_music_and_noise_give_no_words_and_speech_between_them_does(engine):
+@pytest.mark.parametrize("later", [False, True], ids=["as on a CPU", "as on a GPU"])
+def test_music_and_noise_give_no_words_and_speech_between_them_does(engine, monkeypatch, later):
+    monkeypatch.setattr(engine.stage("asr"), "_detects_later", later)
     noise = 0.1 * np.random.default_rng(0).standard_normal(6 * SECOND, dtype=np.float32)
     samples = np.concatenate([clips.music(12), clips.speak(clips.QUESTION), noise, clips.music(20, 1)])
     assert words(hear(engine, samples).transcript) == words(clips.QUESTION)

@@ -43,6 +43,7 @@ class EagerReader:
     """A reading has all its state to itself, so another may overtake it."""
 
     most_positions = _BATCH_POSITIONS
+    quicker_than_detector = False
 
     def __init__(self, shape: Shape, parts: Parts) -> None:
         self._shape, self._parts, self._encoder = shape, parts, Encoder(shape, parts)
@@ -71,6 +72,8 @@ class EagerReader:
 
 class GraphReader:
     """A reading never pauses, since all share the buffers. A window's padding depends only on its length."""
+
+    quicker_than_detector = True
 
     def __init__(self, shape: Shape, parts: Parts, rows: int) -> None:
         self.most_positions = rows * POSITIONS

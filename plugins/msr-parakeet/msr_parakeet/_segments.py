@@ -14,6 +14,10 @@ from msr_vad.transcriber import Window, compression_ratio
 # In frames. A pause of the first length ends any segment, and one of the second shows that "Jo." is no "Dr."
 _LONG_PAUSE = 100
 _PAUSE = 30
+#: What the speech detector would set apart.
+_GAP = 300
+#: For each token. Plain speech has a third of this or less.
+_CLEAR = -0.3
 _ABBREVIATION = len("Prof.")
 
 
@@ -51,8 +55,19 @@ def text_of(words: Sequence[Word]) -> str:
     return " ".join(word.text for word in words)
 
 
-def mean_log_probability(words: Sequence[Word]) -> float:
+def _mean_log_probability(words: Sequence[Word]) -> float:
     return statistics.fmean(token.log_probability for word in words for token in word.tokens)
+
+
+def fills(words: Sequence[Word], window: Window) -> bool:
+    """Whether the model is sure of the words, and they leave no room for music or a long pause."""
+    edges = [0, *(edge for word in words for edge in (word.start, word.end)), window.frames]
+    longest = max(end - start for start, end in zip(edges[::2], edges[1::2], strict=True))
+    return are_clear(words) and longest < _GAP
+
+
+def are_clear(words: Sequence[Word]) -> bool:
+    return bool(words) and _mean_log_probability(words) >= _CLEAR
 
 
 def segments_of(words: Sequence[Word], window: Window, duration: float, timed: bool) -> list[dict[str, Any]]:
@@ -65,7 +80,7 @@ def segments_of(words: Sequence[Word], window: Window, duration: float, timed: b
             segment["words"] = [window.times((w.start, w.end), limit) | {"word": w.text} for w in sentence]
         measures = {
             "temperature": 0.0,
-            "avg_logprob": mean_log_probability(sentence),
+            "avg_logprob": _mean_log_probability(sentence),
             "compression_ratio": compression_ratio(segment["text"]),
         }
         segments.append(segment | measures)

@@ -13,15 +13,13 @@ from msr_parakeet._checkpoint import fetch, read_languages, read_shape
 from msr_parakeet._decoder import Token
 from msr_parakeet._parts import read_parts
 from msr_parakeet._readers import EagerReader, GraphReader, Reading, Sound
-from msr_parakeet._segments import mean_log_probability, segments_of, text_of, words_of
+from msr_parakeet._segments import are_clear, fills, segments_of, text_of, words_of
 from msr_parakeet._vocabulary import Alphabets, read_pieces
 from msr_vad.transcriber import RATE, Asked, Transcript, Window, language_code, read_request, warm_up
 
 #: While new requests wait, the later windows of others get one step in this many.
 _TURNS = 5
 _SHORT_SECONDS = 30
-#: Words in what the detector took for music or noise need this log probability for each token.
-_CLEAR = -0.3
 
 
 @attrs.define(eq=False)
@@ -84,6 +82,8 @@ class Transcriber(msr.IStage):
             self._reader = GraphReader(self._shape, self._parts, self.ctx.max_batch)
         else:
             self._reader = EagerReader(self._shape, self._parts)
+        # On a GPU the detector takes several times as long as the model, so it hears only doubtful windows.
+        self._detects_later = self.ctx.config.vad and self._reader.quicker_than_detector
         # This also brings mapped weights into memory, which the first request should not wait for.
         for _ in self._reader.read([Sound(torch.zeros(RATE // 4), self._alphabets.foreign_to(()))]):
             pass
@@ -101,7 +101,8 @@ class Transcriber(msr.IStage):
     def prepare(self, seat: msr.Seat) -> None:
         audio, asked, languages = self._read_inputs(seat)
         possible = languages or self._known
-        transcript = Transcript(audio, possible[0] if len(possible) == 1 else None, vad=self.ctx.config.vad)
+        vad = self.ctx.config.vad and not self._detects_later
+        transcript = Transcript(audio, possible[0] if len(possible) == 1 else None, vad=vad)
         seat.state = _Job(transcript, asked.timestamps, self._alphabets.foreign_to(languages))
 
     def _read_inputs(self, seat: msr.Seat) -> tuple[msr.Audio, Asked, list[str]]:
@@ -170,7 +171,13 @@ class Transcriber(msr.IStage):
 
     def _settle(self, job: _Job, window: Window, tokens: list[Token]) -> None:
         transcript, words = job.transcript, words_of(tokens, self._pieces)
-        if words and window.not_speech and mean_log_probability(words) < _CLEAR:
+        unheard = self._detects_later and window.speech is None and not window.not_speech
+        if unheard and not fills(words, window):
+            transcript.replace(window, parts := window.without_pauses())
+            if len(parts) > 1:
+                return
+            (window,) = parts
+        if window.not_speech and not are_clear(words):
             words = []
         if (
             words

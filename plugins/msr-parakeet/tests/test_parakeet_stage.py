@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -161,9 +162,24 @@ def test_audio_past_the_limit_is_refused(runner, make_checkpoint, beeps):
         )
 
 
-def test_unsure_words_in_what_is_not_speech_are_left_out_and_reported(runner, make_checkpoint, beeps):
+@pytest.mark.parametrize("later", [False, True], ids=["as on a CPU", "as on a GPU"])
+def test_unsure_words_in_what_is_not_speech_are_left_out_and_reported(
+    runner, make_checkpoint, beeps, monkeypatch, later
+):
+    monkeypatch.setattr(EagerReader, "quicker_than_detector", later)
     outcome = testing.run(runner, {"audio": beeps(6)}, artifact=make_checkpoint())
     assert (outcome.values["text"], outcome.diagnostics["not_speech"]) == ("", [[0, 6]])
+
+
+def test_a_detector_that_listens_after_the_model_sets_the_same_stretches_apart(
+    runner, make_checkpoint, beeps, monkeypatch
+):
+    question = msr.Audio.load(Path(__file__).parents[3] / "docs/examples/question.ogg").mono(16000).samples
+    audio = msr.Audio(torch.cat([question, beeps(8).samples, question, torch.zeros(80000)]), 16000)
+    first = testing.run(runner, {"audio": audio, "transcription": WORDS}, artifact=make_checkpoint())
+    monkeypatch.setattr(EagerReader, "quicker_than_detector", True)
+    assert first == testing.run(runner, {"audio": audio, "transcription": WORDS}, artifact=make_checkpoint())
+    assert len(first.chunks["text"]) == 2 and first.diagnostics["not_speech"]
 
 
 def test_a_model_that_never_moves_on_is_moved_and_reported(runner, make_checkpoint, beeps):

@@ -79,6 +79,18 @@ class Window:
     def split(self, frame: int) -> list["Window"]:
         return [self.part(0, frame), self.part(frame, self.frames)]
 
+    def without_pauses(self) -> list["Window"]:
+        """For one that was cut without the detector: the parts that it would have set apart."""
+        if speaks_throughout(self.samples):
+            return [self]
+        self.speech = find_speech(self.samples)
+        return self.parts(passages(self.speech, self.frames), self.frames)
+
+    def parts(self, spans: list[Span], end: int) -> list["Window"]:
+        """The spans and what lies between them, up to the frame `end`."""
+        edges = sorted({0, end, *(edge for span in spans for edge in span if edge < end)})
+        return list(itertools.starmap(self.part, itertools.pairwise(edges)))
+
     def halves(self) -> list["Window"]:
         return self.split(self.pause(self.frames // 3, 2 * self.frames // 3))
 
@@ -144,8 +156,7 @@ def cut_windows(audio: msr.Audio, bands: int, *, vad: bool, timed: bool = False)
         if end < length:
             cut = _end_of(whole, spoken)
             end = start + cut * rate // FRAMES_PER_SECOND
-        edges = sorted({0, cut, *(edge for span in spoken for edge in span if edge < cut)})
-        yield from itertools.starmap(whole.part, itertools.pairwise(edges))
+        yield from whole.parts(spoken, cut)
         start = end
 
 

@@ -28,7 +28,7 @@ def recording(seconds):
 
 
 def test_a_meeting_far_longer_than_the_context_is_summed_up_whole(load):
-    engine = load("meeting", asr="ears", llm="secretary")
+    engine = load("minutes", asr="ears", llm="secretary")
     reply = engine.generate(audio=recording([1.0] * 1000))
     assert reply.summary.rstrip(".") == "#0# to #999#"
     points = [int(task["what"].strip("#")) for task in reply.actions]

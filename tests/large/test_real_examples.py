@@ -41,7 +41,7 @@ def said(shared):
 
 def test_the_meeting_gets_a_summary_and_action_items(shared, said):
     short = {"stages.passages.config.size": 200, "stages.summary.config.max_tokens": 80}
-    with msr.Engine.load(EXAMPLES / "meeting", shared, overrides=short) as engine:
+    with msr.Engine.load(EXAMPLES / "minutes", shared, overrides=short) as engine:
         reply = engine.generate(audio=said(MEETING))
     print(reply.summary, reply.actions)
     assert "library" in reply.summary and reply.response.stage_diagnostics["notes"]["runs"] > 1

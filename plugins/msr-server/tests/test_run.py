@@ -226,13 +226,13 @@ def test_curl_gets_a_meetings_transcript_summary_and_actions(serving, tmp_path):
     overrides = {
         f"stages.{stage}.runner": f"{ROOT}/tests/example_toys.py:{toy}" for stage, toy in toys.items()
     }
-    with serving(msr_server.load_engines([str(ROOT / "docs/examples/meeting")], overrides)) as server:
+    with serving(msr_server.load_engines([str(ROOT / "docs/examples/minutes")], overrides)) as server:
         command = [
             "curl",
             "-qsSf",
             "--noproxy",
             "*",
-            f"{server.url}/v1/run/meeting",
+            f"{server.url}/v1/run/minutes",
             "-F",
             "audio=@meeting.wav",
         ]

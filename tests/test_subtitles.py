@@ -41,6 +41,23 @@ def test_both_formats_to_the_letter():
     assert (msr.format_subtitles([], "srt"), msr.format_subtitles([], "vtt")) == ("", "WEBVTT\n\n")
 
 
+@pytest.mark.parametrize("format", ["srt", "vtt"])
+def test_each_cue_begins_with_its_speaker_within_the_width(format):
+    shown = cues([segment(0, 12, LONG, speaker="Dr Who"), segment(12, 13, "Yes.", speaker=0)], format)
+    assert shown.pop()[2] == ["0: Yes."] and len(shown) > 2
+    assert all(lines[0].startswith("Dr Who: ") and max(map(len, lines)) <= 42 for *_, lines in shown)
+    assert " ".join(" ".join(lines).removeprefix("Dr Who: ") for *_, lines in shown) == LONG
+
+
+def test_a_speakers_name_stays_text_on_one_line_and_leaves_room_for_words():
+    def text(speaker):
+        return msr.format_subtitles([segment(0, 1, "Good day.", speaker=speaker)], "vtt").splitlines()[3:-1]
+
+    assert text("<b>\n\nA") == ["&lt;b&gt; A: Good day."]
+    assert text("x" * 50) == ["x" * 50 + ": Good day."]
+    assert text(None) == text(" ") == ["Good day."]
+
+
 def test_a_long_segment_is_split_after_a_sentence_at_its_words_own_times():
     starts = [0.2 * i + 3 * (i >= 15) for i in range(len(LONG.split()))]
     words = [{"word": w, "start": at, "end": at + 0.2} for w, at in zip(LONG.split(), starts, strict=True)]

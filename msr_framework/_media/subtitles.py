@@ -62,7 +62,10 @@ def join_segments(chunks: Sequence[Sequence[Segment]]) -> list[Segment]:
 
 
 def format_subtitles(segments: Sequence[Segment], format: str = "srt") -> str:
-    """The text of a SubRip (`srt`) or WebVTT (`vtt`) file. A segment too long for one cue becomes several."""
+    """The text of a SubRip (`srt`) or WebVTT (`vtt`) file. A segment too long for one cue becomes several.
+
+    Each cue of a segment that has a `speaker` begins with that name.
+    """
     if format not in _FORMATS:
         raise ValueError(f"unknown subtitle format {format!r}; {choices(format, _FORMATS)}")
     in_order = sorted(as_segments(segments), key=lambda segment: segment["start"])
@@ -113,6 +116,12 @@ class _Text:
     def __init__(self, segment: Segment) -> None:
         self._text = text = " ".join(segment["text"].split())
         self._columns = [0, *itertools.accumulate(map(_width, text))]
+        speaker = segment.get("speaker")
+        name = "" if speaker is None else " ".join(str(speaker).split())
+        # WebVTT has a tag for a voice, but players do not show it.
+        self._label = f"{name}: " if name else ""
+        #: For a cue's first line. A very long name makes that line longer, so that words still fit.
+        self._room = max(_COLUMNS - sum(map(_width, self._label)), _COLUMNS // 2)
         #: The places whose times are known. Between them, letters are taken to come evenly.
         self._places, self._times = [0], [float(segment["start"])]
         for word in segment.get("words") or ():
@@ -130,26 +139,28 @@ class _Text:
     def _cues(self, first: int, last: int) -> list[_Cue]:
         start, end = self._time(first), self._time(last)
         if end - start <= _LONGEST_SECONDS and (lines := self._lines(first, last)):
-            return [_Cue(start, end, lines)]
+            return [_Cue(start, end, [self._label + lines[0], *lines[1:]])]
         breaks = self._breaks(first, last)
         if not breaks:
-            return [_Cue(start, min(end, start + _LONGEST_SECONDS), [self._text[first:last]])]
+            return [_Cue(start, min(end, start + _LONGEST_SECONDS), [self._label + self._text[first:last]])]
         before, after = self._best(breaks, first, last)
         return self._cues(first, before) + self._cues(after, last)
 
     def _lines(self, first: int, last: int) -> list[str] | None:
-        if self._fits(first, last):
+        if self._fits(first, last, self._room):
             return [self._text[first:last]]
         breaks = [
-            (a, b) for a, b in self._breaks(first, last) if self._fits(first, a) and self._fits(b, last)
+            (a, b)
+            for a, b in self._breaks(first, last)
+            if self._fits(first, a, self._room) and self._fits(b, last, _COLUMNS)
         ]
         if not breaks:
             return None
         before, after = self._best(breaks, first, last)
         return [self._text[first:before], self._text[after:last]]
 
-    def _fits(self, first: int, last: int) -> bool:
-        return self._columns[last] - self._columns[first] <= _COLUMNS
+    def _fits(self, first: int, last: int, room: int) -> bool:
+        return self._columns[last] - self._columns[first] <= room
 
     def _breaks(self, first: int, last: int) -> list[tuple[int, int]]:
         """Where one line may end and the next begin: at a space, or between letters of a script with none."""
@@ -157,7 +168,7 @@ class _Text:
         letters = [at for at in inside if text[at].isalpha() and text[at - 1] != " "]
         breaks = [(at, at + 1) for at in inside if text[at] == " "]
         breaks += [(at, at) for at in letters if _width(text[at]) == _width(text[at - 1]) == 2]
-        return breaks if breaks or self._fits(first, last) else [(at, at) for at in letters]
+        return breaks if breaks or self._fits(first, last, self._room) else [(at, at) for at in letters]
 
     def _best(self, breaks: list[tuple[int, int]], first: int, last: int) -> tuple[int, int]:
         """Near the middle, but rather after a sentence or a clause."""

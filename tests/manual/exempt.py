@@ -15,6 +15,7 @@ NOT_RUN = {
     (None, "msr run qwen3-omni"): "needs a GPU and 70 GB of weights",
     (None, "msr run text-to-video"): "needs a GPU and tens of GB of weights",
     (None, "msr run kokoro.toml"): "mirrors of the hub may lack the voices; tests/large speaks with one",
+    (None, "msr run meeting"): "mirrors of the hub may lack its model; tests/large runs it on a copy",
     (None, ".gguf"): "names a file of the reader's own",
     (None, "docker build "): "needs a container engine",
     (None, "docker run "): "needs a container engine",

@@ -74,11 +74,13 @@ class Server:
 
         return add
 
-    def exchange(self, request: Request, route: str, name: str) -> Exchange:
-        """For a route that reads its own request: the way to the model that the client means by `name`."""
+    def exchange(
+        self, request: Request, route: str, name: str, prefer: Callable[[msr.Engine], bool] | None = None
+    ) -> Exchange:
+        """For a route that reads its own request: the way to the model that `find` would name."""
         from msr_server._requests.exchange import Exchange
 
-        return Exchange(self._models.serving(route, name), request)
+        return Exchange(self._models.serving(route, name, prefer), request)
 
     def model(self, name: str) -> Model:
         """By its name or an alias."""

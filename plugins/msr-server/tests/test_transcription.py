@@ -6,6 +6,7 @@ import numpy as np
 import openai
 import pytest
 from odd_requests import form
+from openai.types.audio import TranscriptionDiarized, TranscriptionTextSegmentEvent
 
 
 @pytest.fixture
@@ -89,6 +90,65 @@ def test_subtitles_come_in_both_formats_even_for_silence(send):
     assert send(response_format="vtt", seconds=1) == "WEBVTT\n\n00:00:00.000 --> 00:00:01.000\nSecond 0.\n\n"
     assert send(response_format="vtt", seconds=0.5) == "WEBVTT\n\n"
     assert send(response_format="verbose_json", seconds=0.5).segments == []
+
+
+@pytest.fixture
+def diarize(start, media):
+    client = start("timed", "labelled").client
+
+    def diarize(route="transcriptions", model="labelled", response_format="diarized_json", **options):
+        create, file = getattr(client.audio, route).create, ("clip.wav", media.wav(3))
+        return create(model=model, file=file, response_format=response_format, **options)
+
+    return diarize
+
+
+def test_diarized_json_is_the_same_whole_and_streamed(diarize):
+    whole = TranscriptionDiarized.model_validate(diarize(chunking_strategy="auto").model_dump())
+    assert (whole.text, whole.duration, whole.usage.seconds) == ("Second 0. Second 1. Second 2.", 3, 3)
+    assert [(one.id, one.speaker, one.start, one.end, one.text) for one in whole.segments] == [
+        (f"seg_{at}", speaker, at, at + 1, f"Second {at}.") for at, speaker in enumerate("ABA")
+    ]
+    *events, done = diarize(stream=True)
+    segments = [one.model_dump() for one in events if isinstance(one, TranscriptionTextSegmentEvent)]
+    assert segments == [one.model_dump() for one in whole.segments]
+    deltas = [one.delta for one in events if one.type == "transcript.text.delta"]
+    assert all(deltas) and (done.type, done.text) == ("transcript.text.done", whole.text)
+    assert "".join(deltas) == whole.text
+
+
+def test_the_number_of_speakers_reaches_the_stage_and_every_timed_format_names_them(diarize):
+    three = {"extra_body": {"msr_speakers": 3}}
+    for format in ("diarized_json", "verbose_json"):
+        assert [one.speaker for one in diarize(response_format=format, **three).segments] == ["A", "B", "C"]
+    for format in ("srt", "vtt"):
+        assert "\nC: Second 2.\n" in diarize(response_format=format, **three)
+
+
+def test_one_of_openais_names_means_the_model_that_suits_the_format(diarize):
+    assert diarize(model="gpt-4o-transcribe-diarize").segments[1].speaker == "B"
+    assert "B:" not in diarize(model="whisper-1", response_format="srt")
+
+
+@pytest.mark.parametrize(
+    ("options", "param"),
+    [
+        ({"model": "timed"}, "response_format"),
+        ({"model": "timed", "stream": True}, "response_format"),
+        ({"route": "translations"}, "response_format"),
+        ({"timestamp_granularities": ["word"]}, "timestamp_granularities[]"),
+        ({"known_speaker_names": ["agent"]}, "known_speaker_names[]"),
+        ({"known_speaker_references": ["data:audio/wav;base64,"]}, "known_speaker_references[]"),
+        ({"chunking_strategy": {"type": "server_vad"}}, "chunking_strategy[type]"),
+        ({"extra_body": {"msr_speakers": 0}}, "msr_speakers"),
+        ({"extra_body": {"msr_speakers": 2}, "response_format": "json"}, "msr_speakers"),
+        ({"extra_body": {"msr_speakers": 2}, "response_format": "srt", "model": "timed"}, "msr_speakers"),
+    ],
+)
+def test_what_cannot_be_honoured_about_speakers_is_refused(diarize, options, param):
+    with pytest.raises(openai.BadRequestError) as caught:
+        diarize(**options)
+    assert caught.value.param == param
 
 
 def test_a_translation_comes_in_every_format(server, send):

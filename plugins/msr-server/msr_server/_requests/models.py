@@ -38,6 +38,7 @@ _KINDS = {
     "transcription": "options",
     "options": "options",
     "segments": "segments",
+    "speakers": "data",
 }
 #: The kinds whose chunks make one value.
 _JOINED = ("text", "messages", "segments", "audio", "video", "tokens", "embeds", "hidden", "codec")

@@ -46,6 +46,16 @@ class TimedEars(msr.IStage):
         return {"language": "nl"}
 
 
+class Labels(msr.IStage):
+    """The speakers take turns, a segment each. There are two unless the request says otherwise."""
+
+    def step(self, seat):
+        values = given(seat)
+        for at, segment in enumerate(values["segments"] or ()):
+            seat.emit("segments", [segment | {"speaker": "ABC"[at % values.get("speakers", 2)]}])
+        return msr.Step.DONE
+
+
 class Eyes(msr.IStage):
     def step(self, seat):
         height, width, _ = seat.inputs["image"].value.shape
@@ -172,6 +182,12 @@ def msr_runners():
             build=TimedEars,
             inputs={"audio": msr.Input("audio"), "language": text, "transcription": options},
             ports={"text": msr.Port("text"), "segments": msr.Port("segments")},
+        ),
+        runner(
+            "toy.labels",
+            Labels,
+            "segments",
+            {"segments": msr.Input("segments"), "speakers": msr.Input("data", optional=True)},
         ),
         runner("toy.eyes", Eyes, "text", {"image": msr.Input("image")}),
         runner("toy.echo", Echo, "text", {"messages": msr.Input("messages", optional=True), **turn}),

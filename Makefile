@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Ray is large, and only replicas need it.
 PLUGINS := $(filter-out plugins/msr-ray,$(wildcard plugins/msr-*))
 PACKAGES := msr_framework $(subst -,_,$(notdir $(wildcard plugins/msr-*)))
-BENCHMARKS := llm_cpu llm_gguf llm_turns llm_runs llm_plugin llm_transformers llm_schema llm_draft llm_quality accelerated embed transcribe parakeet who_spoke piper_cpu voice_chat agent live plot executor lanes server_load crowd soak
+BENCHMARKS := llm_cpu llm_gguf llm_turns llm_runs llm_plugin llm_transformers llm_schema llm_draft llm_quality accelerated embed transcribe parakeet who_spoke piper_cpu voice_chat agent live manners plot executor lanes server_load crowd soak
 SHAPES := qwen3.5-0.8b qwen3-30b-a3b gemma-4-e2b gpt-oss-20b
 
 # Tests and benchmarks call these libraries directly too, not only through MSR.

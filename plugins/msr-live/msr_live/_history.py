@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msr_framework as msr
 from msr_live._events import MessageAdded, MessageDeleted
-from msr_live._heard import Sound
 from msr_live._messages import Message, invalid, size
 from msr_live._outbox import Outbox
+from msr_live._sound import Sound
 
 # For a talk that no model's context keeps short, such as one that is only transcribed.
 MAX_MESSAGES = 2000
@@ -45,6 +45,8 @@ class History:
         self.messages: list[Message] = []
         #: Of the replies that were spoken, by their message's id.
         self.sounds: dict[str, Sound] = {}
+        #: The ids of the spoken turns whose words are still to come.
+        self.untranscribed: set[str] = set()
 
     def __contains__(self, message_id: object) -> bool:
         return any(message.id == message_id for message in self.messages)
@@ -98,6 +100,15 @@ class History:
         while len(self.messages) > MAX_MESSAGES or sum(map(size, self.messages)) > MAX_SIZE:
             others = [m for m in self.messages if m.role != "system"]
             self.drop(oldest_turns(others, 1) or others[:1])
+
+    def add_spoken(self, message: Message, index: int | None) -> None:
+        self.add(message, index)
+        self.untranscribed.add(message.id)
+
+    def fill_in(self, message: Message) -> None:
+        """A spoken turn, now with its words."""
+        self.untranscribed.discard(message.id)
+        self.replace(message)
 
     def replace(self, message: Message) -> None:
         """Unless it has been deleted."""

@@ -1,8 +1,10 @@
-"""When a reply starts and stops, and the work that is done ahead of it."""
+"""Starts, stops and cuts replies, and does the work ahead of them. The floor says when."""
 
 import contextlib
+import functools
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import attrs
 
@@ -23,8 +25,6 @@ class Replies:
         self._state = state
         self._context = Context(state.engine)
         self.running: dict[str, Reply] = {}
-        #: Whether a reply should start as soon as nothing stands in its way.
-        self.owed = False
         # Whether the application says what it has played. If not, sound that was read counts as heard.
         self._told_of_playing = False
         # Started in a pause, and read only if the turn ends as it then stood.
@@ -39,7 +39,27 @@ class Replies:
     def writing(self, message_id: str) -> Reply | None:
         return next((reply for reply in self.running.values() if reply.message_id == message_id), None)
 
-    def start(self, settings: Settings, messages: Sequence[Message] | None = None, keep: bool = True) -> str:
+    def under_way(self, now: float) -> Literal["telling", "asking"] | None:
+        """What the person is hearing, or seeing written, at that time of the microphone's."""
+        reply, unread = self.current, self._state.outbox.unread_audio()
+        if reply and reply.message.audio_seconds is None and (text := reply.message.text.rstrip()):
+            return "asking" if text.endswith("?") else "telling"
+        for message_id, sound in self._state.history.sounds.items():
+            position = min(sound.position(now), sound.seconds - unread.get(message_id, 0))
+            if sound.seconds and not (sound.stopped or sound.reaches_the_end(position)):
+                return "asking" if sound.asks_at(position) else "telling"
+        return None
+
+    def start(
+        self,
+        settings: Settings,
+        then: Callable[[], None],
+        messages: Sequence[Message] | None = None,
+        *,
+        keep: bool = True,
+        go_on: bool = False,
+    ) -> str:
+        """`then` is called if it ends by itself. With `go_on` it takes up a reply that was cut off."""
         if keep and self.current:
             raise msr.Refused(
                 "a reply is in progress: cancel it, or wait for its end", code="reply_in_progress"
@@ -47,16 +67,13 @@ class Replies:
         if not keep and sum(not reply.keep for reply in self.running.values()) >= MAX_ASIDE:
             why = f"at most {MAX_ASIDE} replies may run outside the talk"
             raise msr.Refused(why, retryable=True, code="reply_in_progress")
-        reply = Reply(self._state, settings, messages, keep=keep, answer_for=self._answer, on_end=self._ended)
+        ended = functools.partial(self._ended, then)
+        reply = Reply(
+            self._state, settings, messages, keep=keep, go_on=go_on, answer_for=self._answer, on_end=ended
+        )
         self.running[reply.id] = reply
-        self.owed = self.owed and not keep
         reply.start()
         return reply.id
-
-    def start_if_owed(self) -> None:
-        state = self._state
-        if self.owed and not (self.current or state.speaking or state.untranscribed or state.outbox.closed):
-            self.start(state.settings)
 
     def cancel(self, reply_id: str | None) -> None:
         reply = self.current if reply_id is None else self.running.get(reply_id)
@@ -73,7 +90,7 @@ class Replies:
         self._told_of_playing = True
         # The player may lag behind a deletion, or the end of the talk.
         if sound := self._state.history.sounds.get(message_id):
-            sound.played = seconds
+            sound.note_played(seconds, self._state.audio_seconds)
 
     def interrupt(self) -> None:
         """Stop the reply that is being written, and cut those that are being played."""
@@ -96,7 +113,8 @@ class Replies:
             reply.stop("cancelled", seconds)
         sound = state.history.sounds[message_id]
         state.outbox.withdraw_audio(message_id)
-        sound.stopped, seconds = True, min(seconds, sound.seconds)
+        sound.stop()
+        seconds = min(seconds, sound.seconds)
         message = attrs.evolve(
             state.history.get(message_id), text=sound.heard(seconds), audio_seconds=seconds
         )
@@ -117,7 +135,7 @@ class Replies:
 
     def answer_early(self, turn: Message) -> None:
         state = self._state
-        if state.settings.auto_reply and not (self.current or state.untranscribed):
+        if state.settings.auto_reply and not (self.current or state.history.untranscribed):
             self.drop_early()
             self._stop_warming()
             self._early = self._guess([*state.history.messages, turn], state.settings)
@@ -126,10 +144,6 @@ class Replies:
         if self._early is not None:
             self._early.cancel()
         self._early = None
-
-    def drop_stale_guess(self) -> None:
-        if self._early is not None:
-            self._early.drop_if_stale()
 
     def drop_unread_sound(self) -> None:
         """That of the replies that have ended. The history keeps the words of the sound that was read."""
@@ -140,7 +154,6 @@ class Replies:
                 self._state.outbox.withdraw_audio(message_id)
 
     def close(self) -> None:
-        self.owed = False
         self.drop_early()
         self._stop_warming()
         for reply in list(self.running.values()):
@@ -177,7 +190,7 @@ class Replies:
         self.drop_early()
         return self._new_answer(messages, settings, guess=False)
 
-    def _ended(self, reply: Reply, event: ReplyEnded) -> None:
+    def _ended(self, then: Callable[[], None], reply: Reply, event: ReplyEnded) -> None:
         del self.running[reply.id]
         if reply.keep and reply.answer is None:
             # It was stopped before it took over the answer that was held for it.
@@ -185,7 +198,7 @@ class Replies:
         dropped = self._make_room(reply.answer, event) if reply.answer and reply.answers_the_talk else False
         self._state.outbox.put(event)
         if event.status not in ("interrupted", "cancelled"):
-            self.start_if_owed()
+            then()
             if dropped:
                 self.warm()
 

@@ -4,21 +4,40 @@ import asyncio
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 import msr_framework as msr
 from msr_live import _events as events
-from msr_live._heard import Sound
 from msr_live._messages import Message, ToolCall, new_id
 from msr_live._outbox import MAX_SOUND_BYTES
 from msr_live._requests import TOO_LONG, Answer
 from msr_live._settings import Settings
+from msr_live._sound import Sound
 from msr_live._state import State
 
 _log = logging.getLogger("msr_live")
+
+_GO_ON = "(You were cut off by mistake. Go on from where you stopped, in the same language.)"
+
+_Taker = Callable[[Any], None]
+_Source = tuple[msr.StreamChannel, _Taker]
+
+
+def _waiting(channel: msr.StreamChannel) -> Iterator[Any]:
+    """The chunks that are in the channel now: each read is begun, and given up if it would have to wait."""
+    while True:
+        with contextlib.closing(channel.__anext__()) as read:
+            try:
+                read.send(None)
+            except StopIteration as arrived:
+                yield arrived.value
+                continue
+            except (StopAsyncIteration, msr.RequestFailed):
+                pass
+        return
 
 
 class Reply:
@@ -29,6 +48,7 @@ class Reply:
         messages: Sequence[Message] | None,
         *,
         keep: bool,
+        go_on: bool,
         answer_for: Callable[[Sequence[Message], Settings], Answer],
         on_end: Callable[["Reply", events.ReplyEnded], None],
     ) -> None:
@@ -38,7 +58,7 @@ class Reply:
         self.ended = False
         self._state, self._settings = state, settings
         self._answer_for, self._on_end = answer_for, on_end
-        self._given = messages
+        self._given, self._go_on = messages, go_on
         # What is added from now on is not answered, and comes after this reply.
         self._asked = [message.id for message in state.history.messages]
         self._sound = Sound()
@@ -63,7 +83,7 @@ class Reply:
         if self._settings.speak:
             seconds = self._sound.seconds - self._state.outbox.withdraw_audio(self.message_id)
             seconds = max(0.0, seconds if played is None else min(played, seconds))
-            self._sound.stopped = True
+            self._sound.stop()
             message = attrs.evolve(message, text=self._sound.heard(seconds), audio_seconds=seconds)
         self._end(events.ReplyEnded(self.id, status, (message,) if self._begun else ()))
 
@@ -80,9 +100,10 @@ class Reply:
         state, messages = self._state, self._given
         with state.lock:
             if messages is None:
-                state.changed.wait_for(lambda: self.ended or state.untranscribed.isdisjoint(self._asked))
                 asked = set(self._asked)
+                state.changed.wait_for(lambda: self.ended or state.history.untranscribed.isdisjoint(asked))
                 messages = [message for message in state.history.messages if message.id in asked]
+                messages += [Message("user", _GO_ON)] * self._go_on
             if not self.ended:
                 self.answer = self._answer_for(messages, self._settings)
             return self.answer
@@ -108,29 +129,27 @@ class Reply:
             )
 
     async def _read_all(self, channels: Mapping[str, msr.StreamChannel]) -> None:
-        """On one thread, so that words are always in before their sound: an interruption needs both."""
-        takers: dict[str, Callable[[Any], None]] = {
+        takers: dict[str, _Taker] = {
             "reasoning": self._take_thought,
             "steps": self._take_steps,
             "text": self._take_text,
             "audio": self._take_audio,
         }
-        await asyncio.gather(
-            *(self._read(channels[name], takers[name]) for name in takers if name in channels)
-        )
+        sources = [(channels[name], take) for name, take in takers.items() if name in channels]
+        await asyncio.gather(*(self._read(*source, sources[:n]) for n, source in enumerate(sources)))
 
-    async def _read(self, channel: msr.StreamChannel, take: Callable[[Any], None]) -> None:
+    async def _read(self, channel: msr.StreamChannel, take: _Taker, earlier: Sequence[_Source]) -> None:
+        """What waits in the `earlier` channels goes first: so words are in before their sound."""
         # The response has the error.
         with contextlib.suppress(msr.RequestFailed):
             async for chunk in channel:
-                if isinstance(chunk, msr.Audio):
-                    # The text's reader may just have been woken. It needs two passes of the loop to run.
-                    await asyncio.sleep(0)
-                    await asyncio.sleep(0)
                 self._state.outbox.wait_for_room(lambda: self.ended)
                 with self._state.lock:
                     if self.ended:
                         return
+                    for other, take_other in earlier:
+                        for waiting in _waiting(other):
+                            take_other(waiting)
                     take(chunk)
 
     def _take_thought(self, text: str) -> None:
@@ -176,7 +195,7 @@ class Reply:
                 f"the reply got {MAX_SOUND_BYTES >> 20} MB of sound ahead of its reader", code="not_read"
             )
         self._begin()
-        self._sound.add(audio)
+        self._sound.add(audio, self._state.audio_seconds)
         self._state.outbox.put(events.ReplyAudio(self.id, self.message_id, audio))
 
     def _begin(self) -> None:
@@ -199,7 +218,7 @@ class Reply:
         with self._state.lock:
             if self.ended:
                 return
-            self._sound.whole = True
+            self._sound.finish()
             made = [self.message] if self._begun else []
             for number, call in enumerate([self._call(call) for call in calls]):
                 reasoning = "" if number else "".join(self._thoughts)
@@ -221,7 +240,8 @@ class Reply:
                 self.answer.cancel()
             if self._settings.speak:
                 # What sound there is may still be playing, and be interrupted.
-                self._sound.text, self._sound.whole = self._sound.heard(self._sound.seconds), True
+                self._sound.text = self._sound.heard(self._sound.seconds)
+                self._sound.finish()
             made = (self.message,) if self._begun else ()
             self._end(events.ReplyEnded(self.id, "failed", made, None, error, code, response))
 

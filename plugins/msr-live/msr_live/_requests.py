@@ -6,15 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msr_framework as msr
-from msr_live._history import oldest_turns
-from msr_live._messages import Message, size
-from msr_live._prompt import reply_payload
+from msr_live._history import call_rounds, oldest_turns
+from msr_live._messages import Message, ToolCall, size
 from msr_live._settings import Settings
 
 TOO_LONG = "context_length_exceeded"
 _BUSY_SECONDS = 5.0
-# A guess is stale this long after its pause should have ended the turn: the sound has stopped coming.
-_STALE_SECONDS = 5.0
 # Unread chunks at which the engine pauses. An answer that is held back is simply not read, so the model
 # writes just enough for the voice's first piece, and then leaves the cores to the voice.
 _CAPACITIES = {"text": 32, "audio": 2, "tool_calls": None, "reasoning": 32, "steps": None}
@@ -23,11 +20,10 @@ _CAPACITIES = {"text": 32, "audio": 2, "tool_calls": None, "reasoning": 32, "ste
 class _Call:
     """A request that any thread may cancel or confirm, also before it is submitted."""
 
-    def __init__(self, engine: msr.Engine, settings: Settings, guess: bool) -> None:
+    def __init__(self, engine: msr.Engine, guess: bool) -> None:
         self._engine = engine
         self._cancelled = threading.Event()
         self._guess, self._guess_refused = guess, False
-        self._stale_at = time.monotonic() + settings.silence_seconds + _STALE_SECONDS
         self._submitting = threading.Lock()
         self.request: msr.Request | None = None
 
@@ -41,16 +37,12 @@ class _Call:
             self.request.cancel()
 
     def confirm(self) -> bool:
-        """Make a guess real. False if it was refused, gave way or went stale, and so must be done anew."""
+        """Make a guess real. False if it was refused or gave way, and so must be done anew."""
         with self._submitting:
             self._guess = False
             return not (self._guess_refused or self.cancelled) and (
                 not self.request or self.request.confirm()
             )
-
-    def drop_if_stale(self) -> None:
-        if self._guess and time.monotonic() >= self._stale_at:
-            self.cancel()
 
     def _submit(self, payload: Mapping[str, Any], sinks: msr.Sinks) -> msr.Request:
         deadline = time.monotonic() + _BUSY_SECONDS
@@ -75,22 +67,33 @@ class _Call:
 
 class Transcription(_Call):
     def __init__(
-        self, engine: msr.Engine, message_id: str, audio: msr.Audio, settings: Settings, *, guess: bool
+        self,
+        engine: msr.Engine,
+        audio: msr.Audio,
+        settings: Settings,
+        *,
+        guess: bool,
+        after: "Transcription | None" = None,
     ) -> None:
-        super().__init__(engine, settings, guess)
-        self.message = Message("user", id=message_id, audio_seconds=audio.duration)
+        """`after` has the words of the sound's beginning, which is then not heard again."""
+        super().__init__(engine, guess)
+        self.was_guess = guess
         self.seconds = audio.duration
         self.options = (settings.language, settings.transcription)
+        self._before: str = after.text if after else ""
+        if after:
+            audio = msr.Audio(audio.samples[round(after.seconds * audio.sample_rate) :], audio.sample_rate)
         self._payload = {
             "request:audio": audio,
             "request:language": settings.language or None,
             "request:transcription": settings.transcription or None,
         }
-        self.done = False
+        self.text: str = ""
         self.failure: msr.Refused | None = None
+        self.done = False
 
-    def run(self) -> str:
-        """Blocks. After a failure it gives no text."""
+    def run(self) -> None:
+        """Blocks."""
         try:
             response = self._submit(
                 self._payload, msr.Sinks(transcript=(text := msr.StreamChannel()))
@@ -99,11 +102,12 @@ class Transcription(_Call):
                 raise msr.Refused(response.error, code=response.code)
             if text.reason is msr.FinishReason.CANCELLED:
                 raise msr.Refused("the engine was closed")
-            return "".join(text).strip()
+            # A message refuses what the history cannot hold.
+            self.text = Message("user", f"{self._before} {''.join(text).strip()}".strip()).text
         except msr.Refused as refusal:
             # Its traceback would keep the sound until a garbage collection.
             self.failure = msr.Refused(str(refusal), code=refusal.code)
-            return ""
+        self.done = True
 
 
 class Answer(_Call):
@@ -112,7 +116,7 @@ class Answer(_Call):
     def __init__(
         self, engine: msr.Engine, messages: Sequence[Message], settings: Settings, *, guess: bool
     ) -> None:
-        super().__init__(engine, settings, guess)
+        super().__init__(engine, guess)
         self.asked, self.settings = list(messages), settings
         self.kept = list(messages)
         self.dropped: list[Message] = []
@@ -131,7 +135,7 @@ class Answer(_Call):
         }
         while True:
             self.channels = {name: msr.StreamChannel(_CAPACITIES[name]) for name in wanted if wanted[name]}
-            payload = reply_payload(self._engine, self.kept, self.settings)
+            payload = _payload(self._engine, self.kept, self.settings)
             try:
                 return self._submit(payload, msr.Sinks(**self.channels))
             except msr.Refused as refusal:
@@ -148,3 +152,56 @@ class Answer(_Call):
         gone = {message.id for message in oldest}
         self.kept = [message for message in self.kept if message.id not in gone]
         self.dropped += oldest
+
+
+def _payload(engine: msr.Engine, messages: Sequence[Message], settings: Settings) -> dict[str, Any]:
+    chat = _chat([Message("system", settings.instructions), *messages])
+    fields = {"tools": list(settings.tools), "sampling": settings.sampling}
+    if settings.speak:
+        fields["speech"] = settings.speech
+    payload: dict[str, Any] = {f"request:{name}": value for name, value in fields.items() if value}
+    # A guard, a router or a search looks for the question in `prompt`.
+    if chat and chat[-1]["role"] == "user" and "prompt" in engine.fields:
+        payload["request:prompt"] = chat.pop()["content"]
+    return payload | {"request:messages": chat}
+
+
+def _chat(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """In the form that strict templates and endpoints want: roles take turns, and a result follows its call.
+
+    A call with no result yet is left out, and so is a message with no words.
+    """
+    calls = {
+        m.tool_call.id: (m.tool_call, run[0]) for run in call_rounds(messages) for m in run if m.tool_call
+    }
+    chat: list[dict[str, Any]] = []
+    # The turn that holds the latest calls, and the first message of their round.
+    caller: dict[str, Any] = {}
+    round_of_caller = None
+    for message in messages:
+        if message.tool_call_id is not None:
+            if message.tool_call_id in calls:
+                call, first = calls.pop(message.tool_call_id)
+                if first is not round_of_caller or chat[-1]["role"] != "tool":
+                    caller, round_of_caller = _add_caller(chat, first.reasoning), first
+                caller["tool_calls"].append(_as_sent(call))
+                chat.append({"role": "tool", "tool_call_id": call.id, "content": message.text})
+        elif not message.text.strip():
+            continue
+        elif chat and chat[-1]["role"] == message.role:
+            chat[-1]["content"] += "\n" + message.text
+        else:
+            chat.append({"role": message.role, "content": message.text})
+    return chat
+
+
+def _add_caller(chat: list[dict[str, Any]], reasoning: str) -> dict[str, Any]:
+    if not chat or chat[-1]["role"] != "assistant":
+        chat.append({"role": "assistant", "content": None})
+    chat[-1] |= {"tool_calls": []} | ({"reasoning_content": reasoning} if reasoning else {})
+    return chat[-1]
+
+
+def _as_sent(call: ToolCall) -> dict[str, Any]:
+    sent = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    return sent | ({"extra_content": call.extra_content} if call.extra_content else {})

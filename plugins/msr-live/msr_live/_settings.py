@@ -9,6 +9,7 @@ import attrs
 
 import msr_framework as msr
 from msr_live._messages import check_text, invalid
+from msr_live._wording import LISTENER_WORDS
 
 
 def _rule(wanted: str, holds: Callable[[Any], bool]) -> Callable[[Any, Any, Any], None]:
@@ -34,6 +35,10 @@ _TOOLS = _rule(
     "a list of mappings",
     lambda tools: isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools),
 )
+_PHRASES = _rule(
+    "a list of strings",
+    lambda phrases: isinstance(phrases, list | tuple) and all(isinstance(each, str) for each in phrases),
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -55,6 +60,8 @@ class Settings:
     work_ahead: bool = attrs.field(default=True, validator=_FLAG)
     threshold: float = attrs.field(default=0.5, validator=_number(0, 1))
     silence_seconds: float = attrs.field(default=0.5, validator=_number(0, 60))
+    patience_seconds: float = attrs.field(default=2.0, validator=_number(0, 60))
+    listener_words: Sequence[str] = attrs.field(default=LISTENER_WORDS, validator=_PHRASES, repr=False)
     lead_seconds: float = attrs.field(default=0.4, validator=_number(0, 10))
 
     context_tokens: int | None = attrs.field(default=None, validator=_number(16, 10**9, or_none=True))

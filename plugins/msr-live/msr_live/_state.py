@@ -18,6 +18,5 @@ class State:
         self.changed = threading.Condition(self.lock)
         self.outbox = Outbox()
         self.history = History(self.outbox)
-        #: The ids of the spoken turns whose words are still to come.
-        self.untranscribed: set[str] = set()
-        self.speaking = False
+        #: How much sound the microphone has given: the talk's own clock. Only the floor moves it.
+        self.audio_seconds = 0.0

@@ -3,12 +3,13 @@
 import queue
 import threading
 from collections import deque
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 import msr_framework as msr
+from msr_live._cli.echo import Canceller
 
 Samples = NDArray[np.float32]
 
@@ -82,6 +83,8 @@ class Speaker(_Device):
         self._waiting: deque[tuple[str, Samples]] = deque()
         self._played: dict[str, int] = {}
         self._quiet = float("inf")
+        #: The blocks that went to the device lately, silent ones too.
+        self._sent: deque[Samples] = deque(maxlen=round(30 / _BLOCK_SECONDS))
         self.stream = _open("output", name, self._fill)
         self.rate = int(self.stream.samplerate)
 
@@ -113,6 +116,11 @@ class Speaker(_Device):
             self._played = {m: count for m, count in played.items() if m in waiting or m == list(played)[-1]}
         return {message_id: count / self.rate for message_id, count in played.items()}
 
+    def sent(self) -> msr.Audio:
+        """All that has gone to the device since the last call."""
+        blocks = [self._sent.popleft() for _ in range(len(self._sent))]
+        return msr.Audio(np.concatenate([np.zeros(0, np.float32), *blocks]), self.rate)
+
     def _fill(self, out: Samples, frames: int, *_: object) -> None:
         out.fill(0)
         filled = 0
@@ -126,15 +134,17 @@ class Speaker(_Device):
                 if count < len(samples):
                     self._waiting.appendleft((message_id, samples[count:]))
             self._quiet = 0 if filled else self._quiet + frames
+        self._sent.append(out[:, 0].copy())
 
 
 class Microphone(_Device):
-    """With `open_speaker`, it gives silence while that plays and the room still rings."""
+    """It may `cancel` the speaker's echo, or `avoid` it by giving silence while the room rings."""
 
     ECHO_SECONDS = 0.4
 
-    def __init__(self, name: str | None, open_speaker: Speaker | None) -> None:
-        self._speaker = open_speaker
+    def __init__(self, name: str | None, speaker: Speaker, echo: Literal["cancel", "avoid", "none"]) -> None:
+        self._speaker, self._avoids = speaker, echo == "avoid"
+        self._canceller = Canceller(float(speaker.stream.latency)) if echo == "cancel" else None
         self._blocks: queue.SimpleQueue[Samples] = queue.SimpleQueue()
         self.heard_anything = self.overflowed = False
         self.stream = _open("input", name, self._take)
@@ -147,10 +157,11 @@ class Microphone(_Device):
         except queue.Empty:
             return None
         blocks += [self._blocks.get() for _ in range(self._blocks.qsize())]
-        return msr.Audio(np.concatenate(blocks), self.rate)
+        heard = msr.Audio(np.concatenate(blocks), self.rate)
+        return self._canceller.push(heard, self._speaker.sent()) if self._canceller else heard
 
     def _take(self, block: Samples, frames: int, _time: object, status: Any) -> None:
         self.heard_anything = self.heard_anything or bool(block.any())
         self.overflowed |= status.input_overflow
-        echoes = self._speaker and self._speaker.quiet_seconds < self.ECHO_SECONDS + self.stream.latency
+        echoes = self._avoids and self._speaker.quiet_seconds < self.ECHO_SECONDS + self.stream.latency
         self._blocks.put(np.zeros(frames, np.float32) if echoes else block[:, 0].copy())

@@ -21,13 +21,14 @@ if TYPE_CHECKING:
 
 _SYSTEM = "You are a helpful voice assistant. Answer in one or two plain spoken sentences."
 # How long a microphone may give nothing, or nothing but zeros, before the person is told.
-_PATIENCE_SECONDS = 5.0
+_DEAD_SECONDS = 5.0
 
 
 def talk(arguments: list[str]) -> int:
     """Talk hands-free, through the microphone and speakers."""
     given = _parser().parse_args(arguments)
-    Settings(silence_seconds=given.silence)
+    timing = {"silence_seconds": given.silence, "patience_seconds": given.patience}
+    Settings(**timing)
     from msr_live._cli.devices import Microphone, NoSound, Speaker
 
     screen = Screen("MSR: ")
@@ -35,15 +36,13 @@ def talk(arguments: list[str]) -> int:
         with contextlib.ExitStack() as stack:
             # Before the models load, so that a missing device is reported at once.
             speaker = stack.enter_context(contextlib.closing(Speaker(given.speaker)))
-            microphone = Microphone(given.microphone, None if given.headphones else speaker)
+            microphone = Microphone(given.microphone, speaker, given.echo)
             stack.callback(microphone.close)
-            loaded = stack.enter_context(
-                options.conversation(given, speak=True, silence_seconds=given.silence)
-            )
+            loaded = stack.enter_context(options.conversation(given, speak=True, **timing))
             loaded.clear_audio()  # Loads the detector, or says that this topology cannot listen.
             speaker.start()
             microphone.start()
-            how = "Speak or press Enter" if given.headphones else "Press Enter"
+            how = "Press Enter" if given.echo == "avoid" else "Speak or press Enter"
             screen.note(f"Listening. {how} to interrupt a reply, and Ctrl-C to leave.")
             return _Talk(loaded, microphone, speaker, screen).run()
     except NoSound as error:
@@ -54,13 +53,26 @@ def talk(arguments: list[str]) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = options.parser("talk", talk.__doc__, "voice-chat", _SYSTEM)
     add = parser.add_argument
-    add("--headphones", action="store_true", help="listen during a reply too, so that speech interrupts it")
+    parser.set_defaults(echo="cancel")
+    echo = parser.add_mutually_exclusive_group()
+    for flag, kind, about in [
+        ("--headphones", "none", "there is no echo to cancel"),
+        ("--half-duplex", "avoid", "do not listen during a reply, for a room whose echo gets through"),
+    ]:
+        echo.add_argument(flag, dest="echo", action="store_const", const=kind, help=about)
     add(
         "--silence",
         type=float,
         default=0.5,
         metavar="SECONDS",
         help="the pause that ends a turn (%(default)s)",
+    )
+    add(
+        "--patience",
+        type=float,
+        default=2.0,
+        metavar="SECONDS",
+        help="the pause that ends an unfinished sentence (%(default)s)",
     )
     add("--microphone", metavar="DEVICE", help="a number, or part of a name")
     add("--speaker", metavar="DEVICE", help="a number, or part of a name")
@@ -82,9 +94,7 @@ class _Talk:
         # From the first reply on, only what is played counts as heard.
         self._talk.played("", 0)
         with contextlib.suppress(KeyboardInterrupt):
-            while (
-                audio := self._microphone.read(_PATIENCE_SECONDS)
-            ) is not None and self._speaker.stream.active:
+            while (audio := self._microphone.read(_DEAD_SECONDS)) is not None and self._speaker.stream.active:
                 self._step(audio)
             self._screen.note(
                 f"error: the {'speaker' if audio else 'microphone'} has stopped; was it unplugged?"
@@ -106,7 +116,7 @@ class _Talk:
             self._play(event)
         if self._microphone.overflowed:
             self._say_once("[the machine fell behind the microphone, and some sound was lost]")
-        if talk.audio_seconds > _PATIENCE_SECONDS and not self._microphone.heard_anything:
+        if talk.audio_seconds > _DEAD_SECONDS and not self._microphone.heard_anything:
             self._say_once("[the microphone gives only silence: is it muted, or barred to this terminal?]")
 
     def _play(self, event: events.Event) -> None:

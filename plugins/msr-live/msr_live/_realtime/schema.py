@@ -73,12 +73,8 @@ class Transcription(Fields):
 
 
 class TurnDetection(Fields):
-    hints = ("eagerness",)
-
-    # No model here judges whether a thought is finished. The answer's `type` tells the client so.
-    type: Annotated[
-        Literal["server_vad"], BeforeValidator(lambda kind: "server_vad" if kind == "semantic_vad" else kind)
-    ] = "server_vad"
+    type: Literal["server_vad", "semantic_vad"] = "server_vad"
+    eagerness: Literal["low", "medium", "high", "auto"] = "auto"
     threshold: float = Field(default=0.5, ge=0, le=1)
     prefix_padding_ms: int = Field(default=400, ge=0, le=10_000)
     silence_duration_ms: int = Field(default=500, ge=0, le=60_000)

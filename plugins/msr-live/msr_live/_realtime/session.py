@@ -12,6 +12,8 @@ from msr_live._settings import can_reply
 _MERGED = ("audio", "input", "output", "transcription", "turn_detection")
 _OF_A_RESPONSE = ("instructions", "output_modalities", "audio", "max_output_tokens", "reasoning")
 _OF_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
+#: For `semantic_vad`, by its `eagerness`.
+_PATIENCE_SECONDS = {"low": 4.0, "medium": 2.0, "auto": 2.0, "high": 1.0}
 
 _log = logging.getLogger("msr_live")
 
@@ -46,6 +48,8 @@ def describe(session: Session, engine: msr.Engine) -> dict[str, Any]:
     whole = session.model_dump(exclude_none=True)
     # Null says that these are off.
     whole["audio"]["input"] = {"transcription": None, "turn_detection": None} | whole["audio"]["input"]
+    if (turns := whole["audio"]["input"]["turn_detection"]) and turns["type"] == "server_vad":
+        del turns["eagerness"]
     if session.type == "transcription":
         heard = {"input": whole["audio"]["input"]}
         return {"type": "transcription", "object": "realtime.transcription_session", "audio": heard}
@@ -56,12 +60,13 @@ def describe(session: Session, engine: msr.Engine) -> dict[str, Any]:
 def settings(session: Session, engine: msr.Engine, voices: list[str]) -> dict[str, Any]:
     heard = session.audio.input
     turns = heard.turn_detection or TurnDetection()
-    result = {
+    result: dict[str, Any] = {
         "detect_turns": heard.turn_detection is not None,
         "auto_reply": turns.create_response and session.type == "realtime" and can_reply(engine),
         "interrupt": turns.interrupt_response,
         "threshold": turns.threshold,
         "silence_seconds": turns.silence_duration_ms / 1000,
+        "patience_seconds": _PATIENCE_SECONDS[turns.eagerness] if turns.type == "semantic_vad" else 0,
         "lead_seconds": turns.prefix_padding_ms / 1000,
         "language": "",
         "transcription": {},

@@ -13,7 +13,7 @@ class Talk(Conversation):
         """Whether no turn waits for its words, no reply is being written, and every event has been read."""
         state = self._state
         with state.lock:
-            return not (state.untranscribed or self._replies.running or state.outbox.bytes)
+            return not (self._floor.awaits_words or self._replies.running or state.outbox.bytes)
 
     def queue(self, text: str) -> None:
         """Behind the events that wait, and within their limits. After `Closed`, nothing is sent."""
@@ -24,6 +24,6 @@ class Talk(Conversation):
         """Close, with no sound left to send before the last events."""
         with self._state.lock:
             if not self.closed:
-                self._replies.close()
+                self._floor.close()
                 self._replies.drop_unread_sound()
                 self.close()

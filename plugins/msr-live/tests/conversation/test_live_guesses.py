@@ -3,7 +3,7 @@
 import pytest
 
 import msr_framework as msr
-from msr_live import Transcribed, _requests
+from msr_live import Transcribed
 
 TOOLS = [{"type": "function", "function": {"name": "book"}}]
 ACTING = """
@@ -30,7 +30,7 @@ def load(toys, closing):
 def pause(talk, question, wait):
     """Speaks up to a pause, and waits until the work that it starts has been submitted or refused."""
     talk.say(0.5, question, 0.25)
-    wait(lambda: talk._turns._early.done)
+    wait(lambda: talk._floor._turn.words.done)
     with talk._state.lock:
         pass
 
@@ -106,16 +106,3 @@ def test_a_transcript_that_gave_way_is_made_again(load, talk_with, question, wai
     ears.held = False
     talk.say(0.5)
     assert talk.until(Transcribed)[-1].message.text == "2 seconds" and len(ears.heard) == 3
-
-
-@pytest.mark.parametrize("waiting", ["transcript", "answer"])
-def test_a_guess_is_dropped_when_the_sound_stops_coming(
-    talk, engine, ears, writer, question, wait, monkeypatch, waiting
-):
-    ears.held, writer.held_after = waiting == "transcript", 1
-    monkeypatch.setattr(_requests, "_STALE_SECONDS", 0)
-    talk.say(0.5, question, 0.25)
-    wait(lambda: talk._turns._early.cancelled and not engine.status().live)
-    ears.held, writer.held_after = False, None
-    talk.say(0.5)
-    assert talk.until()[-1].messages[0].text == "You said 2 seconds"

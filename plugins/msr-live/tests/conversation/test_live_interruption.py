@@ -7,7 +7,7 @@ import pytest
 
 import msr_framework as msr
 from msr_live import Interrupted, MessageTruncated, ReplyAudio, ReplyEnded, ReplyText, Transcribed
-from msr_live._heard import Sound
+from msr_live._sound import Sound
 
 FIRST, SECOND = "First comes this one.", "Then there is a second sentence."
 
@@ -25,12 +25,12 @@ def test_speech_cancels_the_reply_at_once_and_is_the_next_turn(
     talk, engine, writer, question, mid_reply, wait
 ):
     talk.played(mid_reply, 1.1)
-    talk.say(question[:5000])
-    events = [event for event in talk.unread() if not isinstance(event, ReplyText)]
+    talk.say(question[:11000])
+    events = [event for event in talk.until() if not isinstance(event, ReplyText)]
     assert [type(event).__name__ for event in events] == ["SpeechStarted", "Interrupted", "ReplyEnded"]
     assert (events[-1].status, events[-1].messages[0].text) == ("interrupted", FIRST)
     wait(lambda: not engine.status().live)
-    talk.say(question[5000:], 1)
+    talk.say(question[11000:], 1)
     assert {event.message_id for event in talk.until() if isinstance(event, ReplyAudio)} == {
         talk.messages[3].id
     }
@@ -72,8 +72,8 @@ def test_with_no_word_of_playing_the_sound_that_was_read_counts(talk, mid_reply)
 def test_a_finished_reply_that_is_still_playing_is_cut(talk, question):
     reply = talk.ask("story").messages[0]
     talk.played(reply.id, 1.1)
-    talk.say(question[:5000])
-    _, interrupted, truncated = talk.unread()
+    talk.say(question[:11000])
+    _, interrupted, truncated = talk.until(MessageTruncated)
     assert interrupted == Interrupted() and truncated == MessageTruncated(talk.get(reply.id), requested=False)
     assert (truncated.message.text, truncated.message.audio_seconds) == (FIRST, 1.1)
 
@@ -165,7 +165,7 @@ def test_a_voice_that_gives_no_text_gets_an_estimate(talk, engine):
 )
 def test_pauses_hold_no_words_and_a_piece_may_take_several_chunks(seconds, words):
     sound, quiet = Sound(), np.zeros(100)
-    sound.add(msr.Audio(np.r_[np.ones(100), quiet], 100, text="Go on, then.\n"))
-    sound.add(msr.Audio(np.r_[quiet[:50], np.ones(100)], 100, text="A long piece"))
-    sound.add(msr.Audio(np.ones(100), 100))
+    sound.add(msr.Audio(np.r_[np.ones(100), quiet], 100, text="Go on, then.\n"), 0)
+    sound.add(msr.Audio(np.r_[quiet[:50], np.ones(100)], 100, text="A long piece"), 0)
+    sound.add(msr.Audio(np.ones(100), 100), 0)
     assert sound.heard(seconds) == words

@@ -14,11 +14,11 @@ from msr_live import (
     ReplyAudio,
     SpeechStopped,
     Transcribed,
+    _floor,
     _history,
     _outbox,
     _reply,
     _requests,
-    _turns,
 )
 
 
@@ -123,7 +123,7 @@ def test_unread_events_of_the_applications_own_making_are_limited_too(talk):
 def test_audio_faster_than_it_is_transcribed_is_refused_until_there_is_room(
     talk, ears, question, monkeypatch
 ):
-    monkeypatch.setattr(_turns, "MAX_WAITING_SECONDS", 3)
+    monkeypatch.setattr(_floor, "MAX_WAITING_SECONDS", 3)
     talk.update(auto_reply=False)
     ears.held = True
     talk.say(question, 1, question, 1)

@@ -47,7 +47,9 @@ def test_it_answers_spoken_turns_and_has_the_talk_read_while_one_is_spoken(
 ):
     talk = talk_with(engine, instructions="Be brief.", sampling=SHORT)
     talk.say(0.5, question, 1)
-    assert "Paris" in talk.until()[-1].messages[0].text
+    answer = talk.until()[-1].messages[0]
+    assert "Paris" in answer.text
+    talk.played(answer.id, answer.audio_seconds)
 
     payloads, submit = [], engine.submit
     monkeypatch.setattr(
@@ -71,7 +73,7 @@ def test_the_history_keeps_the_words_that_whisper_hears_in_what_was_played(engin
     chunks = [talk.until(ReplyAudio)[-1] for _ in range(2)]
     seconds, rate = chunks[0].audio.duration + chunks[1].audio.duration / 2, chunks[0].audio.sample_rate
     talk.played(chunks[0].message_id, seconds)
-    talk.say(question[:5000])
+    talk.say(question[:20000])
     played = np.concatenate([chunk.audio.samples for chunk in chunks])[: round(seconds * rate)]
     heard = words(engine.generate(audio=msr.Audio(played, rate), outputs=["transcript"]).transcript)
     assert len(heard) >= 4 and len(words(talk.texts[1])) == pytest.approx(len(heard), abs=2)

@@ -18,6 +18,7 @@ from msr_live import Conversation
 from msr_live._cli import talk as command
 
 RATE, BLOCK = 48000, 960
+LONG_REPLY = ["--set", "stages.llm.config.more=' and then went on at some length about it'"]
 MICROPHONE = {"name": "Desk microphone", "max_input_channels": 1, "max_output_channels": 0}
 SPEAKER = {"name": "Desk speaker", "max_input_channels": 0, "max_output_channels": 2}
 
@@ -72,6 +73,8 @@ class Room:
             # The room's time waits for the command's, so that a slow machine changes nothing.
             while not self.closed and self.talk.audio_seconds < (count - 2) * BLOCK / RATE:
                 time.sleep(0.001)
+            while not self.closed and self.talk._floor.awaits_words:
+                time.sleep(0.001)
             if self.closed:
                 return
         if not self.unplugged:
@@ -113,7 +116,8 @@ def run(toys, capsys):
     return lambda *arguments: (main(["talk", str(toys), *arguments]), *capsys.readouterr())
 
 
-def test_it_holds_two_turns_and_does_not_answer_its_own_voice(room, run, question):
+@pytest.mark.parametrize("options", [[], ["--half-duplex"]])
+def test_it_holds_two_turns_and_does_not_answer_its_own_voice(room, run, question, options):
     def person():
         for turn in (1, 2):
             yield from room.says(question)
@@ -121,7 +125,7 @@ def test_it_holds_two_turns_and_does_not_answer_its_own_voice(room, run, questio
             yield from room.waits(2)
 
     room.person, room.echo = person(), 0.8
-    status, out, err = run()
+    status, out, err = run(*options)
     assert (status, out) == (0, "You: 2 seconds\nMSR: You said 2 seconds\n" * 2) and "interrupted" not in err
     assert room.played == pytest.approx(1.8, abs=0.15) and sorted(room.closed) == ["input", "output"]
 
@@ -130,10 +134,10 @@ def test_the_same_echo_does_start_a_turn_if_it_is_told_of_headphones(room, run, 
     def person():
         yield from room.says(question)
         yield from room.hears(0.1)
-        yield from room.waits(1)
+        yield from room.waits(2)
 
     room.person, room.echo = person(), 0.8
-    assert "[interrupted]" in run("--headphones")[2]
+    assert "[interrupted]" in run("--headphones", *LONG_REPLY)[2]
 
 
 @pytest.mark.parametrize("how", ["speech", "enter"])
@@ -147,7 +151,7 @@ def test_an_interruption_stops_the_sound_and_keeps_the_words_that_were_played(
         yield from room.says(question)
         yield from room.hears(0.3)
         if how == "speech":
-            yield from room.says(question[:8000])
+            yield from room.says(question[:20000])
         else:
             os.write(ours, b"\n")
             deadline = time.monotonic() + 120
@@ -158,15 +162,15 @@ def test_an_interruption_stops_the_sound_and_keeps_the_words_that_were_played(
 
     entered, press = threading.Event(), command._Talk._press_enter
     monkeypatch.setattr(command._Talk, "_press_enter", lambda talk: (press(talk), entered.set()))
-    room.person = person()
+    room.person, room.echo = person(), 0.8
     with os.fdopen(theirs) as keyboard:
         monkeypatch.setattr(sys, "stdin", keyboard)
         try:
-            status, _, err = run(*["--headphones"] * (how == "speech"))
+            status, _, err = run(*LONG_REPLY)
         finally:
             os.close(ours)
-    assert status == 0 and "[interrupted]" in err and room.played < 0.7
-    assert after[0] is False and after[1] in ("You", "You said", "You said 2")
+    assert status == 0 and "[interrupted]" in err and room.played < 1.6
+    assert after[0] is False and after[1].startswith("You") and len(after[1]) < 32
 
 
 def test_it_tells_of_a_silent_microphone_and_of_lost_sound(room, run):
@@ -179,7 +183,7 @@ def test_it_tells_of_a_silent_microphone_and_of_lost_sound(room, run):
     ("kind", "name", "patience"), [("input", "microphone", 0.2), ("output", "speaker", 120)]
 )
 def test_it_tells_of_a_device_that_stops(room, run, monkeypatch, kind, name, patience):
-    monkeypatch.setattr(command, "_PATIENCE_SECONDS", patience)
+    monkeypatch.setattr(command, "_DEAD_SECONDS", patience)
     room.person, room.unplugged = room.waits(0.1), kind
     status, _, err = run()
     assert status == 1 and f"the {name} has stopped" in err

@@ -44,7 +44,7 @@ def test_a_spoken_turn_gives_its_events_in_order(talk, question):
     ("pause", "silence", "turns"), [(0.3, 0.5, 1), (0.45, 0.5, 1), (0.8, 0.5, 2), (0.8, 1, 1)]
 )
 def test_only_a_pause_of_the_set_length_ends_a_turn(talk, question, pause, silence, turns):
-    talk.update(auto_reply=False, silence_seconds=silence)
+    talk.update(auto_reply=False, silence_seconds=silence, patience_seconds=0)
     talk.say(0.5, question, pause, question, 1.5)
     assert len(times(talk.unread())) == 2 * turns
 

@@ -30,7 +30,7 @@ def test_what_clients_send_unasked_is_accepted(served, line):
     }
     hints = {"model": "gpt-realtime-mini", "tracing": "auto", "truncation": "auto", "prompt": None}
     session = line.update(heard, {"voice": "marin", "speed": 1}, **hints)
-    assert session.audio.input.turn_detection.type == "server_vad"
+    assert session.audio.input.turn_detection.type == "semantic_vad"
     assert line.sound(line.ask("Hello."))
     assert "speech" not in served.stage("tone").seen
 

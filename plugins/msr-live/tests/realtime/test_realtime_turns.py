@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import time
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +77,41 @@ def test_a_short_pause_ends_no_turn(line, question, pause, turns):
     line.update()
     assert len(line.of("input_audio_buffer.committed")) == turns
     assert not line.of("response.created")
+
+
+@pytest.mark.parametrize(
+    ("detection", "turns"),
+    [
+        ({"type": "server_vad"}, 2),
+        ({"type": "semantic_vad"}, 1),
+        ({"type": "semantic_vad", "eagerness": "high"}, 2),
+    ],
+)
+def test_only_semantic_vad_waits_in_an_unfinished_sentence(served, line, question, detection, turns):
+    served.stage("ears").words = "I'd like a table for"
+    line.update({"turn_detection": detection | {"create_response": False}})
+    line.play(question, 1.5, question, 2.5)
+    assert line.expect(f"{TRANSCRIPT}.completed").usage.seconds // 3 == (turns == 1)
+
+
+@pytest.mark.parametrize("stops_by_itself", [False, True])
+def test_a_listeners_word_leaves_no_client_in_silence(served, line, question, stops_by_itself):
+    [item] = line.ask("Here is the first. " + "And more. " * 30).output
+    served.stage("ears").words = "Uh-huh."
+    line.play(question[:21_000])
+    if stops_by_itself:
+        line.connection.conversation.item.truncate(item_id=item.id, content_index=0, audio_end_ms=2000)
+    line.play(1)
+    if stops_by_itself:
+        assert line.sound(line.expect("response.done").response)
+        assert "Go on" in served.stage("model").chat[-1]["content"]
+    else:
+        deadline = time.monotonic() + 60
+        while not hasattr(served.stage("ears"), "seen") and time.monotonic() < deadline:
+            time.sleep(0.01)
+        line.update()
+        served.wait_until_idle()
+        assert line.item(item.id) == item and not line.of("input_audio_buffer.speech_started")
 
 
 def test_hiss_and_hum_start_no_turn_and_hide_none(line, question, pcm):

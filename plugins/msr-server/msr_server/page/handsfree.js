@@ -60,6 +60,8 @@ export function run(model, onChange) {
     const onLost = (error) => own.end(error ?? new Error(ENDINGS[last?.error?.code] ?? LOST));
     own.line = new Line(model, { onEvent, onLost, onChange }, signal);
     live = own;
+    // Only the plain kind ends a turn at every pause, also in mid-sentence.
+    own.line.send({ type: "session.update", session: { audio: { input: { turn_detection: { type: "semantic_vad" } } } } });
     configure();
     own.talk.follow();
     catchUp(model, signal).catch((error) => signal.aborted || showFailure(error));

@@ -52,6 +52,8 @@ class Config:
     max_seq: int = 0
     cache_tokens: int = 0
     thought: str = ""
+    #: Added to every answer.
+    more: str = ""
 
 
 class Writer(msr.IStage):
@@ -89,7 +91,7 @@ class Writer(msr.IStage):
         reply, calls = self.answer(chat), []
         if isinstance(reply, list):
             reply, calls = "", reply
-        words = re.findall(r"\S+\s*", reply)
+        words = re.findall(r"\S+\s*", reply + self.ctx.config.more)
         reason = "length" if len(words) > most else "stop"
         seat.state = {"words": words[:most], "calls": calls}
         seat.state["report"] = {"prompt_tokens": count, "completion_tokens": 0, "stop_reason": reason}

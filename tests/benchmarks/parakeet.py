@@ -116,17 +116,20 @@ def on_gpu(cases, args):
         }
         if args.compile:
             contenders["transformers bf16, compiled"] = Transformers, folder, "cuda", torch.bfloat16, True
+
+        def warmed(made):
+            contender = Apart(*made)
+            for groups in work.values():
+                contender.call(rate, groups)
+            return contender
+
+        # Together, since each spends most of a minute compiling.
         with ThreadPoolExecutor(len(contenders)) as pool:
-            loaded = dict(
-                zip(contenders, pool.map(lambda made: Apart(*made), contenders.values()), strict=True)
-            )
-        rows = [
-            {
-                "work": label,
-                **in_turns({n: partial(one.call, rate, groups) for n, one in loaded.items()}, args.rounds),
-            }
-            for label, groups in work.items()
-        ]
+            loaded = dict(zip(contenders, pool.map(warmed, contenders.values()), strict=True))
+        rows = []
+        for label, groups in work.items():
+            runs = {name: partial(one.call, rate, groups) for name, one in loaded.items()}
+            rows.append({"work": label, **in_turns(runs, args.rounds)})
         return [*rows, {"work": "an hour", "msr": loaded["msr"].call(rate, [[joined(cases, 3600)[1]]])}]
 
 

@@ -38,6 +38,7 @@ from toys import (
 import msr_framework as msr
 from msr_framework._elsewhere import replicas
 from msr_framework._elsewhere.values import pack, unpack
+from msr_framework._seats.devices import Placement
 from msr_framework._topology.config import rechecked, to_raw
 
 
@@ -358,6 +359,14 @@ def test_a_death_fails_the_requests_inside_and_those_that_wait_go_on(moved, thre
     assert engine.status().lanes == {"lane0": msr.LaneStatus(replicas=1, up=1, restarts=1, error="")}
 
 
+def test_a_lost_device_ends_only_its_far_side(moved, monkeypatch):
+    monkeypatch.setattr(Placement, "fault", lambda placement: "a CUDA error")
+    engine = moved(speller(prepare=lambda seat: seat.inputs["text"].value == "fault" and inject()))
+    with pytest.raises(msr.RequestFailed, match="stage 'spell' failed: lane 'lane0' was lost: a CUDA error"):
+        engine.generate(text="fault")
+    assert (engine.generate(text="ab").text, engine.status().error) == ("ab", "")
+
+
 def test_replicas_share_the_runs_and_one_death_fails_only_its_own(moved, threaded):
     engine = moved(speller(step=waits_for("inside")), replicas=2, width=3)
     requests = [ask(engine, "inside")[0] for _ in range(4)]
@@ -475,4 +484,7 @@ def test_the_commands_show_where_a_lane_is(command, threaded):
     assert "(lane read by threaded)" in command("check t.toml")[1] and threaded.far_sides
     assert "lane read by threaded" in command("graph t.toml")[1]
     assert "threaded = { asks = true }" in command("show t.toml")[1]
+    started = len(threaded.far_sides)
+    # One far side checks, and one downloads.
+    assert command("pull t.toml")[0] == 0 and len(threaded.far_sides) == started + 2
     assert "lane keys   threaded" in command("plugins")[1]

@@ -3,17 +3,17 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
 BIN := .venv/bin
-# Ray is large, and only replicas need it.
+# Ray is large, and only replicas and lanes on Ray need it.
 PLUGINS := $(filter-out plugins/msr-ray,$(wildcard plugins/msr-*))
 PACKAGES := msr_framework $(subst -,_,$(notdir $(wildcard plugins/msr-*)))
-BENCHMARKS := llm_cpu llm_gguf llm_turns llm_runs llm_plugin llm_transformers llm_schema llm_draft llm_quality accelerated embed transcribe parakeet who_spoke piper_cpu voice_chat agent live manners plot executor lanes server_load crowd soak
+BENCHMARKS := llm_cpu llm_gguf llm_turns llm_runs llm_plugin llm_transformers llm_schema llm_draft llm_quality accelerated embed transcribe parakeet who_spoke piper_cpu voice_chat agent live manners plot executor lanes ray_lanes server_load crowd soak
 SHAPES := qwen3.5-0.8b qwen3-30b-a3b gemma-4-e2b gpt-oss-20b
 
 # Tests and benchmarks call these libraries directly too, not only through MSR.
 export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo quick test lint large clients oldest bench dist
+.PHONY: install demo quick test lint large clients conflict oldest bench dist
 install: .venv/.installed
 
 demo: install
@@ -40,11 +40,15 @@ large: .venv/.test .venv/.bench
 clients: install .venv-clients/.installed
 	MSR=$(abspath $(BIN)/msr) .venv-clients/bin/python -m pytest --confcutdir tests/clients tests/clients
 
+# One topology whose two stages need different versions of transformers, each in its own environment.
+conflict: .venv/.test .venv-conflict/.installed
+	$(BIN)/python -m pytest tests/conflict
+
 # The tests, with each dependency at the minimum that the packages declare.
 oldest: .venv-oldest/.installed
 	.venv-oldest/bin/python -m pytest --ignore plugins/msr-ray --ignore plugins/msr-qwen-omni
 
-bench: .venv/.bench
+bench: .venv/.test .venv/.bench
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python tests/benchmarks/$$name.py; done
 	$(BIN)/python tests/benchmarks/llm_gguf.py --model gemma-3-1b
 	set -e; for shape in $(SHAPES); do $(BIN)/python tests/benchmarks/llm_gguf.py --model $$shape --work one eight prompt; done
@@ -68,6 +72,13 @@ dist: .venv/.test
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/python -m pip install --quiet "pip>=25.1"
 	.venv-clients/bin/python -m pip install --group clients
+	touch $@
+
+.venv-conflict/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-conflict
+	.venv-conflict/bin/python -m pip install --quiet "pip>=25.1"
+	.venv-conflict/bin/python -m pip install $(TORCH)
+	.venv-conflict/bin/python -m pip install --group conflict -e .
 	touch $@
 
 .venv-oldest/.installed: pyproject.toml $(wildcard plugins/*/pyproject.toml plugins/*/csrc/*)

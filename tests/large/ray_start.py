@@ -1,10 +1,11 @@
-"""`ray start`, for a test: python ray_start.py ADDRESS [options]. It addresses no host but the cluster's.
+"""`ray start`, for a test: python ray_start.py ADDRESS RESOURCE [options]. It addresses only the cluster.
 
 As it is shipped, Ray finds its own address by opening a socket to a public DNS server. Its head also probes
 clouds' metadata addresses and reports that usage statistics are off. No setting stops these on a cluster.
 """
 
 import contextlib
+import json
 import os
 import sys
 import time
@@ -13,7 +14,7 @@ import time
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
 
 
-def main(address, *options):
+def main(address, resource, *options):
     from ray._private import ray_constants, services
     from ray.scripts import scripts
 
@@ -40,7 +41,7 @@ def main(address, *options):
     services.start_ray_process, services.get_node = start_without_usage_statistics, get_node_patiently
     head = ["--include-dashboard=false", "--no-monitor"] if "--head" in options else []
     # On finding a TPU, Ray would ask Google's metadata server about it.
-    own = ["--block", f"--node-ip-address={address}", '--resources={"TPU": 0}']
+    own = ["--block", f"--node-ip-address={address}", f"--resources={json.dumps({'TPU': 0, resource: 8})}"]
     scripts.start([*own, *head, *options])
 
 

@@ -1,22 +1,18 @@
 """The manual's cluster config on two Ray nodes, each in a network namespace with no way out. Needs root."""
 
-import base64
 import contextlib
-import ctypes
 import json
-import os
 import re
-import secrets
 import subprocess
 import sys
-import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
-import psutil
 import pytest
+from large.ray_cluster import HEAD, MARKS, QUESTION, SMALL, TOKEN, WORKER, end, say, two_nodes, until
+from on_ray import eventually
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
@@ -25,59 +21,10 @@ import msr_server
 
 yaml = pytest.importorskip("yaml")
 pytest.importorskip("msr_ray")
-pytestmark = [
-    pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="needs Linux's root"),
-    pytest.mark.timeout(1200),
-]
+pytestmark = MARKS
 ROOT = Path(__file__).parents[2]
-HEAD, WORKER = "10.99.0.1", "10.99.0.2"
 DASHBOARD, KEY = "http://127.0.0.1:8265", "change-me"
-TOKEN = secrets.token_hex(32)
-SMALL = {
-    "stages.asr.artifact": "hf:openai/whisper-tiny",
-    "stages.llm.artifact": "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
-}
-#: Two nodes start some 25 processes, here on the same few cores.
-PATIENCE = {
-    "RAY_agent_register_timeout_ms": "300000",
-    "RAY_worker_register_timeout_seconds": "300",
-    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
-    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "300",
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
-    "RAY_enable_worker_prestart": "0",
-}
-NEW_NETWORK = 0x40000000
 fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
-
-
-def eventually(condition, seconds=400):
-    deadline = time.monotonic() + seconds
-    while True:
-        with contextlib.suppress(OSError):
-            if value := condition():
-                return value
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.2)
-
-
-@contextlib.contextmanager
-def own_network():
-    """This thread, and all that it starts, is then in a new namespace: the head's."""
-    libc = ctypes.CDLL(None)
-    with Path("/proc/thread-self/ns/net").open() as before:
-        assert libc.unshare(NEW_NETWORK) == 0
-        try:
-            yield
-        finally:
-            assert libc.setns(before.fileno(), NEW_NETWORK) == 0
-
-
-def end(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for member in [process, *process.children(recursive=True)]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
-    process.wait()
 
 
 def serve_status():
@@ -109,41 +56,17 @@ def manuals_config():
 def worker(tmp_path_factory):
     """Starts the cluster, and gives the worker node's process."""
     config = manuals_config()
-    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    environment |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    environment["RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING"] = "0"
-    environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN}
-    environment |= PATIENCE
     # A short name, since Ray makes sockets in it.
     folder = tmp_path_factory.mktemp("r")
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(own_network())
-
-        def start(*command):
-            stack.callback(end, process := psutil.Popen(command, env=environment))
-            return process
-
-        holder = start("unshare", "--net", "sleep", "infinity")
-        eventually(lambda: holder.name() == "sleep")
-        there = ["nsenter", f"--target={holder.pid}", "--net"]
-        subprocess.run(f"ip link add wire type veth peer name wire netns {holder.pid}".split(), check=True)
-        for place, address in (([], HEAD), (there, WORKER)):
-            for step in ("link set lo up", f"address add {address}/24 dev wire", "link set wire up"):
-                subprocess.run([*place, "ip", *step.split()], check=True)
-        ray = [sys.executable, Path(__file__).with_name("ray_start.py")]
-        # Ray takes these on trust. They are what one replica asks for.
-        size = ["--num-cpus=4", "--num-gpus=1", f"--object-store-memory={256 << 20}"]
-        head = start(*ray, HEAD, "--head", f"--temp-dir={folder}", *size)
-        eventually(lambda: head.poll() is not None or serve_status())
-        assert head.poll() is None
-        node = start(*there, *ray, WORKER, f"--address={HEAD}:6379", *size)
+    with two_nodes(folder) as cluster:
+        eventually(serve_status, 400)
         (file := folder / "serve.yaml").write_text(yaml.safe_dump(config))
         deploy = [Path(sys.executable).with_name("serve"), "deploy", file, f"--address={DASHBOARD}"]
-        subprocess.run(deploy, env=environment, check=True)
-        eventually(lambda: sorted(replicas().values()) == [HEAD, WORKER])
+        subprocess.run(deploy, check=True)
+        eventually(lambda: sorted(replicas().values()) == [HEAD, WORKER], 400)
         for address in (HEAD, WORKER):
-            eventually(lambda address=address: fetch(f"http://{address}:8000/health").status == 200)
-        yield node
+            eventually(lambda address=address: fetch(f"http://{address}:8000/health").status == 200, 400)
+        yield cluster.worker
 
 
 def client(address=HEAD):
@@ -163,14 +86,6 @@ def chat(api, tokens, **options):
 def dial(address=HEAD):
     headers = {"Authorization": f"Bearer {KEY}"}
     return connect(f"ws://{address}:8000/v1/realtime", additional_headers=headers, proxy=None, max_queue=None)
-
-
-def until(socket, kind):
-    events = [json.loads(socket.recv(120))]
-    while events[-1]["type"] != kind:
-        assert events[-1]["type"] != "error", events[-1]
-        events.append(json.loads(socket.recv(120)))
-    return events
 
 
 def scrape(metric):
@@ -199,13 +114,9 @@ def test_both_nodes_serve_requests_that_come_to_one(worker):
 
 @pytest.mark.parametrize("address", [HEAD, WORKER])
 def test_a_spoken_question_on_a_realtime_socket_gets_a_spoken_answer(worker, address):
-    samples = msr.Audio.load(ROOT / "docs/examples/question.ogg").mono(24_000).samples.numpy()
-    sound = (samples.clip(-1, 1) * 32767).astype("<i2").tobytes() + bytes(2 * 48_000)
     with dial(address) as socket:
         socket.send(json.dumps({"type": "session.update", "session": {"max_output_tokens": 16}}))
-        for start in range(0, len(sound), 4800):
-            piece = base64.b64encode(sound[start : start + 4800]).decode()
-            socket.send(json.dumps({"type": "input_audio_buffer.append", "audio": piece}))
+        say(socket, msr.Audio.load(QUESTION))
         events = {event["type"]: event for event in until(socket, "response.done")}
     assert "?" in events["conversation.item.input_audio_transcription.completed"]["transcript"]
     assert events["response.output_audio.delta"]["delta"]

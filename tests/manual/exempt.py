@@ -20,6 +20,7 @@ NOT_RUN = {
     (None, "docker build "): "needs a container engine",
     (None, "docker run "): "needs a container engine",
     (None, "--replicas"): "starts Ray; msr-ray's tests run the same command on a toy topology",
+    (None, "RAY_ADDRESS="): "needs a Ray cluster; tests/large serves voice-chat's lanes on two nodes",
     ("docs/serving.md", '{"status": "failed"'): "is an answer of the server's",
     ("docs/serving.md", "request id=job-7"): "is a line of the server's log",
     ("docs/realtime.md", "new WebSocket"): "needs a browser",

@@ -100,5 +100,5 @@ def share(name: str, asked: float | None, total: float, replicas: int) -> float:
     # A fraction of a device cannot span two.
     room = math.inf if not asked else total // asked if asked >= 1 else total * math.floor(1 / asked)
     if room < replicas:
-        raise msr.LoadError(f"{replicas} replicas of {asked:g} {name}s do not fit this machine's {total:g}")
+        raise msr.LoadError(f"this machine has {total:g} of {name}, with no room for {replicas} x {asked:g}")
     return asked

@@ -15,6 +15,8 @@ _ENVIRONMENT = {
     # to a public DNS server, and then listens on every interface.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    # Or a late call from some thread, once this Ray has stopped, would start another.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
     # Each of these would open replicas' own ports on every interface.
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
@@ -35,7 +37,7 @@ def local_ray() -> Iterator[None]:
 
     # Even with the dashboard and usage statistics off, this process probes three clouds' metadata addresses.
     # Ray has no setting for that, and Serve does not need the process.
-    _private(Node, name := "start_api_server")
+    private(Node, name := "start_api_server")
     setattr(Node, name, lambda *_, **__: None)
     try:
         ray.init(
@@ -44,7 +46,7 @@ def local_ray() -> Iterator[None]:
             include_dashboard=False,
             # On finding a TPU, Ray would ask Google's metadata server about it.
             resources={"TPU": 0},
-            # Only large request bodies pass through it, and the default is 30% of the memory.
+            # Only large request bodies and chunks pass through it, and the default is 30% of the memory.
             object_store_memory=1 << 30,
             logging_level=logging.ERROR,
         )
@@ -58,12 +60,12 @@ def confine_replica() -> None:
     from ray.serve._private import replica
 
     name = "add_port_to_grpc_server"
-    add_port = _private(replica, name)
+    add_port = private(replica, name)
     setattr(replica, name, lambda server, _: add_port(server, "127.0.0.1:0"))
 
 
-def _private(owner: object, name: str) -> Any:
-    """Replacing a name that Ray no longer uses would confine nothing, in silence."""
+def private(owner: object, name: str) -> Any:
+    """Replacing a name that Ray no longer uses would change nothing, in silence."""
     if name not in vars(owner):
-        raise msr.LoadError(f"this release of Ray has no {name}, so msr-ray cannot confine it to loopback")
+        raise msr.LoadError(f"this release of Ray has no {name}, which msr-ray needs to replace")
     return vars(owner)[name]

@@ -52,7 +52,15 @@ class Greeter(msr_server.Extension):
                 await socket.close()
 
 
+whoami = msr.Runner(
+    "toy.whoami",
+    build=Whoami,
+    inputs={"prompt": msr.Input("text")},
+    ports={"text": msr.Port("text")},
+    batches=True,
+)
+
+
 @msr.hookimpl
 def msr_runners():
-    inputs, ports = {"prompt": msr.Input("text")}, {"text": msr.Port("text")}
-    return [msr.Runner("toy.whoami", build=Whoami, inputs=inputs, ports=ports, batches=True)]
+    return [whoami]

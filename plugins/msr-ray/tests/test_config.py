@@ -74,3 +74,23 @@ def test_replicas_that_others_can_reach_do_not_start_without_a_key(monkeypatch):
     with pytest.raises(msr.LoadError, match="no_key"):
         _Replica(arguments | {"no_key": False}, local_ray=False, loopback=False)
     _Replica(arguments | {"no_key": True}, local_ray=False, loopback=False).check_health()
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        ("{ num_gpus = 1, replicas = 2 }", None),
+        ("{ replicas = 0 }", "lanes.main.ray.replicas"),
+        ("{ num_gpus = nan }", "lanes.main.ray.num_gpus"),
+        ("{ resources.disk = -1 }", "lanes.main.ray.resources"),
+        ("{ gpus = 1 }", "num_gpus"),
+    ],
+)
+def test_a_lanes_table_is_checked_without_starting_ray(table, cause):
+    topology = Path(__file__).with_name("lane") / "whoami.toml"
+    check = (
+        "import sys; from msr_framework._cli import main\ntry: main()\nfinally: print('ray' in sys.modules)"
+    )
+    command = [sys.executable, "-c", check, "check", topology, f"--set=lanes.main.ray={table}"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.stdout.endswith("False\n") and (cause in result.stderr if cause else not result.stderr)

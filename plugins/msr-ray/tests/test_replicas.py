@@ -2,20 +2,18 @@
 
 import contextlib
 import importlib.util
-import ipaddress
 import os
 import re
 import signal
 import sys
-import time
 import types
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
 import psutil
 import pytest
+from on_ray import alive, ask, assert_confined, begin, eventually, rest, serving, two_replicas, words
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
@@ -27,14 +25,6 @@ pytestmark = [
 ]
 HERE = Path(__file__).parent
 PAGE = "http://localhost:5173"
-
-
-def eventually(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
-    return value
 
 
 @pytest.fixture(scope="module")
@@ -76,35 +66,6 @@ def served(launch):
         yield types.SimpleNamespace(process=process, url=ready[1], client=client, log=log)
 
 
-def ask(served, prompt, **options):
-    messages = [{"role": "user", "content": str(prompt)}]
-    return served.client.chat.completions.create(model="whoami", messages=messages, **options)
-
-
-def words(stream):
-    return (word for chunk in stream for word in (chunk.choices[0].delta.content or "").split())
-
-
-def begin(served, count):
-    """The rest of a reply that has begun, and the process that serves it."""
-    reply = words(ask(served, count, stream=True))
-    return reply, int(next(reply))
-
-
-def rest(reply):
-    return len(list(reply))
-
-
-def serving(served):
-    with ThreadPoolExecutor(8) as pool:
-        replies = pool.map(lambda _: ask(served, 3).choices[0].message.content, range(8))
-        return {int(reply.split()[0]) for reply in replies}
-
-
-def two_replicas(served):
-    return eventually(lambda: len(pids := serving(served)) == 2 and pids)
-
-
 def test_both_replicas_serve_and_check_the_key(served):
     assert two_replicas(served) < {child.pid for child in served.process.children(recursive=True)}
     with pytest.raises(openai.AuthenticationError):
@@ -127,17 +88,7 @@ def test_replicas_have_the_aliases_the_origins_and_what_plugins_add(served):
 
 
 def test_ray_stays_on_loopback_and_runs_no_process_for_usage_statistics(served):
-    family = [served.process, *served.process.children(recursive=True)]
-    addresses, commands = [], []
-    for member in family:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            commands += member.cmdline()
-            addresses += [
-                end.ip for link in member.net_connections() for end in (link.laddr, link.raddr) if end
-            ]
-    assert len(addresses) > 10
-    assert [ip for ip in addresses if not ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback] == []
-    assert [word for word in commands if word.endswith("dashboard.py") or "UsageStats" in word] == []
+    assert_confined(served.process)
 
 
 def test_a_disconnect_cancels_the_request_in_its_replica(served):
@@ -194,11 +145,6 @@ def test_sigterm_drains_and_leaves_no_process_behind(served):
         assert socket.recv(60) == "goodbye"
     assert rest(stream) == 249
     assert served.process.wait(90) == 0
-
-    def alive(member):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return member.status() != psutil.STATUS_ZOMBIE
-
     eventually(lambda: not any(map(alive, family)), 30)
 
 

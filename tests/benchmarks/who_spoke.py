@@ -1,4 +1,4 @@
-"""`meeting` on talks that are joined from recorded clips, beside senko: how many words get the right speaker.
+"""`meeting` on talks that are joined from recorded clips: how many words get the right speaker.
 
 Nobody is told the number of speakers. The folder has a manifest.jsonl, and clips whose names begin with their
 speaker. Each speaker's first two clips are for tuning, and are in no talk that is measured.
@@ -8,9 +8,7 @@ import argparse
 import difflib
 import itertools
 import json
-import tempfile
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +16,7 @@ import campplus
 import clips
 import numpy as np
 from clips import RATE
-from measure import Apart, in_turns, peak_memory_mb, report, seconds
+from measure import Apart, peak_memory_mb, report, seconds
 from peer_whisper import words as spelled
 
 import msr_framework as msr
@@ -122,24 +120,6 @@ def count_right(given, true):
     return int(table[linear_sum_assignment(table, maximize=True)].sum())
 
 
-class Senko:
-    """It has the same weights for its embedder."""
-
-    def __init__(self):
-        import senko
-
-        self._diarizer = senko.Diarizer(device="cpu", vad="silero", warmup=False)
-
-    def label(self, samples, heard):
-        with tempfile.TemporaryDirectory() as folder:
-            msr.Audio(samples, RATE).save(file := Path(folder, "talk.wav"))
-            turns = self._diarizer.diarize(str(file))["raw_segments"]
-        return [
-            min(turns, key=lambda turn: max(turn["start"] - at, at - turn["end"]))["speaker"]
-            for at in map(middle, heard)
-        ]
-
-
 class Msr:
     """The stage alone."""
 
@@ -160,23 +140,24 @@ class Msr:
         return [one["speaker"] for one in found.values["segments"] for _ in one["words"]]
 
 
-def accuracy(engine, peer, name, talks):
-    right, counted, shares, words, said = defaultdict(int), defaultdict(int), [], 0, 0
+def accuracy(engine, name, talks):
+    right, written, counted = [], [], 0
     for samples, turns in talks:
         segments = engine.generate(audio=msr.Audio(samples, RATE), outputs=["segments"]).segments
-        heard = [word for segment in segments for word in segment["words"]]
-        true = true_speakers(heard, turns)
-        given = {"msr": [segment["speaker"] for segment in segments for _ in segment["words"]]}
-        given |= {"senko": peer.call(Senko.label, samples, heard)} if peer else {}
-        for who, names in given.items():
-            right[who] += count_right(names, true)
-            counted[who] += len(set(names)) == len({turn.speaker for turn in turns})
-        shares.append(count_right(given["msr"], true) / len(true))
-        words, said = words + len(true), said + sum(len(turn.words) for turn in turns)
-    row = {"work": name, "talks": len(shares), "words said": said, "written": words}
-    for who in right:
-        row |= {f"{who}, % right": 100 * right[who] / words, f"{who}, right number": counted[who]}
-    return row | {"msr's worst talk, %": 100 * min(shares)}
+        true = true_speakers([word for segment in segments for word in segment["words"]], turns)
+        given = [segment["speaker"] for segment in segments for _ in segment["words"]]
+        right.append(count_right(given, true))
+        written.append(len(true))
+        counted += len(set(given)) == len({turn.speaker for turn in turns})
+    return {
+        "work": name,
+        "talks": len(talks),
+        "words said": sum(len(turn.words) for _, turns in talks for turn in turns),
+        "written": sum(written),
+        "% right": 100 * sum(right) / sum(written),
+        "in the worst talk": 100 * min(np.divide(right, written)),
+        "right number": counted,
+    }
 
 
 def at_length(contender, material, minutes):
@@ -211,27 +192,22 @@ def main():
     parser.add_argument("--work", nargs="+", choices=work, default=work)
     parser.add_argument("--people", nargs="+", type=int, default=[2, 3, 4, 5])
     parser.add_argument("--talks", type=int, default=3, help="for each number of people")
-    parser.add_argument("--minutes", nargs="+", type=int, default=[1, 10])
+    parser.add_argument("--minutes", nargs="+", type=int, default=[1, 30])
     parser.add_argument("--tuning", action="store_true", help="use the clips that are kept for tuning")
     parser.add_argument("--artifact", help="the embedder; else the default's weights, from senko's copy")
-    parser.add_argument("--no-peer", action="store_true")
     args = parser.parse_args()
     if not args.folder.is_dir():
         return print(f"who_spoke: not run, since there are no recordings in {args.folder}")
     artifact = args.artifact or str(campplus.onnx_file())
     material = {name: own[:2] if args.tuning else own[2:] for name, own in read_clips(args.folder).items()}
-    peer, rows = None if args.no_peer else Apart(Senko), []
     if kinds := [kind for kind in args.work if kind != "length"]:
         with msr.Engine.load("meeting", overrides={"stages.speakers.artifact": artifact}) as engine:
-            for kind in kinds:
-                rows.append(accuracy(engine, peer, kind, talks_of(kind, material, engine, args)))
+            rows = [accuracy(engine, kind, talks_of(kind, material, engine, args)) for kind in kinds]
         report("who_spoke", rows)
     if "length" in args.work:
-        contenders, rows = {"msr": Apart(Msr, artifact)} | ({"senko": peer} if peer else {}), []
-        for at, minutes in enumerate(args.minutes):
-            runs = {name: partial(one.call, at_length, material, minutes) for name, one in contenders.items()}
-            figures = in_turns(runs, rounds=1, warmups=at == 0 and minutes == 1)
-            rows += [{"minutes": minutes, "who": name, **figures[name]} for name in runs]
+        stage = Apart(Msr, artifact)
+        stage.call(at_length, material, 1)
+        rows = [{"minutes": length, **stage.call(at_length, material, length)} for length in args.minutes]
         report("who_spoke_length", rows)
     return None
 

@@ -102,6 +102,12 @@ def outlasts(engine, before, pause, after, **settings):
 def pauses(options):
     engine, which, rows = remembering_ears(options), options.sentences, []
     questions = speech.spoken(speech.QUESTIONS[which])
+
+    def kept_waiting(samples):
+        """For a second. A recording's own noise may bridge that, which is no doing of patience."""
+        case = speech.trimmed(samples), 1, questions[0][1]
+        return outlasts(engine, *case) and not outlasts(engine, *case, patience_seconds=0)
+
     sentences = {
         "recorded": speech.recorded(which),
         "synthetic": questions + speech.spoken(speech.REQUESTS[which]),
@@ -113,17 +119,13 @@ def pauses(options):
             | {"turn goes on": sum(outlasts(engine, *case) for case in cases)}
             | {"with no patience": sum(outlasts(engine, *case, patience_seconds=0) for case in cases)}
             | {"whole sentences": len(spoken)}
-            | {
-                "kept waiting": sum(
-                    outlasts(engine, speech.trimmed(s), 1, questions[0][1]) for _, s in spoken
-                )
-            }
+            | {"kept waiting": sum(kept_waiting(samples) for _, samples in spoken)}
         )
     foreign = [speech.trimmed(clips.speak_foreign(text, language)) for language, text in speech.FOREIGN]
     foreign += [
         speech.trimmed(s) for language in ("de", "zh") for _, s in read_folder(speech.RECORDED, language)
     ]
-    waited = sum(outlasts(engine, samples, 1, questions[0][1]) for samples in foreign)
+    waited = sum(map(kept_waiting, foreign))
     rows.append({"speech": "not English", "whole sentences": len(foreign), "kept waiting": waited})
     report("manners_pauses", rows)
 
@@ -171,7 +173,9 @@ def say_over_a_reply(engine, number, samples):
     with msr_live.Conversation(engine, instructions=SYSTEM, sampling=LONG) as talk:
         talk.clear_audio()  # Loads the detector.
         talk.send_text(f"Explain {TOPICS[number % len(TOPICS)]}.")
-        next(event for event in talk if isinstance(event, msr_live.ReplyAudio))
+        first = next(event for event in talk if isinstance(event, msr_live.ReplyAudio))
+        # Or its sound would count as heard once it is read, and there would be nothing to interrupt.
+        talk.played(first.message_id, 0)
         events = play(talk, over_hiss(1, samples, 1.2))
         return next((at - 1 for event, at in events if isinstance(event, msr_live.Interrupted)), None)
 
@@ -277,6 +281,7 @@ def in_a_room(engine, seed, interruptions):
             quiet = 0
             while (
                 quiet < 50
+                or speaker.has_more
                 or not count(msr_live.ReplyEnded)
                 or count(msr_live.SpeechStarted) > count(msr_live.Transcribed)
             ):

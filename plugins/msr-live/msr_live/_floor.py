@@ -255,12 +255,10 @@ class Floor:
     def _run(self, words: Transcription) -> None:
         words.run()
         with self._state.lock:
-            turn = self._turn
-            if words is turn.words and words.text and not (turn.untold or self.phase is Phase.WEIGHING):
-                self._replies.answer_early(
-                    Message("user", words.text, id=turn.id, audio_seconds=words.seconds)
-                )
             self._settle()
+            if words is (turn := self._turn).words and words.text and not turn.untold:
+                message = Message("user", words.text, id=turn.id, audio_seconds=words.seconds)
+                self._replies.answer_early(message)
 
     # The machine.
 

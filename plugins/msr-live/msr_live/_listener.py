@@ -33,10 +33,10 @@ _BINS = slice(3, 128)
 _ALIKE = 0.9
 # For pitch: windows of 40 ms, every 10 ms, and the periods of 440 Hz down to 60 Hz.
 _WINDOW, _HOP, _PERIODS = np.hanning(640), 160, np.arange(36, 268)
-# A sentence ends softer and slower than it ran, and at another pitch. These weigh the three. They and the
-# bounds on their sum were fitted to the sentences for tuning in tests/benchmarks/manners_speech.py.
+# A sentence ends softer and slower than it ran, and at another pitch. These weigh the three, as fitted to
+# tests/benchmarks/manners_speech.py. The bounds on their sum are high, so that few finished sentences wait.
 _WEIGHTS = (0.34, 0.81, -0.39)
-_ENDED, _BROKE_OFF = -3.2, -0.98
+_ENDED, _BROKE_OFF = -2.0, 0.5
 
 #: A pause is `silence` from `silence_seconds` on.
 Cue = Literal["nothing", "speech", "pause", "silence", "limit"]

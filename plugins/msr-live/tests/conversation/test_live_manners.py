@@ -78,8 +78,14 @@ def test_an_english_voice_that_breaks_off_is_waited_for_though_its_words_are_who
     talk, ears, question, weighed, said, goes_on
 ):
     ears.hear = lambda audio: said
-    talk.say(0.5, question[: len(question) * 45 // 100], 1.5)
-    assert count(SpeechStopped, weighed()) != goes_on
+    talk.update(auto_reply=False)
+    ended = []
+    for share in range(35, 80, 5):
+        talk.say(0.5, question[: len(question) * share // 100], 1.5)
+        ended.append(count(SpeechStopped, weighed()))
+        talk.clear_audio()
+        talk.unread()
+    assert (0 in ended) == goes_on
 
 
 def test_a_transcriber_that_is_not_pure_hears_no_sound_twice(toys, closing, talk_with, question):

@@ -11,6 +11,8 @@ import pytest
 from mock_hub import mock_hub
 from toys import PATIENCE
 
+from msr_framework._downloads import artifacts
+
 pytestmark = pytest.mark.slow
 
 PLUGIN = """
@@ -108,6 +110,16 @@ def test_pull_takes_the_whole_artifact_of_a_stage_that_fetches_only_for_a_reques
 def test_a_pull_that_fails_names_the_stage_and_the_cause(command, hub, setting, message):
     status, _, err = command(f"pull t.toml --set stages.read.{setting}")
     assert status == 2 and "stage 'read'" in err and message in err
+
+
+@pytest.mark.parametrize("in_a_terminal", [True, False])
+def test_a_plugins_command_shows_downloads_in_a_terminal(command, install, hub, monkeypatch, in_a_terminal):
+    hook = "@msr.hookimpl\ndef msr_commands(): return {'load': lambda _: msr.Engine.load('t.toml').close()}"
+    install("msr-loader", hook)
+    shown, download = [], artifacts.download
+    monkeypatch.setattr(artifacts, "download", lambda *a, **k: shown.append(k["shown"]) or download(*a, **k))
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: in_a_terminal)
+    assert command("load")[0] == 0 and set(shown) == {in_a_terminal}
 
 
 def test_a_cached_model_starts_without_a_word_to_the_hub_and_only_pull_updates_it(command, hub):

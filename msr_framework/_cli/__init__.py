@@ -13,6 +13,7 @@ from typing import Annotated
 
 import typer
 
+from .._downloads import artifacts
 from .._errors import LoadError, MediaError, Refused, TopologyError
 from .._plugins.discovery import Command, installed_plugins
 from .._plugins.registry import broken_plugins
@@ -66,6 +67,8 @@ def _dispatch(arguments: list[str]) -> int:
     if verb not in (*_BUILT_IN, "--version"):
         verbs = _plugin_verbs(verb)
         if verb in verbs:
+            # Only in a terminal, since a server's log may be read by a program.
+            artifacts.show_progress = sys.stderr.isatty()
             return verbs[verb](arguments[1:]) or 0
         for name, plugin_function in verbs.items():
             # Listed for --help alone: the plugin parses its own arguments, above.

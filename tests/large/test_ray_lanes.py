@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 import openai
+import psutil
 import pytest
 from large.ray_cluster import HEAD, MARKS, QUESTION, SMALL, WORKER, end, say, two_nodes, until
 from odd_requests import send
@@ -56,8 +57,12 @@ def launch(cluster, tmp_path, monkeypatch):
 
 
 def actors(node):
-    found = node.children(recursive=True) if node.poll() is None else []
-    return {member.pid: member for member in found if member.name().startswith("ray::Lane")}
+    found = {}
+    for member in node.children(recursive=True) if node.poll() is None else []:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if member.name().startswith("ray::Lane"):
+                found[member.pid] = member
+    return found
 
 
 def health(served):

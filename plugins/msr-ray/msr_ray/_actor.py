@@ -7,7 +7,7 @@ messages in order, and a burst of small ones pays for one trip.
 import contextlib
 import logging
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from queue import SimpleQueue
@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import ray
+from ray.util.scheduling_strategies import In, NodeLabelSchedulingStrategy
 
 import msr_framework as msr
 
@@ -85,16 +86,20 @@ class Lane:
 
 _Remote = ray.remote(Lane)
 #: A thread for `deliver` and one for `collect`. After a death the core asks for a new actor, with a back-off.
-_OPTIONS: dict[str, Any] = {"max_concurrency": 2, "max_restarts": 0, "scheduling_strategy": "SPREAD"}
+#: It reserves a little memory, since Ray places an actor that asks for nothing at random.
+_OPTIONS: dict[str, Any] = {"max_concurrency": 2, "max_restarts": 0, "memory": 1 << 20}
+#: Each actor that lives or is starting, to its lane and the node that it was meant for.
+_meant: dict[Future[str], tuple[str, str]] = {}
+_choosing = threading.Lock()
 
 
 class _NearEnd:
-    def __init__(self, lane: str, actor: Any) -> None:
+    def __init__(self, lane: str, actor: Any, lost: Future[str]) -> None:
         self._lane, self._actor = lane, actor
         self._outbox = _Outbox()
         self._arrived: deque[_Message] = deque()
         #: Its result is the cause. Every wait is also for this, since a node that is cut off answers nothing.
-        self._lost: Future[str] = Future()
+        self._lost = lost
         self._losing = threading.Lock()
         self._coming = self._call("collect")
         threading.Thread(target=self._deliver, name=f"msr-ray-{lane}", daemon=True).start()
@@ -157,8 +162,37 @@ def _cause(lane: str, error: BaseException) -> str:
     return "its Ray actor died" if died else f"Ray failed with {type(error).__name__}"
 
 
-def start_actor(lane: str, options: Mapping[str, Any], patience: float) -> msr.Link:
-    """Raises `TimeoutError` if Ray has not placed it within that many seconds."""
+def _strategy(lane: str, asked: Mapping[str, float], lost: Future[str]) -> Any:
+    """The node with fewest of the lane's actors, if it has room. Ray's SPREAD knows no lanes."""
+    fitting = [
+        node["NodeID"]
+        for node in ray.nodes()  # type: ignore[no-untyped-call]
+        if node["Alive"] and all(node["Resources"].get(name, 0) >= amount for name, amount in asked.items())
+    ]
+    if not fitting:
+        return "SPREAD"
+    with _choosing:
+        for gone in [it for it in _meant if it.done()]:
+            del _meant[gone]
+        own, any_lanes = Counter(_meant.values()), Counter(node for _, node in _meant.values())
+        chosen = min(fitting, key=lambda node: (own[lane, node], any_lanes[node]))
+        _meant[lost] = lane, chosen
+    return NodeLabelSchedulingStrategy({}, soft={"ray.io/node-id": In(chosen)})  # type: ignore[no-untyped-call]
+
+
+def start_actor(lane: str, asked: Mapping[str, float], patience: float) -> msr.Link:
+    """`asked` are Ray's resources. Raises `TimeoutError` if it is not placed within that many seconds."""
+    others, lost = dict(asked), Future[str]()
+    options = {"num_cpus": others.pop("CPU"), "num_gpus": others.pop("GPU"), "resources": others}
+    try:
+        strategy = _strategy(lane, asked, lost)
+        return _NearEnd(lane, _placed(lane, options | {"scheduling_strategy": strategy}, patience), lost)
+    except BaseException:
+        lost.cancel()
+        raise
+
+
+def _placed(lane: str, options: Mapping[str, Any], patience: float) -> Any:
     try:
         actor: Any = _Remote.options(**_OPTIONS, **options).remote()
     except ValueError as error:
@@ -170,4 +204,4 @@ def start_actor(lane: str, options: Mapping[str, Any], patience: float) -> msr.L
         if isinstance(error, ray.exceptions.RayError):
             raise msr.LoadError(f"{_cause(lane, error)} as it started; the log has Ray's words") from error
         raise
-    return _NearEnd(lane, actor)
+    return actor

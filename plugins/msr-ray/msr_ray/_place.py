@@ -50,9 +50,8 @@ class OnRay(msr.Place):
         if _own.is_set():
             for name, amount in asked.items():
                 share(name, amount, ray.cluster_resources().get(name, 0), self.replicas)
-        options = {"num_cpus": self.num_cpus, "num_gpus": self.num_gpus, "resources": dict(self.resources)}
         try:
-            return start_actor(lane, options, self.start_timeout)
+            return start_actor(lane, asked, self.start_timeout)
         except TimeoutError:
             needs = ", ".join(f"{amount:g} {name}" for name, amount in asked.items() if amount)
             raise msr.LoadError(

@@ -45,6 +45,7 @@ class Chat:
             image_mark=image,
             eos=frozenset(self.ends),
             vocab=tokenizer.get_vocab_size(),
+            width=64,
             max_seq=32768,
             generation={},
         )

@@ -70,7 +70,7 @@ def test_a_dub_says_each_sentence_when_the_original_does(shared, said):
 
 def test_the_shop_answers_aloud_from_its_function_and_from_its_server(shared, said, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    questions = {"What is the status of order number 12?": "shipped", "How many lamps are in stock?": "23"}
+    questions = {"On which day will order number 12 arrive?": "Friday", "How many lamps are in stock?": "23"}
     with msr.Engine.load(EXAMPLES / "shop", shared) as engine:
         for question, answer in questions.items():
             reply = engine.generate(audio=said([question]), sampling={"max_tokens": 60})

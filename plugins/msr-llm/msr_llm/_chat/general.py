@@ -28,7 +28,7 @@ _AFTER_RESULTS = "What do those results say? Answer me from them."
 
 
 def _call(name: str, arguments: dict[str, str], result: str, words: str = "") -> tuple[str, str]:
-    call = f"<tool_call>{json.dumps([{'name': name, 'arguments': arguments}])}</tool_call>"
+    call = write_calls(GENERAL, [{"function": {"name": name, "arguments": arguments}}])
     return f"{words}\n\n{call}".lstrip(), _RESULT.format(content=result)
 
 

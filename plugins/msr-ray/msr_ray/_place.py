@@ -36,6 +36,10 @@ class OnRay(msr.Place):
     )
     start_timeout: float = attrs.field(default=120.0, validator=[validators.gt(0), validators.le(86_400)])
 
+    def __attrs_post_init__(self) -> None:
+        if {"CPU", "GPU"} & self.resources.keys():
+            raise ValueError("resources cannot name CPU or GPU; use num_cpus and num_gpus")
+
     def replica_count(self) -> int:
         return self.replicas
 

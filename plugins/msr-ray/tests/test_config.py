@@ -94,3 +94,9 @@ def test_a_lanes_table_is_checked_without_starting_ray(table, cause):
     command = [sys.executable, "-c", check, "check", topology, f"--set=lanes.main.ray={table}"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.stdout.endswith("False\n") and (cause in result.stderr if cause else not result.stderr)
+
+
+@pytest.mark.parametrize("name", ["CPU", "GPU"])
+def test_a_lanes_resources_cannot_override_its_cpus_or_gpus(name):
+    with pytest.raises(ValueError, match="use num_cpus and num_gpus"):
+        msr_ray._place.OnRay(resources={name: 1})

@@ -37,8 +37,6 @@ QUESTIONS = {
         Would you read me the last message from my brother? | What can you do?
         Are there any good films on this evening? | How far is the nearest petrol station?
         What kind of music do you like? | Did anyone call while I was out?
-    """),
-    "measure": _lines("""
         What is the tallest mountain in South America? | How long does it take to fly from Paris to Tokyo?
         Can you recommend a good book about ancient history? | Why does bread go stale so quickly?
         Who painted the ceiling of the Sistine Chapel? | Is it safe to give chocolate to a rabbit?
@@ -59,6 +57,39 @@ QUESTIONS = {
         How deep is the ocean? | What language do they speak in Brazil?
         Could you explain how a rainbow forms? | Who invented the telephone?
         Should I paint the walls before the ceiling? | What day is it?
+        What is the population of Japan? | How do I reset my router? | Can you turn the volume down a little?
+        Why are flamingos pink? | Who was the first woman in space? | Is the swimming pool open today?
+        What does a plumber charge for an hour? | When will my new glasses be ready?
+        Could you call me a taxi? | How does a microwave heat food? | Where is the nearest cash machine?
+        What are the symptoms of the flu? | Do you have a table by the window?
+        Which wine goes well with fish? | How tall is a giraffe? | What is on my list for today?
+        Can I pay by card? | Who is the president of Mexico? | Is it cheaper to go by bus or by train?
+        What can I use instead of butter? | How was your day? | Why is the printer making that noise?
+        Are you still there? | What did you say? | How many calories are in a banana?
+        Does it rain a lot in Scotland? | Where were we? | Can you find out when the concert starts?
+        What would you do in my place? | Is that true? | How do I get from the station to the old town?
+        When do the clocks go back? | What is a black hole? | Did I lock the front door?
+        Could you send that to my phone? | How long will it take?
+    """),
+    "measure": _lines("""
+        What is the longest river in Africa? | How much sugar is there in a can of lemonade?
+        Can you suggest a quick lunch for two children? | Why do onions make people cry?
+        Who designed the tower in the middle of Paris? | Is it too late to plant tulips this year?
+        What is paper made from? | When does the post office open on Saturday?
+        Could you add some milk to my next order? | How do you spell the word necessary?
+        Where can I park near the hospital? | What happens when a star runs out of fuel?
+        Do I have any meetings this afternoon? | Which country has the most islands?
+        How long should I leave the cake in the oven? | What was the name of that restaurant?
+        Can dogs eat apples? | Who directed the film about the giant shark?
+        What is the fastest way to get rid of hiccups? | Will it be windy at the coast?
+        How heavy is an elephant? | Would you tell me a joke? | What do bears do during the winter?
+        Is there a way to make my battery last longer? | Why does the moon look bigger near the horizon?
+        How many minutes are there in a week? | Can you check whether my parcel has been sent?
+        What should I bring to a dinner party? | Does this jacket come in a larger size?
+        How can I get my baby to sleep? | Who am I speaking to? | Have I paid the electricity bill yet?
+        Where do swallows go when it gets cold? | Are the roads clear between here and the airport?
+        How hot is the sun? | What money do they use in Switzerland? | Could you describe how an engine works?
+        Who discovered penicillin? | Should I water the garden in the evening? | What year is it?
     """),
 }
 REQUESTS = {
@@ -68,8 +99,6 @@ REQUESTS = {
         I need to change the date of my appointment. | Play something quiet in the living room.
         I think I left my phone in the taxi. | Find me a recipe with chicken and mushrooms. | Turn it off.
         My order arrived yesterday but the box was empty. | I want to know more about black holes.
-    """),
-    "measure": _lines("""
         I would like to order a large pizza with olives and extra cheese.
         Put a meeting with the dentist in my calendar for next Thursday.
         My washing machine makes a strange noise whenever it starts to spin.
@@ -80,6 +109,22 @@ REQUESTS = {
         Tell my wife that the train has been delayed again.
         I was wondering whether you could move my flight to Friday.
         Give me three ideas for a birthday present.
+        Set a timer for ten minutes. | I need some help with my tax return. | Read me the news.
+        Show me how to tie a tie. | My internet has been down since last night. | That sounds good to me.
+        I am trying to find a cheap flight to Rome. | Open the garage door. | Tell me more about that.
+        Order another bag of coffee beans from the same shop. | I don't understand.
+        Let's try something else. | Help me write an email to my landlord. | I forgot my password again.
+        Make it a bit shorter.
+    """),
+    "measure": _lines("""
+        I would like to book a double room with a view of the lake.
+        Move my appointment with the doctor to Wednesday afternoon.
+        The light in the bathroom keeps flickering when I close the door.
+        We need a bigger car for our trip to the mountains. | Make up a song about a cat who loves the rain.
+        I have been waiting for a refund since the beginning of March.
+        Please switch the heating off before you lock the house.
+        Let my manager know that the report is almost ready.
+        I was hoping that you could help me with my homework. | Name three animals that live in the desert.
     """),
 }
 FOREIGN = [
@@ -92,24 +137,29 @@ FOREIGN = [
     """)
 ]
 LISTENERS = {
-    "tune": _lines(
-        "Uh-huh. | Okay. | Yeah. | Right. | Mm-hmm. | I see. | Sure. | Oh, okay. | Yes. | Got it."
-    ),
+    "tune": _lines("""
+        Uh-huh. | Okay. | Yeah. | Right. | Mm-hmm. | I see. | Sure. | Oh, okay. | Yes. | Got it. | All right.
+        Yep. | Ah, right. | Okay, yeah. | Uh-huh! | Okay! | Oh, I see. | Wow.
+    """),
+    # There are few such words, so these are the same ones, said otherwise.
     "measure": _lines("""
-        Uh-huh. | Okay. | Yeah. | Right. | Mm-hmm. | I see. | All right. | Yep. | Ah, right. | Okay, yeah.
-        Uh-huh! | Okay! | Oh, I see. | Wow.
+        Uh-huh, | Okay, | Yeah! | Right! | Mm-hmm! | I see! | Ah, okay. | Oh, right. | Yeah, yeah.
+        Right, okay. | Sure! | Oh, wow. | Ah, I see. | Yes, okay.
     """),
 }
 INTERRUPTIONS = {
     "tune": _lines("""
         Wait. | Stop. | Wait, stop. | No, that's wrong. | Hold on a second. | Can you repeat that?
         Okay, but what about the price? | Actually, I meant Monday. | Sorry, what? | That's enough.
-    """),
-    "measure": _lines("""
         Wait. | Stop. | Stop talking, please. | Wait, go back a bit. | No, I said Vienna. | Hang on.
         Excuse me, how much was that? | What does that mean? | Yeah, but I don't have a kettle.
         Could you speak more slowly? | Never mind. | Let's talk about something else.
         I already know all that. | Skip this part.
+    """),
+    "measure": _lines("""
+        Wait! | Stop! | Stop there, please. | Wait, say that again. | No, I asked about coffee. | Hold on.
+        Sorry, which one was first? | Why is that? | Okay, but I have no oven. | Can you keep it short?
+        Forget it. | Tell me about something different. | I didn't ask for that. | Go back to the start.
     """),
 }
 

@@ -63,18 +63,26 @@ def play(talk, samples):
         yield from ((event, time.perf_counter() - start) for event in unread(talk))
 
 
+def hear(engine, audio):
+    reply = engine.generate(audio=audio, outputs=["transcript"])
+    return reply.transcript or "", dict(reply.response.stage_diagnostics["asr"])
+
+
 def remembering_ears(options):
     """An engine that transcribes as `transcribe` does, and asks that only for sound that is new."""
     import msr_framework as msr
 
-    real, kind = load(options, "transcribe"), "-".join(["transcripts", *options.set]).replace("/", "-")
+    real, kind = load(options, "transcribe"), "-".join(["heard", *options.set]).replace("/", "-")
 
     class Ears(msr.IStage):
         def step(self, seat):
             audio = seat.inputs["audio"].value
-            ask = lambda: real.generate(audio=audio, outputs=["transcript"]).transcript or ""  # noqa: E731
-            seat.emit("text", speech.remembered(kind, audio.samples.numpy(), ask))
+            text, seat.state = speech.remembered(kind, audio.samples.numpy(), lambda: hear(real, audio))
+            seat.emit("text", text)
             return msr.Step.DONE
+
+        def diagnostics(self, seat):
+            return seat.state or {}
 
     inputs, ports = {"audio": msr.Input("audio")}, {"text": msr.Port("text")}
     runners = msr.StageRegistry([msr.Runner("ears", build=Ears, pure=True, inputs=inputs, ports=ports)])
@@ -113,7 +121,7 @@ def pauses(options):
         "synthetic": questions + speech.spoken(speech.REQUESTS[which]),
     }
     for name, spoken in sentences.items():
-        cases = [case[2:] for case in speech.with_pauses(spoken, 50)]
+        cases = [case[2:] for case in speech.with_pauses(spoken, 50, seed=1)]
         rows.append(
             {"speech": name, "pauses": len(cases)}
             | {"turn goes on": sum(outlasts(engine, *case) for case in cases)}
@@ -121,6 +129,9 @@ def pauses(options):
             | {"whole sentences": len(spoken)}
             | {"kept waiting": sum(kept_waiting(samples) for _, samples in spoken)}
         )
+    answers = [samples for _, samples in speech.spoken(speech.ANSWERS[which], 40)]
+    waited = sum(map(kept_waiting, answers))
+    rows.append({"speech": "short answers", "whole sentences": len(answers), "kept waiting": waited})
     foreign = [speech.trimmed(clips.speak_foreign(text, language)) for language, text in speech.FOREIGN]
     foreign += [
         speech.trimmed(s) for language in ("de", "zh") for _, s in read_folder(speech.RECORDED, language)

@@ -127,6 +127,23 @@ REQUESTS = {
         I was hoping that you could help me with my homework. | Name three animals that live in the desert.
     """),
 }
+ANSWERS = {
+    "tune": _lines("""
+        Yes, please. | No, thank you. | Thank you. | That's all. | Thanks, that was helpful. | I don't know.
+        The blue one. | At seven, please. | For two people. | That's right. | Not this time. | Tell me more.
+        What about you? | I think so. | Yes, I do. | No, it isn't. | The second one. | See you later.
+        That would be great. | How about tomorrow? | No, that's wrong. | That's enough. | Skip this part.
+        I'm fine. | Try again. | It works now. | In the morning. | Do it. | I like that. | You are right.
+        Just the coffee. | I'm not sure. | That helps. | Please go on. | It was yesterday. | To the airport.
+        Thank you very much. | I have two. | Send it now. | Both of them.
+    """),
+    "measure": _lines("""
+        No, thanks a lot. | That's it. | The red one, please. | I agree. | That is fine. | On the left.
+        I'm done. | Book it. | Not that one. | I hope so. | Yes, it does. | The day after tomorrow.
+        You choose. | It is broken. | I need both. | That sounds nice. | Talk to you soon. | Read it again.
+        With milk, please. | I did that already.
+    """),
+}
 FOREIGN = [
     line.split(" ", 1)
     for line in _lines("""

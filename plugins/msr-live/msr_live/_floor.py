@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Literal
 import attrs
 
 import msr_framework as msr
-from msr_live import _wording
+from msr_live import _ending, _wording
 from msr_live._events import SpeechStarted, SpeechStopped, StopCause, Transcribed, TranscriptionFailed
 from msr_live._messages import Message, new_id
 from msr_live._replies import Replies
@@ -44,7 +44,7 @@ _FIRST_LOOK_SECONDS, _NEXT_LOOK_SECONDS = 0.25, 0.09
 _LONG_SECONDS, _LONGEST_SECONDS = 1.0, 2.0
 # A pause of this length is not inside a word.
 _WORD_GAP_SECONDS = 0.2
-# What a pause is given beyond `silence_seconds` if the voice leaves it in doubt whether more is to come.
+# What a pause is given beyond `silence_seconds` if it is in doubt whether more is to come.
 _DOUBT_SECONDS = 0.25
 # A client's own detector may notice speech this much sooner than ours.
 _SOONER_SECONDS = 0.5
@@ -362,7 +362,7 @@ class Floor:
             return False
         if turn.untold and not words.failure and self._says_nothing(words.text, turn.answers):
             self._forget_turn()
-        elif self._has_patience and (patience := self._patience_for(words.text)):
+        elif self._has_patience and (patience := self._patience_for(words)):
             turn.patience = patience
             if turn.untold:
                 self._tell()
@@ -371,16 +371,18 @@ class Floor:
             self._end("silence")
         return True
 
-    def _patience_for(self, text: str) -> float | None:
-        settings, recent = self._settings, self._state.history.messages[-8:]
+    def _patience_for(self, words: Transcription) -> float | None:
+        text, settings, recent = words.text, self._settings, self._state.history.messages[-8:]
         earlier = [m.text for m in recent if m.role == "user" and m.audio_seconds and m.text]
-        if _wording.is_unfinished(text, settings.language, earlier):
+        language = words.language or settings.language
+        if _wording.is_unfinished(text, language, earlier):
             return settings.patience_seconds
         # How a sentence's end sounds differs between languages, as its grammar does.
-        if " " not in text or not _wording.is_english(text, settings.language):
+        if " " not in text or not _wording.is_english(text, language):
             return None
         doubt = min(settings.silence_seconds + _DOUBT_SECONDS, settings.patience_seconds)
-        return {"broke off": settings.patience_seconds, "in doubt": doubt}.get(self._listener.voice())
+        ending = _ending.judge(self._listener.so_far(), text, words.end_probability)
+        return {"broke off": settings.patience_seconds, "in doubt": doubt}.get(ending)
 
     def _end(self, reason: StopCause, message_id: str | None = None) -> str:
         turn, listener, settings = self._turn, self._listener, self._settings

@@ -31,12 +31,6 @@ _GOES_ON = 0.7
 # From 100 Hz to 4 kHz, where a note has its overtones.
 _BINS = slice(3, 128)
 _ALIKE = 0.9
-# For pitch: windows of 40 ms, every 10 ms, and the periods of 440 Hz down to 60 Hz.
-_WINDOW, _HOP, _PERIODS = np.hanning(640), 160, np.arange(36, 268)
-# A sentence ends softer and slower than it ran, and at another pitch. These weigh the three, as fitted to
-# tests/benchmarks/manners_speech.py. The bounds on their sum are high, so that few finished sentences wait.
-_WEIGHTS = (0.34, 0.81, -0.39)
-_ENDED, _BROKE_OFF = -2.0, 0.5
 
 #: A pause is `silence` from `silence_seconds` on.
 Cue = Literal["nothing", "speech", "pause", "silence", "limit"]
@@ -69,27 +63,6 @@ class _Frames:
         self._last = peaks[-1:].copy()
         held = (peaks[1:] * peaks[:-1]).sum(1) > _ALIKE
         return list(map(_Frame, probabilities.tolist(), held.tolist(), frames.var(1).tolist()))
-
-
-def _last_word(audio: msr.Audio) -> tuple[float, float, float] | None:
-    """How loud it is, how quick, and how far from the speaker's usual pitch. None if too little is voiced."""
-    samples = audio.samples.numpy()[-3 * RATE :]
-    if len(samples) < len(_WINDOW):
-        return None
-    windows = np.lib.stride_tricks.sliding_window_view(samples, len(_WINDOW))[::_HOP]
-    windows = np.vstack([_WINDOW, (windows - windows.mean(1, keepdims=True)) * _WINDOW])
-    likeness = np.fft.irfft(np.abs(np.fft.rfft(windows, 1024)) ** 2)
-    power = likeness[1:, 0] + 1e-12
-    likeness = likeness[1:, _PERIODS] / power[:, None] / (likeness[0, _PERIODS] / likeness[0, 0])
-    # Twice a period fits as well as the period, so the shorter is favoured.
-    best = (likeness - 0.06 * np.log2(_PERIODS)).argmax(1)
-    decibels = 10 * np.log10(power / np.percentile(power, 95))
-    semitones = 12 * np.log2(_PERIODS[best])[(likeness.max(1) > 0.6) & (decibels > -25)]
-    if len(semitones) < 20:
-        return None
-    decibels = decibels[: np.flatnonzero(decibels > -25)[-1] + 1]
-    pitch = min(abs(np.median(semitones[-8:]) - np.median(semitones)), 6)
-    return decibels[-11:].max(), np.abs(np.diff(decibels[-36:-3])).mean(), pitch
 
 
 class Listener:
@@ -167,13 +140,6 @@ class Listener:
         if self._start is None:
             return self._sound(max(self._first, self._floor), self._end)
         return self._sound(self._start, min(self._cut, self._end))
-
-    def voice(self) -> Literal["ended", "in doubt", "broke off"]:
-        """How the turn's last word sounds."""
-        measures = _last_word(self.so_far())
-        if measures is None or (flow := np.dot(measures, _WEIGHTS)) <= _ENDED:
-            return "ended"
-        return "broke off" if flow > _BROKE_OFF else "in doubt"
 
     def take_all(self) -> bool:
         """Make all the sound that is held a part of `so_far`. False if there is none. All must be judged."""

@@ -3,12 +3,14 @@
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msr_framework as msr
 from msr_live._history import call_rounds, oldest_turns
 from msr_live._messages import Message, ToolCall, size
 from msr_live._settings import Settings
+
+_T = TypeVar("_T")
 
 TOO_LONG = "context_length_exceeded"
 _BUSY_SECONDS = 5.0
@@ -89,6 +91,9 @@ class Transcription(_Call):
             "request:transcription": settings.transcription or None,
         }
         self.text: str = ""
+        #: If the transcriber says: what it heard, and how sure it was that the text ends as it does.
+        self.language: str | None = None
+        self.end_probability: float | None = None
         self.failure: msr.Refused | None = None
         self.done = False
 
@@ -104,10 +109,18 @@ class Transcription(_Call):
                 raise msr.Refused("the engine was closed")
             # A message refuses what the history cannot hold.
             self.text = Message("user", f"{self._before} {''.join(text).strip()}".strip()).text
+            self.language = _reported(response, "language", str)
+            self.end_probability = _reported(response, "end_probability", float)
         except msr.Refused as refusal:
             # Its traceback would keep the sound until a garbage collection.
             self.failure = msr.Refused(str(refusal), code=refusal.code)
         self.done = True
+
+
+def _reported(response: msr.Response, key: str, kind: type[_T]) -> _T | None:
+    """From the diagnostics of the stages that the transcript came through."""
+    reports = (response.stage_diagnostics.get(stage, {}) for stage in response.writers.get("transcript", ()))
+    return next((value for report in reports if isinstance(value := report.get(key), kind)), None)
 
 
 class Answer(_Call):

@@ -17,9 +17,15 @@ LISTENER_WORDS = (
     *("okay", "ok", "yeah", "yes", "yep", "yup", "yea", "right", "alright", "all right", "sure", "true"),
     *("i see", "got it", "gotcha", "go on", "good", "great", "nice", "cool", "wow", "yay", "exactly"),
     *("interesting", "that's right", "makes sense"),
+    # What transcribers write for "oh, I see" and "ah, right".
+    *("oic", "are right"),
 )
 # Sounds that are no word in any language, as transcribers spell them.
-_HUM = re.compile(r"[ua]+h+|h[ua]+h*|[ua]+h+[ua]+h*|u*m+|m*h+m+|o+h+|ahem|[嗯啊哦哈好]+|うん+|угу|ага|응|음")
+_HUM = re.compile(
+    r"[ua]+h+|h[ua]+h*|[ua]+h+[ua]+h*|u*m+|m*h+u*m+|o+h+|ahem|[嗯啊哦哈好]+|うん+|угу|ага|응|음"
+)
+# Alone these say nothing, and they are what a transcriber makes of a grunt.
+_SCRAP = re.compile(r"[a-z]|an|and|at|it|so|the|well|you")
 _STOP_WORDS = _set("""
     wait stop sorry pardon excuse hold hang actually enough quiet cancel skip never but don't let's please
     what why how when where who which can could would
@@ -90,7 +96,10 @@ def is_unfinished(text: str, language: str, earlier: Sequence[str] = ()) -> bool
 
 def says_nothing(text: str, listener_words: Sequence[str] | None) -> bool:
     """Whether it has only a listener's sounds and words. With None, whether it has none of any kind."""
-    return not (_words(text) if listener_words is None else _own_words(text, listener_words))
+    if listener_words is None:
+        return not _words(text)
+    words = _own_words(text, listener_words)
+    return not words or (len(words) == 1 and bool(_SCRAP.fullmatch(words[0])))
 
 
 def surely_interrupts(text: str, seconds: float, listener_words: Sequence[str]) -> bool:

@@ -70,11 +70,17 @@ class Reading:
         self._limit = 20 + int(window.seconds * _TOKENS_PER_SECOND)
         self._no_speech = 0.0
         self._log_probability = 0.0
+        # From the last token of text on.
+        self._end_log_probability = 0.0
 
     @property
     def spaced(self) -> bool:
         """Whether its text has spaces between the words."""
         return self._options.task == "translate" or self.language not in UNSPACED
+
+    @property
+    def end_probability(self) -> float:
+        return math.exp(self._end_log_probability)
 
     def text(self) -> str:
         """The words; none if the model doubts both that there is speech and what it wrote."""
@@ -153,6 +159,9 @@ class Reading:
             token = self._chooser.choose(answer.scores, self._written)
             log_probability = float(answer.scores[token]) if token <= self._vocabulary.end else 0.0
         self._log_probability += log_probability
+        if token < self._vocabulary.end:
+            self._end_log_probability = 0.0
+        self._end_log_probability += log_probability
         if token == self._vocabulary.end:
             self.stuck = self._loops()
             return True

@@ -65,6 +65,7 @@ class Transcript(transcriber.Transcript):
             window.segments = segments
             text = (" " * reading.spaced).join(segment["text"] for segment in segments)
         window.text, window.language, window.spaced = text, reading.language, reading.spaced
+        window.end_probability = reading.end_probability
         if text and self.language is None:
             self.language = reading.language
 

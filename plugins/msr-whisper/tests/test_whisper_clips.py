@@ -33,6 +33,7 @@ def test_a_question_is_heard_and_its_language_detected(tiny, question):
         "language": "en",
         "audio_seconds": round(len(question) / SECOND, 2),
         "unreliable": [],
+        "end_probability": pytest.approx(0.9, abs=0.1),
     }
 
 

@@ -51,6 +51,19 @@ def test_fp32_gives_the_greedy_text_of_transformers_for_a_batch_of_unequal_clips
     ]
 
 
+def test_the_end_probability_is_that_of_the_last_token_and_the_end_in_transformers(runner, tiny_settings):
+    whole = clips.speak(clips.QUESTION)
+    cases = [whole, whole[: len(whole) * 2 // 5]]
+    model = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    with testing.Harness(runner, config=FP32, **tiny_settings) as harness:
+        ours = [harness.run({"audio": msr.Audio(s, 16000)}).diagnostics["end_probability"] for s in cases]
+    for samples, found in zip(cases, ours, strict=True):
+        written = model.generate(features(samples), return_dict_in_generate=True, output_logits=True)
+        last_two = torch.cat(written.logits[-2:]).softmax(-1)[[0, 1], written.sequences[0, -2:]]
+        assert found == pytest.approx(float(last_two.prod()), abs=0.002)
+    assert ours[0] > ours[1]
+
+
 @pytest.mark.parametrize("thinned", [False, True])
 @torch.inference_mode()
 def test_int8_gives_nearly_the_probabilities_of_transformers(tiny, thinned):

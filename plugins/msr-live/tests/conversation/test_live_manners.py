@@ -88,6 +88,25 @@ def test_an_english_voice_that_breaks_off_is_waited_for_though_its_words_are_who
     assert (0 in ended) == goes_on
 
 
+@pytest.mark.parametrize(
+    ("report", "turns"),
+    [
+        ({}, 1),
+        ({"language": "en", "end_probability": 0.99}, 1),
+        ({"language": "en", "end_probability": 0.2}, 0),
+        ({"language": "nl", "end_probability": 0.2}, 1),
+        ({"language": 7, "end_probability": "low"}, 1),
+    ],
+)
+def test_an_english_sentence_is_waited_for_if_its_transcriber_doubts_its_end(
+    talk, ears, question, weighed, report, turns
+):
+    ears.hear, ears.report = lambda audio: "Is Paris in France?", report
+    talk.update(auto_reply=False)
+    talk.say(0.5, question, 1.5)
+    assert count(SpeechStopped, weighed()) == turns
+
+
 def test_a_transcriber_that_is_not_pure_hears_no_sound_twice(toys, closing, talk_with, question):
     engine = closing(msr.Engine.load(toys, overrides={"stages.asr.pure": False}))
     talk, ears, pieces = talk_with(engine), engine.stage("asr"), iter([OPENING, "six."])
@@ -137,7 +156,7 @@ def playing(talk):
     return reply
 
 
-@pytest.mark.parametrize("said", ["Uh-huh.", "Oh, okay!", "MM HMM", "I see.", "(coughs)", "", "嗯。"])
+@pytest.mark.parametrize("said", ["Uh-huh.", "Oh, okay!", "MM HMM", "OIC", "(coughs)", "you", "", "嗯。"])
 def test_a_listeners_word_leaves_a_reply_whole_and_is_no_turn(talk, ears, playing, word, weighed, said):
     ears.hear = lambda audio: said
     talk.say(0.5, word, 1)
@@ -154,7 +173,7 @@ def test_it_leaves_a_reply_that_is_being_written_to_go_on(talk, ears, writer, wo
     assert talk.until()[-1].status == "completed" and talk.texts == ["story", STORY]
 
 
-@pytest.mark.parametrize("said", ["Wait.", "Stop", "Okay, but why?", "Warte mal.", "等一下"])
+@pytest.mark.parametrize("said", ["Wait.", "Stop", "Okay, but why?", "And you?", "Warte mal.", "停"])
 def test_other_words_stop_it_and_are_answered(talk, ears, playing, word, said):
     ears.hear = lambda audio: said
     talk.say(0.6, word, 2.5)

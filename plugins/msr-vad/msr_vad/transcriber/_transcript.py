@@ -28,6 +28,7 @@ class Transcript:
         #: Cut, and not yet sent; in order.
         self._windows: list[Window] = []
         self._was_spaced = False
+        self._end_probability: float | None = None
         self._seconds_in: defaultdict[str | None, float] = defaultdict(float)
         self._unreliable: list[list[float]] = []
         self._not_speech: list[list[float]] = []
@@ -66,6 +67,7 @@ class Transcript:
                 apart = self.has_words and (window.spaced or self._was_spaced)
                 seat.emit("text", " " * apart + window.text)
                 self.has_words, self._was_spaced = True, window.spaced
+                self._end_probability = window.end_probability
                 self._seconds_in[window.language] += window.seconds
             if window.segments:
                 seat.emit("segments", window.segments)
@@ -80,6 +82,7 @@ class Transcript:
             "audio_seconds": round(self.seconds, 2),
             "unreliable": sorted(self._unreliable),
             **({"not_speech": self._not_speech} if self._not_speech else {}),
+            **({} if self._end_probability is None else {"end_probability": round(self._end_probability, 3)}),
         }
 
 

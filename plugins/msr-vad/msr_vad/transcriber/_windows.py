@@ -48,6 +48,8 @@ class Window:
     segments: list[dict[str, Any]] = attrs.Factory(list)
     language: str | None = None
     spaced: bool = True
+    #: How likely the model found the text's last token, with nothing after it.
+    end_probability: float | None = None
 
     @property
     def frames(self) -> int:

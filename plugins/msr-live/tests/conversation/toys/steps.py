@@ -27,6 +27,7 @@ class Ears(msr.IStage):
     def preallocate(self):
         self.heard, self.held = deque(maxlen=8), False
         self.hear = lambda audio: f"{audio.duration:.0f} seconds"
+        self.report = {}
 
     def prepare(self, seat):
         self.heard.append(values(seat))
@@ -36,6 +37,9 @@ class Ears(msr.IStage):
             return later()
         seat.emit("text", self.hear(seat.inputs["audio"].value))
         return msr.Step.DONE
+
+    def diagnostics(self, seat):
+        return self.report
 
 
 def answer(chat):

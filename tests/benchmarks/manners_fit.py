@@ -28,13 +28,12 @@ def cases():
         yield from ((before, True) for _, _, before, _, _ in speech.with_pauses(sentences, pauses))
 
 
-def fit(signs, goes_on, kept_waiting):
-    """Logistic regression gives the weights. `kept_waiting` is a percentage of the finished sentences."""
+def fit(signs, goes_on):
+    """Logistic regression."""
     signed = np.c_[signs, np.ones(len(signs))] * np.where(goes_on, 1, -1)[:, None]
     best = minimize(lambda w: np.logaddexp(0, -signed @ w).sum() + w[:-1] @ w[:-1] / 2, 0 * signed[0])
     weights = best.x[:-1].round(2)
-    bounds = np.percentile(signs[~goes_on] @ weights, [80, 100 - kept_waiting]).round(2)
-    return tuple(weights.tolist()), *bounds.tolist()
+    return tuple(weights.tolist()), float(np.percentile(signs[~goes_on] @ weights, 80).round(2))
 
 
 if __name__ == "__main__":
@@ -46,6 +45,5 @@ if __name__ == "__main__":
         if is_open and (signs := _ending.signs(audio, text, report["end_probability"])):
             rows.append((signs, goes_on))
     signs, goes_on = map(np.array, zip(*rows, strict=True))
-    # Voices differ more than these five show, so the voice alone is trusted less.
-    print(f"_VOICE_ALONE = _Scale{fit(signs[:, :3], goes_on, 1)}")
-    print(f"_WITH_TRANSCRIBER = _Scale{fit(signs, goes_on, 3)}")
+    print(f"_VOICE_ALONE = _Scale{fit(signs[:, :3], goes_on)}")
+    print(f"_WITH_TRANSCRIBER = _Scale{fit(signs, goes_on)}")

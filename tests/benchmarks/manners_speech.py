@@ -153,15 +153,18 @@ FOREIGN = [
         it Che ore sono? | it Vorrei un caffè, per favore. | nl Hoe laat is het? | nl Doe het licht aan.
     """)
 ]
+# Piper spells "mm-hmm" out, as "em em hum". It can say "um-hum".
 LISTENERS = {
     "tune": _lines("""
-        Uh-huh. | Okay. | Yeah. | Right. | Mm-hmm. | I see. | Sure. | Oh, okay. | Yes. | Got it. | All right.
-        Yep. | Ah, right. | Okay, yeah. | Uh-huh! | Okay! | Oh, I see. | Wow.
+        Uh-huh. | Okay. | Yeah. | Right. | Um-hum! | I see. | Sure. | Oh, okay. | Yes. | Got it. | All right.
+        Yep. | Ah, right. | Okay, yeah. | Uh-huh! | Okay! | Oh, I see. | Wow. | Uh-huh, | Okay, | Yeah!
+        Right! | I see! | Ah, okay. | Oh, right. | Yeah, yeah. | Right, okay. | Sure! | Oh, wow. | Ah, I see.
+        Yes, okay. | Oh, yeah. | Ah, yes. | Okay, good. | Oh, nice. | Hmm. | Aha. | Cool. | Go on. | True.
     """),
-    # There are few such words, so these are the same ones, said otherwise.
+    # There are few such words, so these are the same ones, said or joined otherwise.
     "measure": _lines("""
-        Uh-huh, | Okay, | Yeah! | Right! | Mm-hmm! | I see! | Ah, okay. | Oh, right. | Yeah, yeah.
-        Right, okay. | Sure! | Oh, wow. | Ah, I see. | Yes, okay.
+        Uh-huh; | Okay; | Yeah, | Right, | Um-hum. | I see, | Yep! | Got it! | Ah, sure. | Oh, yes.
+        Right, right. | Okay, I see. | Oh, good. | Yeah, sure.
     """),
 }
 INTERRUPTIONS = {

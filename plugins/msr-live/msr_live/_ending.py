@@ -1,7 +1,7 @@
 """Whether a turn sounds finished, where its wording leaves that open. It is fitted to English."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,30 +11,29 @@ import msr_framework as msr
 _WINDOW, _HOP, _PERIODS = np.hanning(640), 160, np.arange(36, 268)
 # Past this many words, a sentence is no likelier to go on.
 _LONG = 12
+# The weighted sum is in log odds. Over this much of it, patience grows from none to all.
+_RISE = 3.5
 
 
 class _Scale(NamedTuple):
-    """Weights for the `signs`, and two bounds on their sum, from tests/benchmarks/manners_fit.py."""
+    """From tests/benchmarks/manners_fit.py."""
 
+    #: For the `signs`.
     weights: tuple[float, ...]
-    #: A fifth of finished sentences pass it.
-    in_doubt: float
-    #: Few do, since they are then kept waiting for long.
-    broke_off: float
+    #: The sum that four in five finished sentences stay under.
+    ended: float
 
 
-_VOICE_ALONE = _Scale((0.29, 0.64, -0.35), -1.93, 0.29)
-_WITH_TRANSCRIBER = _Scale((0.23, 0.59, -0.19, 2.72, 2.49, 0.86), -3.61, -1.7)
+_VOICE_ALONE = _Scale((0.29, 0.64, -0.35), -1.93)
+_WITH_TRANSCRIBER = _Scale((0.23, 0.59, -0.19, 2.72, 2.49, 0.86), -3.61)
 
 
-def judge(
-    audio: msr.Audio, text: str, end_probability: float | None
-) -> Literal["ended", "in doubt", "broke off"]:
+def doubt(audio: msr.Audio, text: str, end_probability: float | None) -> float:
+    """From 0 for a turn that has ended, to 1 for one that has broken off."""
+    if (found := signs(audio, text, end_probability)) is None:
+        return 0
     scale = _VOICE_ALONE if end_probability is None else _WITH_TRANSCRIBER
-    found = signs(audio, text, end_probability)
-    if found is None or (flow := np.dot(found, scale.weights)) <= scale.in_doubt:
-        return "ended"
-    return "broke off" if flow > scale.broke_off else "in doubt"
+    return float(np.clip((np.dot(found, scale.weights) - scale.ended) / _RISE, 0, 1))
 
 
 def signs(audio: msr.Audio, text: str, end_probability: float | None) -> tuple[float, ...] | None:

@@ -40,12 +40,10 @@ _WORDS_SECONDS = 5.0
 _LATE_SECONDS = 2.0
 # Speech over a reply is first transcribed when it is this long, and again when it has grown by the second.
 _FIRST_LOOK_SECONDS, _NEXT_LOOK_SECONDS = 0.25, 0.09
-# It is a turn once it is this long, whatever it says; or the second, if it has been a listener's so far.
+# It is a turn once it is this long, whatever it says; or the second, if it has said nothing so far.
 _LONG_SECONDS, _LONGEST_SECONDS = 1.0, 2.0
 # A pause of this length is not inside a word.
 _WORD_GAP_SECONDS = 0.2
-# What a pause is given beyond `silence_seconds` if it is in doubt whether more is to come.
-_DOUBT_SECONDS = 0.25
 # A client's own detector may notice speech this much sooner than ours.
 _SOONER_SECONDS = 0.5
 
@@ -77,7 +75,7 @@ class _Turn:
     #: From an earlier pause. They could not be had on a guess, so their sound is not transcribed again.
     kept: Transcription | None = None
     #: While it is untold: the look at its first words that is being taken, at so many seconds of speech,
-    #: and the same for the last one that gave words.
+    #: and the same for the last one that was done.
     look: Transcription | None = None
     look_seconds: float = 0.0
     seen: tuple[str, float] = ("", 0.0)
@@ -380,9 +378,9 @@ class Floor:
         # How a sentence's end sounds differs between languages, as its grammar does.
         if " " not in text or not _wording.is_english(text, language):
             return None
-        doubt = min(settings.silence_seconds + _DOUBT_SECONDS, settings.patience_seconds)
-        ending = _ending.judge(self._listener.so_far(), text, words.end_probability)
-        return {"broke off": settings.patience_seconds, "in doubt": doubt}.get(ending)
+        doubt = _ending.doubt(self._listener.so_far(), text, words.end_probability)
+        patience = settings.silence_seconds + doubt * (settings.patience_seconds - settings.silence_seconds)
+        return patience if doubt else None
 
     def _end(self, reason: StopCause, message_id: str | None = None) -> str:
         turn, listener, settings = self._turn, self._listener, self._settings
@@ -455,7 +453,7 @@ class Floor:
                 return not self._says_nothing(text, turn.answers)
         if _wording.surely_interrupts(text, seconds, self._settings.listener_words):
             return True
-        so_far_nothing = bool(text) and self._says_nothing(text, turn.answers)
+        so_far_nothing = seconds > 0 and self._says_nothing(text, turn.answers)
         return end - start >= (_LONGEST_SECONDS if so_far_nothing else _LONG_SECONDS)
 
     def _says_nothing(self, text: str, answers: bool) -> bool:

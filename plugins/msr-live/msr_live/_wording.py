@@ -17,15 +17,17 @@ LISTENER_WORDS = (
     *("okay", "ok", "yeah", "yes", "yep", "yup", "yea", "right", "alright", "all right", "sure", "true"),
     *("i see", "got it", "gotcha", "go on", "good", "great", "nice", "cool", "wow", "yay", "exactly"),
     *("interesting", "that's right", "makes sense"),
-    # What transcribers write for "oh, I see" and "ah, right".
-    *("oic", "are right"),
+    # Whisper also writes these for a noise, such as what is left of an echo.
+    *("thanks", "thank you"),
 )
 # Sounds that are no word in any language, as transcribers spell them.
 _HUM = re.compile(
     r"[ua]+h+|h[ua]+h*|[ua]+h+[ua]+h*|u*m+|m*h+u*m+|o+h+|ahem|[嗯啊哦哈好]+|うん+|угу|ага|응|음"
 )
 # Alone these say nothing, and they are what a transcriber makes of a grunt.
-_SCRAP = re.compile(r"[a-z]|an|and|at|it|so|the|well|you")
+_SCRAP = re.compile(r"[a-z]|an|and|at|him|it|the|well|you")
+# Transcribers take a few short words for the letters that sound the same.
+_RESPELT = [(re.compile(r"^[or] ?i ?c$"), "oh i see"), (re.compile(r"^(?:are|r)(?!\S| you)"), "ah")]
 _STOP_WORDS = _set("""
     wait stop sorry pardon excuse hold hang actually enough quiet cancel skip never but don't let's please
     what why how when where who which can could would
@@ -98,8 +100,7 @@ def says_nothing(text: str, listener_words: Sequence[str] | None) -> bool:
     """Whether it has only a listener's sounds and words. With None, whether it has none of any kind."""
     if listener_words is None:
         return not _words(text)
-    words = _own_words(text, listener_words)
-    return not words or (len(words) == 1 and bool(_SCRAP.fullmatch(words[0])))
+    return not _own_words(text, listener_words) or bool(_SCRAP.fullmatch(" ".join(_words(text))))
 
 
 def surely_interrupts(text: str, seconds: float, listener_words: Sequence[str]) -> bool:
@@ -109,7 +110,10 @@ def surely_interrupts(text: str, seconds: float, listener_words: Sequence[str]) 
 
 
 def _own_words(text: str, listener_words: Sequence[str]) -> list[str]:
-    rest = _phrases(tuple(listener_words)).sub(" ", " ".join(_words(text)))
+    said = " ".join(_words(text))
+    for written, meant in _RESPELT:
+        said = written.sub(meant, said)
+    rest = _phrases(tuple(listener_words)).sub(" ", said)
     return [word for word in rest.split() if not _HUM.fullmatch(word)]
 
 

@@ -156,7 +156,9 @@ def playing(talk):
     return reply
 
 
-@pytest.mark.parametrize("said", ["Uh-huh.", "Oh, okay!", "MM HMM", "OIC", "(coughs)", "you", "", "嗯。"])
+@pytest.mark.parametrize(
+    "said", ["Uh-huh.", "Oh, okay!", "MM HMM", "OIC", "(coughs)", "you", "Thank you.", "", "嗯。"]
+)
 def test_a_listeners_word_leaves_a_reply_whole_and_is_no_turn(talk, ears, playing, word, weighed, said):
     ears.hear = lambda audio: said
     talk.say(0.5, word, 1)
@@ -193,6 +195,16 @@ def test_long_speech_stops_it_though_no_words_have_come(talk, ears, playing, que
     ears.held = True
     talk.say(question[:20000])
     assert count(Interrupted, talk.unread()) == 1
+
+
+def test_a_long_sound_in_which_no_words_are_heard_leaves_it_whole(
+    talk, ears, playing, question, wait, weighed
+):
+    ears.hear = lambda audio: ""
+    talk.say(question[:10000])
+    wait(lambda: talk._floor._turn.seen[1])
+    talk.say(question[10000:22000], 1)
+    assert weighed() == []
 
 
 @pytest.mark.parametrize(("words", "stops"), [((), True), (["ja", "ach so"], False)])
@@ -282,6 +294,16 @@ def test_these_are_unfinished(text):
 )
 def test_these_are_not(text):
     assert not _wording.is_unfinished(text, "")
+
+
+@pytest.mark.parametrize("text", ["Are okay.", "R, I see.", "R-I-C", "M-M-Hum", "at"])
+def test_a_misheard_listeners_word_says_nothing(text):
+    assert _wording.says_nothing(text, _wording.LISTENER_WORDS)
+
+
+@pytest.mark.parametrize("text", ["Are you sure?", "You sure?", "Are we?", "Okay, B.", "Rick", "No."])
+def test_a_few_short_words_may_say_something(text):
+    assert not _wording.says_nothing(text, _wording.LISTENER_WORDS)
 
 
 def test_a_transcriber_that_writes_no_full_stops_is_found_out():

@@ -84,6 +84,12 @@ def test_a_quiet_speaker_after_a_loud_one_is_heard(engine):
     assert words(hear(engine, samples).transcript) == words(f"{loud} {quiet}")
 
 
+@pytest.mark.parametrize("voice", ["john", "cori"])
+def test_a_start_for_which_the_model_first_writes_nothing_keeps_its_words(engine, voice):
+    start = clips.speak(clips.SENTENCES[14], voice)[:18000]
+    assert words(hear(engine, start).transcript)[:3] == ["i", "would", "like"]
+
+
 def test_it_finds_another_language_by_itself(engine):
     heard = words(hear(engine, clips.speak_foreign(GERMAN, "de")).transcript)
     assert len(set(heard) & set(words(GERMAN))) >= 8

@@ -4,6 +4,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import attrs
 import torch
@@ -15,11 +16,23 @@ from msr_parakeet._parts import read_parts
 from msr_parakeet._readers import EagerReader, GraphReader, Reading, Sound
 from msr_parakeet._segments import are_clear, fills, segments_of, text_of, words_of
 from msr_parakeet._vocabulary import Alphabets, read_pieces
-from msr_vad.transcriber import RATE, Asked, Transcript, Window, language_code, read_request, warm_up
+from msr_vad.transcriber import (
+    HOP,
+    RATE,
+    WINDOW_FRAMES,
+    Asked,
+    Transcript,
+    Window,
+    language_code,
+    read_request,
+    warm_up,
+)
 
 #: While new requests wait, the later windows of others get one step in this many.
 _TURNS = 5
 _SHORT_SECONDS = 30
+#: Hiss, since the model does worse with plain zeros. It is scaled to a window's peak.
+_QUIET = torch.randn(RATE * 4 // 10, generator=torch.Generator().manual_seed(0)) / 500
 
 
 @attrs.define(eq=False)
@@ -29,6 +42,14 @@ class _Job:
     forbidden: torch.Tensor
     error: str | None = None
     ended: bool = False
+    #: Those to be read again, with some quiet after them.
+    cut_short: WeakSet[Window] = attrs.Factory(WeakSet)
+
+    def sound_of(self, window: Window) -> Sound:
+        samples = window.samples
+        if window in self.cut_short:
+            samples = torch.cat([samples, samples.abs().max() * _QUIET[: WINDOW_FRAMES * HOP - len(samples)]])
+        return Sound(samples, self.forbidden)
 
     @property
     def under_way(self) -> bool:
@@ -149,7 +170,7 @@ class Transcriber(msr.IStage):
         while queue and len(windows) < self.ctx.max_batch:
             job = queue.pop(0)
             if window := job.next_window(windows):
-                sound = Sound(window.samples, job.forbidden)
+                sound = job.sound_of(window)
                 if (room := room - sound.positions) < 0:
                     break
                 windows[window] = job
@@ -171,6 +192,12 @@ class Transcriber(msr.IStage):
 
     def _settle(self, job: _Job, window: Window, tokens: list[Token]) -> None:
         transcript, words = job.transcript, words_of(tokens, self._pieces)
+        if self.ctx.config.vad and not window.not_speech and window not in job.cut_short:
+            # For speech that ends with its recording, the model may write a comma last, or nothing at all.
+            is_last = window.start + window.seconds > transcript.seconds - 0.05
+            if is_last and (not words or words[-1].text.endswith(",")):
+                job.cut_short.add(window)
+                return
         unheard = self._detects_later and window.speech is None and not window.not_speech
         if unheard and not fills(words, window):
             transcript.replace(window, parts := window.without_pauses())

@@ -182,6 +182,26 @@ def test_a_detector_that_listens_after_the_model_sets_the_same_stretches_apart(
     assert len(first.chunks["text"]) == 2 and first.diagnostics["not_speech"]
 
 
+@pytest.mark.parametrize(("seconds", "added"), [(1, 6400), (29.9, 1600), (30, 0)])
+def test_speech_that_gives_no_words_is_read_once_more_with_quiet_after_it(
+    runner, make_checkpoint, monkeypatch, seconds, added
+):
+    def says_nothing(model):
+        model.joint.head.bias[model.config.blank_token_id] = 100
+
+    question = msr.Audio.load(Path(__file__).parents[3] / "docs/examples/question.ogg").mono(16000).samples
+    samples, lengths, read = question[:20000].repeat(24)[: round(16000 * seconds)], [], EagerReader.read
+
+    def noting(reader, sounds):
+        lengths.extend(len(sound.samples) for sound in sounds)
+        return read(reader, sounds)
+
+    with testing.Harness(runner, artifact=make_checkpoint(adjust=says_nothing)) as harness:
+        monkeypatch.setattr(EagerReader, "read", noting)
+        assert harness.run({"audio": msr.Audio(samples, 16000)}).values["text"] == ""
+    assert lengths == [len(samples), len(samples) + added]
+
+
 def test_a_model_that_never_moves_on_is_moved_and_reported(runner, make_checkpoint, beeps):
     def never_moves(model):
         model.joint.head.bias[[5, model.config.vocab_size]] = 100

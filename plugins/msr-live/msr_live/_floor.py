@@ -441,8 +441,16 @@ class Floor:
         elif (
             self.phase is Phase.SPEECH and self._settings.work_ahead and not turn.look and end - start >= due
         ):
-            turn.look = self._transcribe(self._listener.so_far(), self._settings, guess=True)
+            turn.look = self._transcribe(self._listener.so_far(), self._for_a_look(), guess=True)
             turn.look_seconds = end - start
+
+    def _for_a_look(self) -> Settings:
+        """Half a word does not show its language, and a transcriber in doubt takes many times as long."""
+        settings, reply = self._settings, self._replies.current
+        said = [*self._state.history.messages[-2:], *([reply.message] if reply else [])]
+        english = _wording.is_english(" ".join(message.text for message in said), settings.language)
+        free = "language" in self._state.engine.fields and "languages" not in settings.transcription
+        return attrs.evolve(settings, language="en") if english and free else settings
 
     def _is_an_interruption(self) -> bool:
         turn, (start, end) = self._turn, self._listener.speech

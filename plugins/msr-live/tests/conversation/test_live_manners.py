@@ -191,6 +191,19 @@ def test_a_stop_word_is_heeded_before_the_speech_is_over(talk, ears, playing, wo
     assert not count(SpeechStopped, talk.until(Interrupted))
 
 
+@pytest.mark.parametrize(
+    ("reply", "language"), [(STORY, "en"), ("Erst kommt dieser Satz. Dann kommt noch ein zweiter.", None)]
+)
+def test_only_the_first_looks_are_told_that_a_talk_is_english(talk, ears, writer, word, reply, language):
+    writer.answer, ears.hear = lambda chat: reply, lambda audio: "Stop"
+    talk.played(talk.ask("hm").messages[0].id, 0.1)
+    talk.say(word[:6000])
+    talk.until(Interrupted)
+    talk.say(word[6000:], 1)
+    talk.until(Transcribed)
+    assert [ears.heard[at].get("language") for at in (0, -1)] == [language, None]
+
+
 def test_long_speech_stops_it_though_no_words_have_come(talk, ears, playing, question):
     ears.held = True
     talk.say(question[:20000])

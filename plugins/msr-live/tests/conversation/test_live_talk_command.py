@@ -16,6 +16,7 @@ import msr_framework as msr
 from msr_framework._cli import main
 from msr_live import Conversation
 from msr_live._cli import talk as command
+from msr_live._cli.devices import Microphone
 
 RATE, BLOCK = 48000, 960
 LONG_REPLY = ["--set", "stages.llm.config.more=' and then went on at some length about it'"]
@@ -33,6 +34,7 @@ class Room:
         self.devices, self.streams, self.person, self.echo = [MICROPHONE, SPEAKER], {}, iter(()), 0.0
         self.played, self.sounding, self.overflow, self.unplugged = 0.0, False, False, None
         self.talk, self.closed, self.clock = None, [], threading.Thread(target=self._run)
+        self.reads = threading.Semaphore(0)
 
     def query_devices(self, device=None, kind=None):
         if kind is None:
@@ -63,23 +65,28 @@ class Room:
     def _run(self):
         # The echo comes 200 ms late.
         air = deque(np.zeros((10, BLOCK, 1), np.float32))
-        for count, said in enumerate(self.person):
+        self._wait()
+        for said in self.person:
             self.streams["output"](out := np.ones((BLOCK, 1), np.float32), BLOCK, None, None)
             self.sounding = bool(out.any())
             self.played += self.sounding * BLOCK / RATE
             air.append(out)
             heard = self.echo * air.popleft() + (0 if said is None else said[:, None])
             self.streams["input"](heard, BLOCK, None, SimpleNamespace(input_overflow=self.overflow))
-            # The room's time waits for the command's, so that a slow machine changes nothing.
-            while not self.closed and self.talk.audio_seconds < (count - 2) * BLOCK / RATE:
-                time.sleep(0.001)
-            while not self.closed and self.talk._floor.awaits_words:
-                time.sleep(0.001)
+            self._wait()
             if self.closed:
                 return
         if not self.unplugged:
             _thread.interrupt_main()
             self.streams["input"](heard, BLOCK, None, SimpleNamespace(input_overflow=False))
+
+    def _wait(self):
+        """The room's time waits for the command's, so that a slow machine changes nothing."""
+        while not (self.closed or self.reads.acquire(timeout=0.01)):
+            pass
+        floor = self.talk._floor
+        while not self.closed and (floor.awaits_words or ((look := floor._turn.look) and not look.done)):
+            time.sleep(0.001)
 
     def says(self, samples):
         samples = msr.Audio(samples, 16000).mono(RATE).samples.numpy()
@@ -95,13 +102,14 @@ class Room:
 
 @pytest.fixture
 def room(monkeypatch):
-    room, make = Room(), Conversation.__init__
+    room, make, read = Room(), Conversation.__init__, Microphone.read
 
     def noted(talk, *arguments, **settings):
         room.talk = talk
         make(talk, *arguments, **settings)
 
     monkeypatch.setattr(Conversation, "__init__", noted)
+    monkeypatch.setattr(Microphone, "read", lambda *given: room.reads.release() or read(*given))
     monkeypatch.setitem(sys.modules, "sounddevice", room)
     # A shell starts a job in the background with Ctrl-C ignored.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -151,7 +159,8 @@ def test_an_interruption_stops_the_sound_and_keeps_the_words_that_were_played(
         yield from room.says(question)
         yield from room.hears(0.3)
         if how == "speech":
-            yield from room.says(question[:20000])
+            # The reply's voice is this recording too, so at the same pitch it would be an echo.
+            yield from room.says(msr.Audio(question, 13000).mono(16000).samples.numpy()[:20000])
         else:
             os.write(ours, b"\n")
             deadline = time.monotonic() + 120

@@ -160,11 +160,13 @@ LISTENERS = {
         Yep. | Ah, right. | Okay, yeah. | Uh-huh! | Okay! | Oh, I see. | Wow. | Uh-huh, | Okay, | Yeah!
         Right! | I see! | Ah, okay. | Oh, right. | Yeah, yeah. | Right, okay. | Sure! | Oh, wow. | Ah, I see.
         Yes, okay. | Oh, yeah. | Ah, yes. | Okay, good. | Oh, nice. | Hmm. | Aha. | Cool. | Go on. | True.
+        Uh-huh; | Okay; | Yeah, | Right, | Um-hum. | I see, | Yep! | Got it! | Ah, sure. | Oh, yes.
+        Right, right. | Okay, I see. | Oh, good. | Yeah, sure.
     """),
     # There are few such words, so these are the same ones, said or joined otherwise.
     "measure": _lines("""
-        Uh-huh; | Okay; | Yeah, | Right, | Um-hum. | I see, | Yep! | Got it! | Ah, sure. | Oh, yes.
-        Right, right. | Okay, I see. | Oh, good. | Yeah, sure.
+        Uh-huh: | Okay: | Yeah; | Right; | Um-hum, | I see; | Yep, | Got it, | Ah, good. | Yes, right.
+        Okay, okay. | Yeah, I see. | Oh, cool. | Sure, yeah.
     """),
 }
 INTERRUPTIONS = {

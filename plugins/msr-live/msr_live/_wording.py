@@ -26,8 +26,13 @@ _HUM = re.compile(
 )
 # Alone these say nothing, and they are what a transcriber makes of a grunt.
 _SCRAP = re.compile(r"[a-z]|an|and|at|him|it|the|well|you")
-# Transcribers take a few short words for the letters that sound the same.
-_RESPELT = [(re.compile(r"^[or] ?i ?c$"), "oh i see"), (re.compile(r"^(?:are|r)(?!\S| you)"), "ah")]
+# Transcribers take a few short words for the letters that sound the same, and a hum for nonsense.
+_RESPELT = [
+    (re.compile(r"^[or] ?i ?c$"), "oh i see"),
+    (re.compile(r"^(?:are|r)(?!\S| you)"), "ah"),
+    (re.compile(r"^(?:[au]m|u[np]|i'm(?! home)) ?h[aou]m+e?$"), "mhm"),
+    (re.compile(r"^a ?ha+r$"), "aha"),
+]
 _STOP_WORDS = _set("""
     wait stop sorry pardon excuse hold hang actually enough quiet cancel skip never but don't let's please
     what why how when where who which can could would

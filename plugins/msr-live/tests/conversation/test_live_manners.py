@@ -157,7 +157,8 @@ def playing(talk):
 
 
 @pytest.mark.parametrize(
-    "said", ["Uh-huh.", "Oh, okay!", "MM HMM", "OIC", "(coughs)", "you", "Thank you.", "", "嗯。"]
+    "said",
+    ["Uh-huh.", "Oh, okay!", "MM HMM", "OIC", "Um, home.", "(coughs)", "you", "Thank you.", "", "嗯。"],
 )
 def test_a_listeners_word_leaves_a_reply_whole_and_is_no_turn(talk, ears, playing, word, weighed, said):
     ears.hear = lambda audio: said
@@ -175,7 +176,9 @@ def test_it_leaves_a_reply_that_is_being_written_to_go_on(talk, ears, writer, wo
     assert talk.until()[-1].status == "completed" and talk.texts == ["story", STORY]
 
 
-@pytest.mark.parametrize("said", ["Wait.", "Stop", "Okay, but why?", "And you?", "Warte mal.", "停"])
+@pytest.mark.parametrize(
+    "said", ["Wait.", "Stop", "Okay, but why?", "And you?", "I'm home.", "Warte mal.", "停"]
+)
 def test_other_words_stop_it_and_are_answered(talk, ears, playing, word, said):
     ears.hear = lambda audio: said
     talk.say(0.6, word, 2.5)

@@ -161,12 +161,16 @@ LISTENERS = {
         Right! | I see! | Ah, okay. | Oh, right. | Yeah, yeah. | Right, okay. | Sure! | Oh, wow. | Ah, I see.
         Yes, okay. | Oh, yeah. | Ah, yes. | Okay, good. | Oh, nice. | Hmm. | Aha. | Cool. | Go on. | True.
         Uh-huh; | Okay; | Yeah, | Right, | Um-hum. | I see, | Yep! | Got it! | Ah, sure. | Oh, yes.
-        Right, right. | Okay, I see. | Oh, good. | Yeah, sure.
+        Right, right. | Okay, I see. | Oh, good. | Yeah, sure. | Yes, yes. | Okay, right. | Right, I see.
+        Yeah, okay. | Oh, great. | Ah, nice. | Okay, sure. | Yeah, right. | Yes, I see. | Good, good.
+        Uh-huh, yeah. | Yeah, exactly. | Oh, interesting. | That's right. | Makes sense. | Okay, got it.
+        Uh-huh: | Okay: | Yeah; | Right; | Um-hum, | I see; | Yep, | Got it, | Ah, good. | Yes, right.
+        Okay, okay. | Yeah, I see. | Oh, cool. | Sure, yeah.
     """),
     # There are few such words, so these are the same ones, said or joined otherwise.
     "measure": _lines("""
-        Uh-huh: | Okay: | Yeah; | Right; | Um-hum, | I see; | Yep, | Got it, | Ah, good. | Yes, right.
-        Okay, okay. | Yeah, I see. | Oh, cool. | Sure, yeah.
+        Uh-huh? | Okay? | Yeah: | Right: | Um-hum; | I see: | Yep; | Got it; | Ah, yeah. | Right, yes.
+        Sure, sure. | Right, yeah. | Oh, sure. | Okay, cool.
     """),
 }
 INTERRUPTIONS = {

@@ -40,6 +40,8 @@ _WORDS_SECONDS = 5.0
 _LATE_SECONDS = 2.0
 # Speech over a reply is first transcribed when it is this long, and again when it has grown by the second.
 _FIRST_LOOK_SECONDS, _NEXT_LOOK_SECONDS = 0.25, 0.09
+# A first look this long needs no second. The sound comes in long pieces, and the next would be late.
+_LONE_LOOK_SECONDS = 0.45
 # It is a turn once it is this long, whatever it says; or the second, if it has said nothing so far.
 _LONG_SECONDS, _LONGEST_SECONDS = 1.0, 2.0
 # A pause of this length is not inside a word.
@@ -75,10 +77,11 @@ class _Turn:
     #: From an earlier pause. They could not be had on a guess, so their sound is not transcribed again.
     kept: Transcription | None = None
     #: While it is untold: the look at its first words that is being taken, at so many seconds of speech,
-    #: and the same for the last one that was done.
+    #: the same for the last one that was done, and the words of the one before that.
     look: Transcription | None = None
     look_seconds: float = 0.0
     seen: tuple[str, float] = ("", 0.0)
+    seen_before: str = ""
 
 
 @attrs.frozen
@@ -434,6 +437,8 @@ class Floor:
         """Transcribes it while it goes on, so that an interruption need not be over before it is heeded."""
         turn, (start, end) = self._turn, self._listener.speech
         if turn.look and turn.look.done and not turn.look.failure:
+            stands_alone = not turn.seen[1] and turn.look_seconds >= _LONE_LOOK_SECONDS
+            turn.seen_before = turn.look.text if stands_alone else turn.seen[0]
             turn.seen, turn.look = (turn.look.text, turn.look_seconds), None
         due = max(_FIRST_LOOK_SECONDS, turn.look_seconds + _NEXT_LOOK_SECONDS)
         if self._is_an_interruption():
@@ -454,12 +459,12 @@ class Floor:
 
     def _is_an_interruption(self) -> bool:
         turn, (start, end) = self._turn, self._listener.speech
-        text, seconds = turn.seen
+        (text, seconds), earlier = turn.seen, turn.seen_before
         if turn.words and turn.words.done and not turn.words.failure:
-            text, seconds = turn.words.text, end - start
+            text, seconds, earlier = turn.words.text, end - start, text
             if self._listener.now - end >= _WORD_GAP_SECONDS:
                 return not self._says_nothing(text, turn.answers)
-        if _wording.surely_interrupts(text, seconds, self._settings.listener_words):
+        if _wording.surely_interrupts(text, earlier, self._settings.listener_words):
             return True
         so_far_nothing = seconds > 0 and self._says_nothing(text, turn.answers)
         return end - start >= (_LONGEST_SECONDS if so_far_nothing else _LONG_SECONDS)

@@ -4,6 +4,7 @@ These are rules, which cost no time and fit any transcriber. Those of grammar ar
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -43,7 +44,6 @@ _REMARK = re.compile(r"\[[^\[\]]*\]|\([^()]*\)|\*[^*]*\*")
 _TRAILS_OFF = ("...", "…", ",", ";", ":", "-", "\u2013", "—", "\uff0c", "、", "\u060c")
 # Only the end of a long turn matters.
 _TAIL = 400
-_TWO_WORDS_SECONDS = 0.45
 
 # Words that few other languages have, and words that some do.
 _ENGLISH = _set("""
@@ -108,10 +108,15 @@ def says_nothing(text: str, listener_words: Sequence[str] | None) -> bool:
     return not _own_words(text, listener_words) or bool(_SCRAP.fullmatch(" ".join(_words(text))))
 
 
-def surely_interrupts(text: str, seconds: float, listener_words: Sequence[str]) -> bool:
-    """For the first `seconds` of speech that goes on. Half a word is often misheard, and even as two."""
-    words = _own_words(text, listener_words)
-    return not _STOP_WORDS.isdisjoint(words) or (len(words) > 1 and seconds >= _TWO_WORDS_SECONDS)
+def surely_interrupts(text: str, earlier: str, listener_words: Sequence[str]) -> bool:
+    """For speech that goes on. A transcriber makes up the rest of half a word, and of its sentence too.
+
+    So past the first word, only what it also wrote for less of the speech, in `earlier`, is believed.
+    """
+    pairs = zip(_own_words(text, listener_words), _own_words(earlier, listener_words), strict=False)
+    agreed = [word for word, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
+    first = [word for word in _words(text)[:1] if word in _own_words(text, listener_words)]
+    return len(agreed) > 1 or not _STOP_WORDS.isdisjoint(first + agreed)
 
 
 def _own_words(text: str, listener_words: Sequence[str]) -> list[str]:

@@ -158,7 +158,18 @@ def playing(talk):
 
 @pytest.mark.parametrize(
     "said",
-    ["Uh-huh.", "Oh, okay!", "MM HMM", "OIC", "Um, home.", "(coughs)", "you", "Thank you.", "", "嗯。"],
+    [
+        "Uh-huh.",
+        "Oh, okay!",
+        "MM HMM",
+        "OIC",
+        "Um, home.",
+        "(coughs)",
+        "you",
+        "Thank you.",
+        "",
+        "嗯。",
+    ],
 )
 def test_a_listeners_word_leaves_a_reply_whole_and_is_no_turn(talk, ears, playing, word, weighed, said):
     ears.hear = lambda audio: said
@@ -192,6 +203,26 @@ def test_a_stop_word_is_heeded_before_the_speech_is_over(talk, ears, playing, wo
     ears.hear = lambda audio: "Wait"
     talk.say(word)
     assert not count(SpeechStopped, talk.until(Interrupted))
+
+
+@pytest.mark.parametrize(
+    ("looks", "stops"),
+    [
+        (["That's what I'm saying.", "That's right."], False),
+        (["Okay, I'm not sure.", "Okay, I said.", "Okay, I see."], False),
+        (["Okay, but", "Okay, but why"], True),
+        (["Go back.", "Go back to"], True),
+    ],
+)
+def test_words_in_speech_that_goes_on_count_once_two_looks_agree(
+    talk, ears, playing, question, wait, looks, stops
+):
+    given = iter(looks)
+    ears.hear = lambda audio: next(given, looks[-1])
+    for at in range(0, 14400, 800):
+        talk.say(question[at : at + 800])
+        wait(lambda: not talk._floor._turn.look)
+    assert len(ears.heard) >= len(looks) and count(Interrupted, talk.unread()) == stops
 
 
 @pytest.mark.parametrize(

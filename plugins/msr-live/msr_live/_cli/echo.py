@@ -108,6 +108,7 @@ class Canceller:
         self._steps = 0
         # For how many more steps there is taken to be a voice over the echo, and any sound besides the echo.
         self._voice = self._sound = 0
+        self._since_played = 0
         # Steps of echo wait, in case a voice began in them. Each as it would be given then, and otherwise.
         self._held: deque[tuple[Samples, Samples]] = deque()
 
@@ -143,7 +144,10 @@ class Canceller:
             self._steps = min(self._steps + 1, 50)
             self._echo += (float(heard.var()) - self._echo) / self._steps
             self._left += (float(subtracted.var()) - self._left) / self._steps
-        return subtracted, cancelled if self._sound and self._subtraction.age >= _NEW else 0 * cancelled
+        # A soft answer may begin while the last echo fades, and subtraction would not notice it.
+        self._since_played = 0 if played.any() else self._since_played + 1
+        passes = self._since_played > _GAP or (self._sound and self._subtraction.age >= _NEW)
+        return subtracted, cancelled if passes else np.zeros_like(cancelled)
 
     def _is_a_voice(self, heard: Samples, subtracted: Samples, cancelled: Samples) -> bool:
         left, echo, age = subtracted.var(), heard - subtracted, self._subtraction.age

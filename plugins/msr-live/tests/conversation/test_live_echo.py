@@ -51,3 +51,10 @@ def test_a_voice_keeps_its_soft_start_and_nothing_stays_held(question):
     out = in_a_room(played, np.r_[np.zeros(start), hiss, word, np.zeros(RATE - len(hiss))])
     assert len(out) == len(played)
     assert out[start : start + len(hiss)] @ hiss > 0.8 * hiss @ hiss
+
+
+def test_a_soft_answer_is_heard_right_after_a_short_first_reply(question):
+    played = np.r_[question[:24000], np.zeros(24000, np.float32)]
+    start, answer = 30400, 0.1 * question[::-1][5600:10400]
+    out = in_a_room(played, np.r_[np.zeros(start), answer, np.zeros(12800)])
+    assert decibels(out[start : start + len(answer)], answer) > -6

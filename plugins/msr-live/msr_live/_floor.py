@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Literal
 import attrs
 
 import msr_framework as msr
-from msr_live import _ending, _wording
+from msr_live import _wording
 from msr_live._events import SpeechStarted, SpeechStopped, StopCause, Transcribed, TranscriptionFailed
 from msr_live._messages import Message, new_id
 from msr_live._replies import Replies
@@ -381,6 +381,9 @@ class Floor:
         # How a sentence's end sounds differs between languages, as its grammar does.
         if " " not in text or not _wording.is_english(text, language):
             return None
+        # It imports numpy, and every `msr` command imports this file.
+        from msr_live import _ending
+
         doubt = _ending.doubt(self._listener.so_far(), text, words.end_probability)
         patience = settings.silence_seconds + doubt * (settings.patience_seconds - settings.silence_seconds)
         return patience if doubt else None

@@ -110,5 +110,15 @@ def talk_with():
 
 
 @pytest.fixture
+def weighed(talk, wait):
+    def until_weighed():
+        wait(lambda: not talk._floor.awaits_words)
+        with talk._state.lock:
+            return talk.unread()
+
+    return until_weighed
+
+
+@pytest.fixture
 def talk(engine, talk_with):
     return talk_with(engine)

@@ -36,16 +36,6 @@ def hesitant(ears):
     ears.hear = lambda audio: OPENING if audio.duration < 3 else WHOLE
 
 
-@pytest.fixture
-def weighed(talk, wait):
-    def until_weighed():
-        wait(lambda: not talk._floor.awaits_words)
-        with talk._state.lock:
-            return talk.unread()
-
-    return until_weighed
-
-
 def count(kind, events):
     return sum(isinstance(event, kind) for event in events)
 

@@ -73,11 +73,11 @@ def test_it_starts_no_turn(talk, ears, make):
 
 
 @pytest.mark.parametrize("make", NOISES)
-def test_a_question_over_it_is_one_turn(talk, question, make):
+def test_a_question_over_it_is_one_turn(talk, question, weighed, make):
     sound = noise(make, 0.05)
     sound[3 * RATE :][: len(question)] += question
     talk.say(sound)
-    started, stopped = (e for e in talk.unread() if isinstance(e, SpeechStarted | SpeechStopped))
+    started, stopped = (e for e in weighed() if isinstance(e, SpeechStarted | SpeechStopped))
     assert (started.at, stopped.at) == pytest.approx((3, 3 + len(question) / RATE), abs=0.3)
 
 

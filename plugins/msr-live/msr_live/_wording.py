@@ -113,9 +113,10 @@ def surely_interrupts(text: str, earlier: str, listener_words: Sequence[str]) ->
 
     So past the first word, only what it also wrote for less of the speech, in `earlier`, is believed.
     """
-    pairs = zip(_own_words(text, listener_words), _own_words(earlier, listener_words), strict=False)
+    own = _own_words(text, listener_words)
+    pairs = zip(own, _own_words(earlier, listener_words), strict=False)
     agreed = [word for word, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
-    first = [word for word in _words(text)[:1] if word in _own_words(text, listener_words)]
+    first = [word for word in _words(text)[:1] if word in own]
     return len(agreed) > 1 or not _STOP_WORDS.isdisjoint(first + agreed)
 
 

@@ -33,7 +33,8 @@ def test_the_echo_goes_and_a_voice_over_it_stays(question, head_start, seconds):
     played, start = np.resize(question, (seconds + 1) * RATE), seconds * RATE
     voice = np.r_[np.zeros(start), question[::-1][4000 : 4000 + RATE]]
     out = in_a_room(played, voice, head_start=head_start)
-    assert decibels(out[: start - RATE // 5], played) < -25
+    assert decibels(out[:start], played) < -25
+    assert decibels(out[min(2, seconds - 1) * RATE : start], played) < -25
     assert decibels((out - voice)[start:], voice[start:]) < -10
 
 
